@@ -1,10 +1,11 @@
-"""A rank's tensor memory on the host, as the allocator saw it."""
+"""A rank's tensor memory, as the allocator saw it."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Callable
 
+import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -23,8 +24,22 @@ def peak_of_step(model: nn.Module, optimizer: Optimizer, step: Callable[[], None
     states = [value for state in optimizer.state.values() for value in state.values()]
     tensors = [*model.parameters(), *model.buffers(), *states]
     local = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
-    peak = now = pooled_bytes(model) + sum(t.untyped_storage().nbytes() for t in local)
+    device = local[0].device
+    held = sum(t.untyped_storage().nbytes() for t in local if t.device == device)
     gc.collect()
+    rise = _rise_on_host if device.type == "cpu" else _rise_on_accelerator
+    return pooled_bytes(model) + held + rise(step)
+
+
+def _rise_on_accelerator(step: Callable[[], None]) -> int:
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    step()
+    return torch.accelerator.max_memory_allocated() - before
+
+
+def _rise_on_host(step: Callable[[], None]) -> int:
+    peak = now = 0
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

@@ -1,4 +1,4 @@
-"""The models that the benchmark trains, at full size or tiny. All are fp32 and keep no cache."""
+"""The models that the benchmark trains, at full size or tiny. None keeps a cache."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ REFERENCE = {
 }
 NARROW = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4}
 VIT = {**REFERENCE, "hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
+BILLION = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+}
 _TINY = {
     "hidden_size": 16,
     "intermediate_size": 24,
@@ -33,6 +39,10 @@ VOCABULARY, _IMAGE_SIZE, _CLASSES = 8192, 128, 100
 
 def _llama(sizes: dict[str, Any]) -> nn.Module:
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
+
+
+def _llama_bf16(sizes: dict[str, Any]) -> nn.Module:
+    return _llama(sizes).bfloat16()
 
 
 def _lora(sizes: dict[str, Any]) -> nn.Module:
@@ -80,6 +90,7 @@ def workloads(tiny: bool = False) -> dict[str, Workload]:
         "pretrained": workload(
             partial(_pretrained, {"num_hidden_layers": 1} if tiny else {}), short, 1e-5
         ),
+        "1b": workload(model(_llama_bf16, BILLION), partial(_text, 4, 2048), 1e-5),
         "8-blocks": workload(narrow(8), short),
         "80-blocks": workload(narrow(80), short),
     }

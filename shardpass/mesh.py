@@ -62,7 +62,14 @@ def start_process_group() -> None:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     backend = "gloo"
     if accelerator is not None and accelerator.type in dist.Backend.default_device_backend_map:
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+        index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+        if index >= count:
+            raise ShardpassError(
+                f"LOCAL_RANK is {index}, but this host has {count} {accelerator.type} device(s). "
+                f"Start one process for each, with --nproc-per-node {count}. To train on the CPU "
+                'instead, call torch.distributed.init_process_group("gloo") first.'
+            )
+        torch.accelerator.set_device_index(index)
         backend = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         join_process_group(backend, *next(dist.rendezvous("env://")))

@@ -1,4 +1,4 @@
-"""Real rank processes over gloo, started once and reused by all tests."""
+"""Real rank processes, started once and reused by all tests: over gloo, or on GPUs over NCCL."""
 
 import functools
 import gc
@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -18,6 +19,8 @@ import torch
 import torch.distributed as dist
 
 LIMIT_SECONDS = 300
+#: Where the ranks keep their tensors. An empty CUDA_VISIBLE_DEVICES gives "cpu" on any machine.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 _context = multiprocessing.get_context("forkserver")
 # Imported once, then forked: a fresh rank would otherwise spend seconds on these.
@@ -27,15 +30,28 @@ _context.set_forkserver_preload(
 _pools = {}
 
 
+def _make_tensors_on_the_gpu():
+    # `set_default_device` would add a function mode, and so change what Dynamo traces.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
+
 def _serve(rank, world_size, store, connection, path):
     sys.path[:] = path
-    torch.set_num_threads(1)
-    os.environ["LOCAL_RANK"] = str(rank)
-    dist.init_process_group(
-        "gloo", f"file://{store}", timedelta(seconds=120), world_size=world_size, rank=rank
-    )
+    from shardpass.demo.launch import take_device
     from shardpass.runtime.buffers import BufferPool
 
+    torch.set_num_threads(1)
+    os.environ["LOCAL_RANK"] = str(rank)
+    backend = take_device(DEVICE, rank, world_size)
+    dist.init_process_group(
+        backend, f"file://{store}", timedelta(seconds=120), world_size=world_size, rank=rank
+    )
+    if DEVICE == "cuda":
+        _make_tensors_on_the_gpu()
     BufferPool.poison = True
     # Tracing makes many objects, and each full collection would scan all that was ever imported.
     gc.freeze()
@@ -71,6 +87,13 @@ class Pool:
         self.signal(signal.SIGCONT)
         for connection in self._connections:
             connection.send((function.__module__, function.__name__, kwargs))
+        try:
+            return self._results(may_die)
+        except BaseException:
+            self.close()  # or the next test would find ranks that are still busy with this one
+            raise
+
+    def _results(self, may_die):
         results, failures = {}, []
         waiting = {connection: rank for rank, connection in enumerate(self._connections)}
         deadline = time.monotonic() + LIMIT_SECONDS
@@ -85,7 +108,6 @@ class Pool:
                     failures.append(f"rank {rank}: {results[rank]}")
                     deadline = min(deadline, time.monotonic() + 3)
         if failures or waiting:
-            self.close()
             failures += [f"rank {rank} did not finish" for rank in waiting.values()]
             pytest.fail("\n".join(failures), pytrace=False)
         return [results[rank] for rank in sorted(results)]

@@ -15,14 +15,17 @@ def rank():
     return dist.get_rank()
 
 
+def seeded(seed):
+    return torch.Generator(torch.empty(0).device).manual_seed(seed)
+
+
 def data(*shape, step=0):
     """Other values on each rank and at each step, the same for the model and its reference."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(1000 * step + rank()))
+    return torch.randn(shape, generator=seeded(1000 * step + rank()))
 
 
 def tokens(vocabulary, *shape, step=0):
-    generator = torch.Generator().manual_seed(1000 * step + rank())
-    return torch.randint(3, vocabulary, shape, generator=generator)
+    return torch.randint(3, vocabulary, shape, generator=seeded(1000 * step + rank()))
 
 
 def pair(model, **options):

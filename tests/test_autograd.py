@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from architectures import gpt2, llama, text
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import (
     WIDTH,
     Block,
@@ -310,7 +310,7 @@ def test_autograd_inside_forward():
 @on_ranks(2)
 def test_autocast(mode):
     def run(model, step):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return model(data(4, WIDTH, step=step)).float().square().mean()
 
     with capture(mode):

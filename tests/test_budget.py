@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, pool
+from ranks import DEVICE, on_ranks, pool
 from reference import Block, BreakingBlock, Stack, assert_trains_alike, data, link_of, pair, rank
 from tensor_memory import Regression, measure_training
 from torch.distributed.device_mesh import init_device_mesh
@@ -87,7 +87,7 @@ def train_split(shape, splitting):
             param.grad = torch.zeros_like(param)
         return smallest_budget(model, small)
 
-    mesh = init_device_mesh("cpu", shape)
+    mesh = init_device_mesh(DEVICE, shape)
     budget, unsplit = least(), least(policy=Block)
     assert budget < unsplit
     is_split = rank() in splitting
@@ -203,7 +203,7 @@ def test_with_eager_regions_the_budget_bounds_what_shardpass_holds():
 def test_evaluation_between_steps_and_replicas_work_under_a_budget():
     for shape in [(2, 1), (1, 2)]:
         torch.manual_seed(0)
-        mesh = init_device_mesh("cpu", shape)
+        mesh = init_device_mesh(DEVICE, shape)
         model, reference = pair(Regression(2, WIDTH), mesh=mesh, memory_budget="1GiB")
 
         def run(each, step):

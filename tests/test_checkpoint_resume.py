@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks, pool
-from reference import WIDTH, Block, average_gradients, rank
+from ranks import DEVICE, on_ranks, pool
+from reference import WIDTH, Block, average_gradients, rank, seeded
 from saved import (
     LAYOUTS,
     Awkward,
@@ -42,7 +42,7 @@ def train(model, optimizer, steps, layout, is_reference=False):
     for number in steps:
         # The ranks of one tensor-parallel group share their data.
         seed = 10 * number + (rank() // 2 if layout == "fsdp+tp" else rank())
-        inputs = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(seed))
+        inputs = torch.randn(4, WIDTH, generator=seeded(seed))
         model(inputs).square().mean().backward()
         if is_reference:
             average_gradients(model)
@@ -271,7 +271,7 @@ def three_layers():
 
 
 def with_fsdp2(model):
-    return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return fully_shard(model, mesh=init_device_mesh(DEVICE, (dist.get_world_size(),)))
 
 
 def pytorch_state(model, optimizer):

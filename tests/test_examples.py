@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers as hf
 from architectures import gpt2
-from ranks import pool
+from ranks import DEVICE, pool
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import shardpass
@@ -22,7 +22,7 @@ SENTENCE = "the quick brown fox jumps over a lazy dog "
 
 def losses_under_torchrun(script, *arguments):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    options = ["--local-addr", "127.0.0.1", "--nproc-per-node", "2" if DEVICE == "cpu" else "gpu"]
     command = [*torchrun, *options, EXAMPLES / script, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

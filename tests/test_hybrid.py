@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from meshes import hybrid_mesh
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import (
     WIDTH,
     Block,
@@ -139,6 +139,6 @@ def test_start_values_writeback_and_clipping_span_all_replicas():
 @on_ranks(4)
 def test_bad_meshes_and_differing_replicas_are_refused_on_all_ranks():
     with pytest.raises(shardpass.ShardpassError, match="3 dimensions"):
-        shardpass.shard_compile(Block(), mesh=init_device_mesh("cpu", (1, 2, 2)))
+        shardpass.shard_compile(Block(), mesh=init_device_mesh(DEVICE, (1, 2, 2)))
     with pytest.raises(shardpass.ShardpassError, match="rank 2 has"):
         shardpass.shard_compile(Block(3 + rank() // 2), mesh=hybrid_mesh())

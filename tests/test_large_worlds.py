@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from ranks import Pool, on_ranks
+from ranks import DEVICE, Pool, on_ranks
 from reference import WIDTH, Stack, assert_trains_alike, capture, data, pair, rank, square_loss
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -18,7 +18,7 @@ from shardpass.runtime.transport import Messages
 def relaying(**options):
     """A model and its reference, on a group of their own so that the ranks connect anew."""
     with mock.patch.object(control, "DIRECT_LIMIT", 1):
-        return pair(Stack(), mesh=DeviceMesh.from_group(dist.new_group(), "cpu"), **options)
+        return pair(Stack(), mesh=DeviceMesh.from_group(dist.new_group(), DEVICE), **options)
 
 
 @on_ranks(3, 4)

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import Block, BreakingBlock, Stack, both_modes, capture, data, link_of
 from torch.profiler import ProfilerActivity, profile
 
@@ -17,6 +17,15 @@ UNIT = sum(param.nbytes for param in Block(WIDTH).parameters())
 
 def allocations(action):
     """The bytes that `action` leaves allocated, and the most that it had at any time."""
+    if DEVICE == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        result = action()
+        return (
+            result,
+            torch.cuda.memory_allocated() - before,
+            torch.cuda.max_memory_allocated() - before,
+        )
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = action()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -29,7 +38,7 @@ def allocations(action):
 
 def after_forward(model, autocast=False):
     def forward():
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(DEVICE, enabled=autocast):
             return model(data(2, WIDTH)).float().sum()
 
     forward().backward()

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import (
     Stack,
     assert_close,
@@ -57,7 +57,7 @@ def test_clipping_uses_the_global_norm():
 def test_an_overflow_on_one_rank_skips_the_step_on_all(is_ignored):
     model = Stack(depth=1)
     model, reference = pair(model, ignore=[model.head] * is_ignored)
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(DEVICE)
     scaler.scale(square_loss(model, 0)).backward()
     if rank() == 0:
         grad = model.head.weight.grad

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from meshes import hybrid_mesh
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import (
     WIDTH,
     Block,
@@ -121,7 +121,7 @@ def test_a_conversion_that_changes_nothing_may_come_before_backward():
     for each in (model, reference):
         with capture("eager"):
             loss = square_loss(each, 0)
-        each.to("cpu")
+        each.to(DEVICE)
         loss.backward()
     average_gradients(reference)
     assert_same_gradients(model, reference)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from architectures import resnet
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import Block, Stack, rank
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -109,7 +109,7 @@ def test_bad_input_names_the_cause_and_leaves_the_model_as_it_was():
         ({"policy": 5}, "policy is a int"),
         ({"policy": int}, "no module class"),
         ({"mesh": [0, 1]}, "Pass a DeviceMesh"),
-        ({"mesh": init_device_mesh("cpu", (1, 1, 2))}, "3 dimensions"),
+        ({"mesh": init_device_mesh(DEVICE, (1, 1, 2))}, "3 dimensions"),
         ({"ignore": ["head"]}, "no part of the model"),
         ({"ignore": [nn.Linear(1, 1)]}, "no part of the model"),
         ({"reshard_after_forward": 2}, "True, False or None"),
@@ -135,7 +135,7 @@ def test_bad_input_names_the_cause_and_leaves_the_model_as_it_was():
 
 @on_ranks(2)
 def test_a_mesh_of_some_ranks():
-    mesh = DeviceMesh("cpu", [1])
+    mesh = DeviceMesh(DEVICE, [1])
     if rank() == 1:
         model = shardpass.shard_compile(nn.Linear(2, 3), mesh=mesh)
         model(torch.ones(2)).sum().backward()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from meshes import hybrid_mesh
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import (
     WIDTH,
     Block,
@@ -235,7 +235,7 @@ def test_casts_are_at_the_root_and_explicit_units_and_keep_containers():
 @on_ranks(2)
 def test_autocast(block):
     def run(model, step):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return model(data(4, WIDTH, step=step)).float().square().mean()
 
     assert_trains_alike(*pair(Stack(1, block=block), policy=Block), run, steps=2)
@@ -249,7 +249,7 @@ def test_one_ranks_overflow_skips_the_step_on_all(starts_with_scalar):
     if starts_with_scalar:  # which every rank has whole
         plain.offset = nn.Parameter(torch.zeros(()))
     model, reference = pair(plain, mixed_precision=precision)
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(DEVICE, init_scale=1024.0)
     for overflows in (True, False):
         # Only the first row overflows, and rank 0 owns that.
         weights = torch.tensor([1e3 if overflows and rank() == 1 else 1.0, 1.0])

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import (
     WIDTH,
     Block,
@@ -158,7 +158,7 @@ def test_casts_of_weights_under_autocast_are_made_again_and_never_saved():
             lambda t: saved.append(t) or t, lambda t: t
         )
         saved.clear()
-        with torch.autocast("cpu", torch.bfloat16), hooks:
+        with torch.autocast(DEVICE, torch.bfloat16), hooks:
             loss = each(data(3, WIDTH, step=step)).float().sum()
         assert each is reference or {len(tensor) for tensor in saved} == {3}
         return loss

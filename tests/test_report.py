@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
-from ranks import on_ranks, pool
+from ranks import DEVICE, on_ranks, pool
 from reference import WIDTH, Block, Stack, both_modes, bytes_moved, capture, data, rank
 from tensor_memory import Regression
 from torch import nn
@@ -32,7 +32,7 @@ def step(model):
 @both_modes
 @on_ranks(4)
 def test_the_profiler_names_the_unit_of_each_collective(mode):
-    mesh = init_device_mesh("cpu", (2, 2))
+    mesh = init_device_mesh(DEVICE, (2, 2))
     model = shardpass.shard_compile(Stack(depth=2), policy="blocks.*", mesh=mesh)
     with capture(mode):
         step(model)

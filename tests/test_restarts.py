@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from ranks import Pool, on_ranks
+from ranks import DEVICE, Pool, on_ranks
 from reference import Stack, assert_trains_alike, capture, pair, rank, square_loss
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -42,7 +42,7 @@ def test_runs_that_share_a_store_do_not_read_each_others_keys(tmp_path):
 
 @on_ranks(2)
 def test_a_meeting_ignores_an_earlier_one_under_the_same_keys():
-    mesh = DeviceMesh.from_group(dist.new_group(), "cpu")
+    mesh = DeviceMesh.from_group(dist.new_group(), DEVICE)
     for depth in (1, 2):
         with mock.patch.dict("shardpass.runtime.connect._meetings", clear=True):
             time.sleep(0.2 * rank())
@@ -53,7 +53,7 @@ def test_a_meeting_ignores_an_earlier_one_under_the_same_keys():
 @pytest.mark.parametrize("absent", [0, 2])
 @on_ranks(3)
 def test_a_rank_that_never_comes_is_named(absent):
-    mesh = DeviceMesh.from_group(dist.new_group(), "cpu")
+    mesh = DeviceMesh.from_group(dist.new_group(), DEVICE)
     if rank() != absent:
         with pytest.raises(shardpass.ShardpassError, match=f"^rank {absent} did not call"):
             shardpass.shard_compile(Stack(), mesh=mesh, timeout=1)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from meshes import dp_tp_mesh
-from ranks import on_ranks
+from ranks import DEVICE, on_ranks
 from reference import (
     Block,
     Stack,
@@ -15,6 +15,7 @@ from reference import (
     assert_trains_alike,
     average_gradients,
     rank,
+    seeded,
 )
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -52,7 +53,7 @@ def split_pair(block=Block, **options):
 
 def loss(model, step, skip=()):
     """The ranks of one TP group share their data."""
-    generator = torch.Generator().manual_seed(10 * step + rank() // 2)
+    generator = seeded(10 * step + rank() // 2)
     return model(torch.randn(4 + step, WIDTH, generator=generator), skip).square().mean()
 
 
@@ -106,7 +107,7 @@ def test_clipping_and_writeback_on_mixed_meshes():
 def test_an_overflow_in_one_part_skips_the_step_on_all_ranks():
     model, reference = split_pair()
     optimizer = torch.optim.SGD(reversed(list(model.parameters())), lr=1.0)  # a plain one first
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(DEVICE)
     scaler.scale(torch.ones(()))
     for param in model.parameters():
         param.grad = torch.ones_like(param)

@@ -80,7 +80,7 @@ class Launcher:
     def _join_local(self, path: str, rank: int) -> None:
         loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
         if loopback:
-            os.environ["GLOO_SOCKET_IFNAME"] = loopback[0]
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback[0]
         self._join(dist.FileStore(path, self.world_size), rank, rank, self.world_size)
 
     def _join_torchrun(self, job: int, rank: int, world_size: int) -> None:
@@ -90,11 +90,8 @@ class Launcher:
 
     def _join(self, store: dist.Store, rank: int, local_rank: int, world_size: int) -> None:
         torch.set_num_threads(self.threads)
-        backend = "gloo"
-        if self.device_type != "cpu":
-            torch.accelerator.set_device_index(local_rank)
-            own = dist.get_default_backend_for_device(self.device_type)
-            backend = f"cpu:gloo,{self.device_type}:{own}"
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        backend = take_device(self.device_type, local_rank, local_size)
         timeout = timedelta(seconds=self.timeout)
         dist.init_process_group(backend, None, timeout, world_size, rank, store)
 
@@ -114,6 +111,19 @@ class Launcher:
                 if failure:
                     raise RankFailed(rank, *failure)
         return [results[rank] for rank in sorted(results)]
+
+
+def take_device(device_type: str, local_rank: int, local_size: int) -> str:
+    """Select this rank's device, sharing one if there are too few. Returns the backend to use."""
+    if device_type == "cpu":
+        return "gloo"
+    count = torch.accelerator.device_count()
+    torch.accelerator.set_device_index(local_rank % count)
+    if local_size > count:
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts. It then uses
+        # sockets, so this checks results and memory, but says little about speed.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{local_rank}"
+    return f"cpu:gloo,{device_type}:{dist.get_default_backend_for_device(device_type)}"
 
 
 @cache

@@ -41,7 +41,9 @@ class Trainer:
     def __init__(self, workload: Workload, parallelize: Parallelize, device_type: str) -> None:
         self._workload, self._device_type = workload, device_type
         torch.manual_seed(0)
-        self.model = parallelize(workload.build().train().to(device_type))
+        with torch.device(device_type):
+            model = workload.build()
+        self.model = parallelize(model.train().to(device_type))
         trainable = [param for param in self.model.parameters() if param.requires_grad]
         self._optimizer = torch.optim.AdamW(trainable, lr=workload.learning_rate)
         self.history = History()
