@@ -24,9 +24,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 _context = multiprocessing.get_context("forkserver")
 # Imported once, then forked: a fresh rank would otherwise spend seconds on these.
-_context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.tensor", "transformers.modeling_utils"]
-)
+_preloaded = ["torch", "torch._dynamo", "torch.distributed.tensor"]
+if DEVICE == "cpu":
+    _preloaded.append("transformers.modeling_utils")
+else:  # a process that has started CUDA cannot fork, so the server must only ask the driver
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+_context.set_forkserver_preload(_preloaded)
 _pools = {}
 
 

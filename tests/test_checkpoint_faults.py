@@ -164,7 +164,7 @@ def test_altered_values_in_pytorchs_own_checkpoint_are_noticed(tmp_path):
     shardpass.load(tmp_path, model)
     with first_rank() as is_first:
         if is_first:
-            values = model.first.weight.to_local().detach().numpy().tobytes()
+            values = model.first.weight.to_local().detach().cpu().numpy().tobytes()
             replace(tmp_path / "__0_0.distcp", values, values[::-1])
     with raises(r"__0_0\.distcp was altered"):
         shardpass.load(tmp_path, model)
