@@ -40,10 +40,12 @@ def obstacle(environment: str, launcher: Launcher) -> str:
     return ""
 
 
-def run_in(environment: str, launcher: Launcher, function: Callable[[], Result]) -> Result:
-    """Run on ranks that start with empty compiler caches, and return the first rank's result."""
+def run_in(
+    environment: str, launcher: Launcher, function: Callable[[], Result], caches: str = ""
+) -> Result:
+    """The first rank's result. Compiler caches start empty, unless `caches` names their folder."""
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"TORCHINDUCTOR_CACHE_DIR": folder}
+        variables = {"TORCHINDUCTOR_CACHE_DIR": caches or folder}
         if environment == TCMALLOC:
             variables["LD_PRELOAD"] = _tcmalloc()
         with mock.patch.dict(os.environ, variables):

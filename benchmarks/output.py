@@ -19,6 +19,13 @@ from .runner import Outcome
 from .suites import MEMORY, SPEED, STARTUP
 from .tables import markdown
 
+_STARTUP_TITLES = {
+    "setup": "build and shard",
+    "first_step": "first step",
+    "warm_first_step": "first step, warm cache",
+    "passes": "passes",
+}
+
 
 def write(stem: Path, setting: dict[str, Any], outcomes: Sequence[Outcome]) -> None:
     document = {"setting": setting, "outcomes": [asdict(outcome) for outcome in outcomes]}
@@ -69,10 +76,10 @@ def _startup_table(outcomes: Sequence[Outcome]) -> str:
     rows = []
     for outcome in outcomes:
         figures = outcome.figures["shardpass"]
-        seconds = [f"{figures[key]:.1f} s" for key in ("setup", "first_step", "passes")]
+        seconds = [f"{figures[key]:.1f} s" for key in _STARTUP_TITLES]
         share = figures["passes"] / figures["first_step"]
         rows.append([outcome.case.label, *seconds, f"{share:.0%}"])
-    return markdown(["", "build and shard", "first step", "passes", "share of passes"], rows)
+    return markdown(["", *_STARTUP_TITLES.values(), "share of passes"], rows)
 
 
 def _plot(outcomes: Sequence[Outcome]) -> Figure:
@@ -85,13 +92,14 @@ def _plot(outcomes: Sequence[Outcome]) -> Figure:
 
 
 def _height(outcome: Outcome) -> float:
-    return 0.7 + 0.3 * max(len(outcome.figures), 2)
+    return 0.7 + 0.3 * max(len(outcome.figures), 3)
 
 
 def _draw(axes: Axes, outcome: Outcome) -> None:
     if outcome.case.measure == STARTUP:
         figures = outcome.figures["shardpass"]
-        values = {"first step": figures["first_step"], "shardpass's passes": figures["passes"]}
+        values = {_STARTUP_TITLES[key]: figures[key] for key in ("first_step", "warm_first_step")}
+        values["shardpass's passes"] = figures["passes"]
         meaning = "seconds"
     else:
         values = {name: figures["ratio"] for name, figures in outcome.figures.items()}
