@@ -1,4 +1,6 @@
 import gc
+import os
+import tempfile
 
 import pytest
 from ranks import close_pools
@@ -40,5 +42,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _rank_processes():
-    yield
-    close_pools()
+    # Ranks inherit this, so the tests share traces with each other, but not with the user.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+        yield
+        close_pools()

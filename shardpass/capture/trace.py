@@ -6,8 +6,7 @@ run forward twice and functionalize it, and keeps an autograd boundary of its ow
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,23 +14,26 @@ from typing import Any
 
 import networkx as nx
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from shardpass.compat import tree_leaves, without_autocast
+from shardpass.compat import without_autocast
 from shardpass.passes.aliasing import dependence, is_random, memory_roots, written_by
 from shardpass.passes.partition import Halves, partition
 from shardpass.stand_in import StandIn
 
 from . import compat
 from .checkpointing import run_checkpointed, trace_checkpointed
+from .labels import Labels, module_path
 from .results import CannotCapture, Layout, lay_out
+from .trace_cache import cached
+from .trace_format import KEPT_META, Joint
 
 
 @dataclass(frozen=True)
 class Trace:
     halves: Halves
     #: Owns the constants that the graphs refer to.
-    root: fx.GraphModule
+    root: nn.Module
     layout: Layout
     result_count: int
     #: For each differentiable result, the other ones that it was computed from.
@@ -46,10 +48,43 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
     device = inputs[min(weights)].device
     fakes = [_fake(value) for value in inputs]
+    make = partial(_trace_joint, module, fakes, weights, device)
+    graph, root, layout = cached(module, inputs, fakes, make)
+
+    placeholders = graph.find_nodes(op="placeholder")
+    for index, node in enumerate(placeholders):
+        node.meta["input"] = index
+        if index in weights:
+            node.meta["weight"] = index
+    written = _written_inputs(graph)
+    if weights & written:
+        raise CannotCapture("it writes to a weight")
+    if any(inputs[index].requires_grad for index in written):
+        raise CannotCapture("it writes to an input that needs a gradient")
+    if weights & _inputs_read_by_offset(graph):
+        raise CannotCapture("it gives as_strided an offset into a weight's storage")
+    returned: Any = graph.output_node().args[0]
+    differentiable = [node.meta["tangent"] for node in graph.nodes if "tangent" in node.meta]
+    halves = partition(graph)
+    return Trace(
+        halves,
+        root,
+        layout,
+        len(returned[0]),
+        _upstream(halves.forward, differentiable),
+        tuple(sorted(written)),
+        any(map(is_random, halves.forward.nodes)),
+        device,
+    )
+
+
+def _trace_joint(
+    module: fx.GraphModule, fakes: Sequence[Any], weights: Collection[int], device: torch.device
+) -> Joint:
     found: dict[str, Any] = {}
 
     def joint(*args: Any) -> tuple[list[Any], list[Tensor | None]]:
-        labels = _Labels()
+        labels = Labels()
         state = _global_state(device)
         outputs = _Tracer(module, labels, device).run(*args)
         if _global_state(device) != state:
@@ -64,36 +99,13 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
         stack.enter_context(compat.fake_mode())
         # The user's hooks, or an enclosing checkpoint's, are for real tensors.
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t))
-        if any(isinstance(value, torch.SymInt) for value in inputs):
+        if any(isinstance(value, torch.SymInt) for value in fakes):
             stack.enter_context(compat.enable_python_dispatcher())
         # Without a table, torch 2.14 turns each detach into an alias, which would be saved twice.
         root = compat.make_fx(joint, decomposition_table={})(*fakes)
-
-    placeholders = root.graph.find_nodes(op="placeholder")
-    for index, node in enumerate(placeholders):
-        node.meta["input"] = index
-        if index in weights:
-            node.meta["weight"] = index
-    written = _written_inputs(root.graph)
-    if weights & written:
-        raise CannotCapture("it writes to a weight")
-    if any(inputs[index].requires_grad for index in written):
-        raise CannotCapture("it writes to an input that needs a gradient")
-    if weights & _inputs_read_by_offset(root.graph):
-        raise CannotCapture("it gives as_strided an offset into a weight's storage")
-    returned: Any = root.graph.output_node().args[0]
-    differentiable = [node.meta["tangent"] for node in root.graph.nodes if "tangent" in node.meta]
-    halves = partition(root.graph)
-    return Trace(
-        halves,
-        root,
-        found["layout"],
-        len(returned[0]),
-        _upstream(halves.forward, differentiable),
-        tuple(sorted(written)),
-        any(map(is_random, halves.forward.nodes)),
-        device,
-    )
+    for node in root.graph.nodes:  # so that no pass can tell a fresh trace from a cached one
+        node.meta = {key: node.meta[key] for key in KEPT_META if key in node.meta}
+    return Joint(root.graph, root, found["layout"])
 
 
 def _fake(value: Any) -> Any:
@@ -118,7 +130,7 @@ def _global_state(device: torch.device) -> tuple[bool, bool]:
 
 
 def _trace_backward(
-    inputs: Sequence[Any], results: list[Any], labels: _Labels
+    inputs: Sequence[Any], results: list[Any], labels: Labels
 ) -> list[Tensor | None]:
     def needs_grad(values: Sequence[Any]) -> dict[int, Tensor]:
         return {i: v for i, v in enumerate(values) if isinstance(v, Tensor) and v.requires_grad}
@@ -169,34 +181,8 @@ def _upstream(forward: fx.Graph, differentiable: list[int]) -> dict[int, tuple[i
     return upstream
 
 
-class _Labels:
-    """Marks the nodes of the graph being traced with the module that they come from."""
-
-    def __init__(self) -> None:
-        self._graph = compat.graph_being_traced()
-        self._module = ""
-        self._hooked: set[Any] = set()
-
-    def newest_node(self) -> fx.Node:
-        return next(iter(reversed(self._graph.nodes)))
-
-    def switch(self, module: str, *_: Any) -> None:
-        for node in reversed(self._graph.nodes):
-            if "module" in node.meta:
-                break
-            node.meta["module"] = self._module
-        self._module = module
-
-    def follow_into_backward(self, result: Any, module: str) -> None:
-        for leaf in tree_leaves(result):
-            node = leaf.grad_fn if isinstance(leaf, Tensor) else None
-            if node is not None and node not in self._hooked:
-                self._hooked.add(node)
-                node.register_prehook(partial(self.switch, module))
-
-
 class _Tracer(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, labels: _Labels, device: torch.device) -> None:
+    def __init__(self, module: fx.GraphModule, labels: Labels, device: torch.device) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._labels, self._device = labels, device
@@ -204,7 +190,7 @@ class _Tracer(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "get_attr", "output"):
             return super().run_node(n)
-        module = _module_path(n)
+        module = module_path(n)
         self._labels.switch(module)
         result = super().run_node(n)
         self._labels.follow_into_backward(result, module)
@@ -218,13 +204,3 @@ class _Tracer(fx.Interpreter):
             return _Tracer(args[0], self._labels, self._device).run(*inner)
 
         return trace_checkpointed(body, args[1:], self._device)
-
-
-def _module_path(node: fx.Node) -> str:
-    """Dynamo's `L['self'].layers[0].mlp` as `layers.0.mlp`."""
-    stack = node.meta.get("nn_module_stack")
-    if not stack:
-        return ""
-    source, _ = next(reversed(stack.values()))
-    parts = re.findall(r"\w+", source)[2:]
-    return ".".join(part for part in parts if part not in ("_modules", "__self__"))

@@ -1,0 +1,49 @@
+"""Which of the model's modules each traced node comes from."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from typing import Any
+
+from torch import Tensor, fx
+
+from shardpass.compat import tree_leaves
+
+from . import compat
+
+
+class Labels:
+    """Marks the nodes of the graph being traced with the module that they come from."""
+
+    def __init__(self) -> None:
+        self._graph = compat.graph_being_traced()
+        self._module = ""
+        self._hooked: set[Any] = set()
+
+    def newest_node(self) -> fx.Node:
+        return next(iter(reversed(self._graph.nodes)))
+
+    def switch(self, module: str, *_: Any) -> None:
+        for node in reversed(self._graph.nodes):
+            if "module" in node.meta:
+                break
+            node.meta["module"] = self._module
+        self._module = module
+
+    def follow_into_backward(self, result: Any, module: str) -> None:
+        for leaf in tree_leaves(result):
+            node = leaf.grad_fn if isinstance(leaf, Tensor) else None
+            if node is not None and node not in self._hooked:
+                self._hooked.add(node)
+                node.register_prehook(partial(self.switch, module))
+
+
+def module_path(node: fx.Node) -> str:
+    """Dynamo's `L['self'].layers[0].mlp` as `layers.0.mlp`."""
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    source, _ = next(reversed(stack.values()))
+    parts = re.findall(r"\w+", source)[2:]
+    return ".".join(part for part in parts if part not in ("_modules", "__self__"))
