@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import shardpass
 from shardpass.model import state_of
 from shardpass.runtime import compat
-from shardpass.runtime.buffers import BufferPool
+from shardpass.runtime.buffers import Buffer, BufferPool
 from shardpass.runtime.collectives import Link
 from shardpass.runtime.transport import CollectiveTransport, Finish
 
@@ -39,7 +39,7 @@ class _StockCollectives(CollectiveTransport):
 
 
 class _ForgetfulPool(BufferPool):
-    def give_back(self, buffer: Tensor) -> None:
+    def give_back(self, buffer: Buffer) -> None:
         super().give_back(buffer)
         self.trim()
 

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 
 # Each piece starts on a cache line, which also suits every dtype.
 _ALIGNMENT = 64
+# Where ranks ask for ever new subsets of a unit, the views would otherwise pile up.
+_MOST_VIEWS = 256
+
+Views = TypeVar("Views")
+
+
+class Buffer:
+    """Bytes, and the views that have been made of them. Views cost the host more than a launch."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        self.nbytes = nbytes
+        self.views: dict[Hashable, Any] = {}
 
 
 class BufferPool:
-    """Byte buffers that outlive the collectives that use them. None ever reaches the user."""
+    """Buffers that outlive the collectives that use them. None ever reaches the user."""
 
     #: Fill returned buffers with NaN, so that a test sees any use after a free.
     poison = False
@@ -18,10 +35,10 @@ class BufferPool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.bytes_in_use = 0
-        self._idle: list[Tensor] = []
+        self._idle: list[Buffer] = []
 
-    def take(self, nbytes: int) -> Tensor:
-        sizes = [buffer.numel() for buffer in self._idle]
+    def take(self, nbytes: int) -> Buffer:
+        sizes = [buffer.nbytes for buffer in self._idle]
         fitting = [size for size in sizes if size >= nbytes]
         if fitting:
             buffer = self._idle.pop(sizes.index(min(fitting)))
@@ -29,15 +46,14 @@ class BufferPool:
             # Outgrow a buffer rather than add one, so that their number stays at the peak in use.
             if sizes:
                 del self._idle[sizes.index(max(sizes))]
-            with torch.inference_mode(False):
-                buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-        self.bytes_in_use += buffer.numel()
+            buffer = Buffer(nbytes, self.device)
+        self.bytes_in_use += buffer.nbytes
         return buffer
 
-    def give_back(self, buffer: Tensor) -> None:
+    def give_back(self, buffer: Buffer) -> None:
         if self.poison:
-            buffer.fill_(0xFF)
-        self.bytes_in_use -= buffer.numel()
+            buffer.memory.fill_(0xFF)
+        self.bytes_in_use -= buffer.nbytes
         self._idle.append(buffer)
 
     def trim(self) -> None:
@@ -48,17 +64,27 @@ class BufferPool:
 class Arena:
     """Several typed pieces in one pooled buffer."""
 
-    def __init__(self, pool: BufferPool, pieces: list[tuple[int, torch.dtype]]) -> None:
-        sizes = [count * dtype.itemsize for count, dtype in pieces]
-        padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+    def __init__(self, pool: BufferPool, pieces: Sequence[tuple[int, torch.dtype]]) -> None:
         self._pool = pool
-        self._buffer = pool.take(sum(padded)) if pieces else None
-        self.pieces: list[Tensor] = []
-        offset = 0
-        for (_, dtype), size, step in zip(pieces, sizes, padded, strict=True):
-            assert self._buffer is not None
-            self.pieces.append(self._buffer[offset : offset + size].view(dtype))
-            offset += step
+        padded = [-(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for count, dtype in pieces]
+        self._buffer = buffer = pool.take(sum(padded)) if pieces else None
+
+        def cut() -> list[Tensor]:
+            parts = buffer.memory[: sum(padded)].split(padded) if buffer else ()
+            pairs = zip(parts, pieces, strict=True)
+            return [part[: count * dtype.itemsize].view(dtype) for part, (count, dtype) in pairs]
+
+        self.pieces = self.views(tuple(pieces), cut)
+
+    def views(self, key: Hashable, make: Callable[[], Views]) -> Views:
+        """What `make` cuts from the pieces, made once for each buffer and key."""
+        known = self._buffer.views if self._buffer else {}
+        if key not in known:
+            if len(known) >= _MOST_VIEWS:
+                known.clear()
+            with torch.inference_mode(False), torch.no_grad():
+                known[key] = make()
+        return known[key]
 
     def release(self) -> None:
         if self._buffer is not None:

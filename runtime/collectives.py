@@ -1,21 +1,19 @@
-"""One gather or one reduce of a unit: how its weights lie in memory while they travel.
+"""One gather or one reduce of a unit.
 
-A large weight travels alone, straight into place. Small ones share a table for each dtype, since
-a message costs more than copying them.
+Small models leave a GPU waiting for the host, so each step here is one call for all weights.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shardpass.passes.traffic import is_small
-
+from . import compat
 from .buffers import Arena, BufferPool
+from .layouts import Table, layout_of
 from .shards import Shard
 from .streams import Streams
 from .transport import Transport
@@ -35,31 +33,6 @@ class Link:
     bytes_reduced: int = 0
 
 
-@dataclass
-class _Bucket:
-    dtype: torch.dtype
-    shards: list[Shard]
-
-    @property
-    def chunk(self) -> int:
-        return sum(shard.chunk for shard in self.shards)
-
-    def columns(self, table: Tensor) -> list[tuple[Shard, Tensor]]:
-        parts = table.split([shard.chunk for shard in self.shards], dim=-1)
-        return list(zip(self.shards, parts, strict=True))
-
-
-def _buckets(shards: Sequence[Shard], dtype_of: Callable[[Shard], torch.dtype]) -> list[_Bucket]:
-    large, small = [], defaultdict(list)
-    for shard in shards:
-        dtype = dtype_of(shard)
-        if is_small(shard.chunk * dtype.itemsize, shard.world_size):
-            small[dtype].append(shard)
-        else:
-            large.append(_Bucket(dtype, [shard]))
-    return large + [_Bucket(dtype, members) for dtype, members in small.items()]
-
-
 class Gather:
     """Whole weights of one unit, in flight until `wait`, and valid until `release`."""
 
@@ -67,27 +40,19 @@ class Gather:
     def __init__(self, link: Link, unit: str, shards: Sequence[Shard]) -> None:
         self.unit = unit
         self._link = link
-        buckets = _buckets(shards, lambda shard: shard.dtype)
-        packed = [shard for bucket in buckets if len(bucket.shards) > 1 for shard in bucket.shards]
-        parts: list[_Bucket | Shard] = [*buckets, *packed]
-        self._arena = Arena(link.pool, [(link.size * part.chunk, part.dtype) for part in parts])
-        pieces = self._arena.pieces
-        padded = dict(zip(packed, pieces[len(buckets) :], strict=True))
-        self._unpack: list[tuple[Tensor, Tensor]] = []
-        tables = []
+        layout = layout_of(shards, [shard.dtype for shard in shards], link.size)
+        self._arena = Arena(link.pool, layout.gather_pieces)
+        views = self._arena.views(
+            (layout, link.rank), lambda: layout.gather_views(self._arena.pieces, link.rank)
+        )
+        ours = [shard.local for shard in shards]
         with link.streams.communicating() as self._done:
-            for bucket, piece in zip(buckets, pieces, strict=False):
-                tables.append(piece.view(link.size, bucket.chunk))
-                for shard, column in bucket.columns(tables[-1]):
-                    local = shard.local
-                    column[link.rank, : local.numel()].copy_(local.reshape(-1), non_blocking=True)
-                    if shard in padded:
-                        self._unpack.append((padded[shard].view(column.shape), column))
-                    else:
-                        padded[shard] = piece
-            self._finish = link.transport.all_gather(tables)
-        link.bytes_gathered += sum(table[1:].nbytes for table in tables)
-        self.wholes = {shard.name: shard.whole_in(padded[shard]) for shard in shards}
+            compat.copy_all(views.own, ours)
+            self._finish = link.transport.all_gather(views.tables)
+        link.bytes_gathered += layout.received
+        self._unpack = views.unpacked, views.columns
+        self._is_offloaded = any(local.is_cpu for local in ours)
+        self.wholes = {shard.name: whole for shard, whole in zip(shards, views.wholes, strict=True)}
         self.versions = {shard.name: shard.version for shard in shards}
         self.has_arrived = False
 
@@ -95,14 +60,15 @@ class Gather:
         if not self.has_arrived:
             self._finish(timeout)
             self._link.streams.compute_after(self._done)
-            for whole, column in self._unpack:
-                whole.copy_(column)
+            compat.copy_all(*self._unpack)
             self.has_arrived = True
 
     def release(self) -> None:
         assert self.has_arrived, "a buffer that the transport still writes to cannot be reused"
+        if self._is_offloaded:  # no stream orders what the host writes to the shards next
+            self._link.streams.host_after(self._done)
         self._arena.release()
-        self.wholes, self._unpack = {}, []
+        self.wholes, self._unpack = {}, ([], [])
 
 
 class Reduce:
@@ -113,44 +79,64 @@ class Reduce:
         self, link: Link, unit: str, shards: Sequence[Shard], grads: Mapping[str, Tensor]
     ) -> None:
         self.unit = unit
-        self._link = link
-        self._buckets = _buckets(shards, lambda shard: shard.reduce_dtype)
-        staged = [bucket for bucket in self._buckets if not self._travels_as_is(bucket, grads)]
-        self._arena = Arena(link.pool, [(link.size * b.chunk, b.dtype) for b in staged])
-        pieces = dict(zip(map(id, staged), self._arena.pieces, strict=True))
+        self._link, self._shards = link, shards
+        self._layout = layout_of(shards, [shard.reduce_dtype for shard in shards], link.size)
+        tables, wholes = self._layout.tables, [grads.get(shard.name) for shard in shards]
+        as_is = [self._as_it_lies(table, wholes) for table in tables]
+        staged = [table for table, source in zip(tables, as_is, strict=True) if source is None]
+        self._arena = Arena(link.pool, [(link.size * table.width, table.dtype) for table in staged])
+        pieces = iter(self._arena.pieces)
         # Held until `wait`: the transport reads the gradients where they lie.
         self._tables = []
-        for bucket in self._buckets:
-            source = pieces[id(bucket)] if id(bucket) in pieces else grads[bucket.shards[0].name]
-            self._tables.append(source.view(link.size, bucket.chunk))
-            if id(bucket) in pieces:
-                for shard, column in bucket.columns(self._tables[-1]):
-                    _stage(shard, grads.get(shard.name), column)
+        for table, source in zip(tables, as_is, strict=True):
+            rows = (next(pieces) if source is None else source).view(link.size, table.width)
+            if source is None:
+                self._stage_table(table, wholes, rows)
+            self._tables.append(rows)
         self._sums = [table.new_empty(table.shape[1]) for table in self._tables]
         with link.streams.communicating() as self._done:
             self._finish = link.transport.reduce_scatter(self._tables, self._sums)
-        link.bytes_reduced += sum(table[1:].nbytes for table in self._tables)
+        link.bytes_reduced += self._layout.received
 
-    def _travels_as_is(self, bucket: _Bucket, grads: Mapping[str, Tensor]) -> bool:
-        grad = grads.get(bucket.shards[0].name)
-        return (
-            grad is not None
-            and len(bucket.shards) == 1
-            and grad.numel() == bucket.chunk * self._link.size
-            and grad.dtype == bucket.dtype
+    def _as_it_lies(self, table: Table, grads: Sequence[Tensor | None]) -> Tensor | None:
+        """The gradient that can itself serve as this table, if there is one."""
+        grad = grads[table.columns[0].position]
+        if table.is_shared or grad is None or grad.numel() != table.width * self._link.size:
+            return None
+        return grad if grad.dtype == table.dtype and grad.is_contiguous() else None
+
+    def _stage_table(self, table: Table, grads: Sequence[Tensor | None], rows: Tensor) -> None:
+        size = self._link.size
+        even = [
+            grad.view(size, column.width)
+            for column in table.columns
+            if (grad := grads[column.position]) is not None
+            and grad.numel() == size * column.width
+            and grad.dtype == table.dtype
             and grad.is_contiguous()
-        )
+        ]
+        if len(even) == len(table.columns):
+            torch.cat(even, dim=1, out=rows)
+            return
+        for column in table.columns:
+            _stage(self._shards[column.position], grads[column.position], column.of(rows))
 
     @torch.no_grad()
     def wait(self, timeout: float) -> dict[Shard, Tensor]:
         """This rank's part of each averaged gradient, in memory that the caller may keep."""
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
+        compat.divide_all(self._sums, self._link.size)
         averaged = {}
-        for bucket, total in zip(self._buckets, self._sums, strict=True):
-            for shard, column in bucket.columns(total.div_(self._link.size)):
-                part = column[: shard.local.numel()].view(shard.local.shape)
-                averaged[shard] = part.clone() if len(bucket.shards) > 1 else part.detach()
+        for table, total in zip(self._layout.tables, self._sums, strict=True):
+            parts = [column.own_part_of(total) for column in table.columns]
+            if table.is_shared:
+                sources, parts = parts, [torch.empty_like(part) for part in parts]
+                compat.copy_all(parts, sources)
+            else:
+                parts = [parts[0].detach()]
+            shards = (self._shards[column.position] for column in table.columns)
+            averaged.update(zip(shards, parts, strict=True))
         self._arena.release()
         self._tables, self._sums = [], []
         del self._finish

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -31,6 +32,22 @@ def dtensor_like(local: torch.Tensor, template: Any) -> DTensor:
 def version_of(tensor: torch.Tensor) -> int:
     """The counter by which autograd notices writes."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """One call and, where the device can, one kernel. That kernel takes one pair of dtypes."""
+    pairs = list(zip(targets, sources, strict=True))
+    kinds = {(target.dtype, source.dtype, type(source)) for target, source in pairs}
+    if len(kinds) == 1 and type(sources[0]) is torch.Tensor:
+        torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
+        return
+    for target, source in pairs:
+        target.copy_(source, non_blocking=True)
+
+
+def divide_all(tensors: list[torch.Tensor], divisor: int) -> None:
+    if tensors:
+        torch._foreach_div_(tensors, divisor)
 
 
 def is_profiling() -> bool:

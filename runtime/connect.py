@@ -88,7 +88,7 @@ class Meeting:
 
     def _link(self, group: dist.ProcessGroup, purpose: str, pool: BufferPool) -> Link:
         transport = self._transport(dist.get_process_group_ranks(group), purpose, pool)
-        streams = Streams(torch.get_device_module(self._device.type))
+        streams = Streams(torch.get_device_module(self._device.type), self._device)
         return Link(group.rank(), group.size(), transport, pool, streams)
 
     def _transport(self, ranks: list[int], purpose: str, pool: BufferPool) -> Transport:

@@ -11,12 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 
 class Streams:
-    def __init__(self, device_module: Any) -> None:
-        self._module = device_module
+    def __init__(self, device_module: Any, device: torch.device) -> None:
+        # Naming the device spares each call a search for it, which takes longer than the call.
+        self._module, self._device = device_module, device
         # A device without streams runs everything in the order in which it was issued.
-        self._side = device_module.Stream() if hasattr(device_module, "Stream") else None
+        self._side = device_module.Stream(device) if hasattr(device_module, "set_stream") else None
 
     @contextmanager
     def communicating(self) -> Iterator[Any]:
@@ -24,12 +27,19 @@ class Streams:
         if self._side is None:
             yield None
             return
-        done = self._module.Event()
-        self._side.wait_stream(self._module.current_stream())
-        with self._module.stream(self._side):
+        done, compute = self._module.Event(), self._module.current_stream(self._device)
+        self._side.wait_stream(compute)
+        self._module.set_stream(self._side)
+        try:
             yield done
             done.record(self._side)
+        finally:
+            self._module.set_stream(compute)
 
     def compute_after(self, event: Any) -> None:
         if event is not None:
-            event.wait(self._module.current_stream())
+            event.wait(self._module.current_stream(self._device))
+
+    def host_after(self, event: Any) -> None:
+        if event is not None:
+            event.synchronize()

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -34,7 +33,7 @@ class Device:
         self.clock = 0
 
     class Stream:
-        def __init__(self):
+        def __init__(self, device=None):
             self.after = set()
 
         def wait_stream(self, other):
@@ -47,14 +46,14 @@ class Device:
         def wait(self, stream):
             stream.after |= self.after
 
-    def current_stream(self):
+        def synchronize(self):
+            """Only streams are checked here."""
+
+    def current_stream(self, device):
         return self.current
 
-    @contextmanager
-    def stream(self, stream):
-        outer, self.current = self.current, stream
-        yield
-        self.current = outer
+    def set_stream(self, stream):
+        self.current = stream
 
     def launch(self):
         """Issue work on the current stream. Returns its id, and what is sure to precede it."""
@@ -93,7 +92,8 @@ class Races(torch.utils._python_dispatch.TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if not op.is_view:
             leaves = torch.utils._pytree.tree_leaves
-            self.touch(str(op), leaves(args), leaves(result))
+            written = args[0] if op._schema.name.endswith("_") else result
+            self.touch(str(op), leaves(args), leaves(written))
         return result
 
     def all_gather(self, tables):
@@ -110,7 +110,7 @@ def races_in_two_steps(change=lambda streams: None):
     model = shardpass.shard_compile(Stack(depth=4), reshard_after_forward=True)
     square_loss(model, 0).backward()
     device, link = Device(), link_of(model)
-    races, streams = Races(device, link.transport), Streams(device)
+    races, streams = Races(device, link.transport), Streams(device, link.pool.device)
     change(streams)
     recording = replace(link, transport=races, streams=streams, pool=BufferPool(link.pool.device))
     with mock.patch.object(model._shardpass.engine.group, "link", recording), races:

@@ -48,7 +48,7 @@ def test_training_goes_through_the_vendors_transport():
         register_transport("ACME", lambda g: made.append(mock.Mock(wraps=transport(g))) or made[0])
         model, reference = pair(Stack(depth=2), mesh=acme_mesh())
         # Not every device has streams.
-        link_of(model).streams = Streams(SimpleNamespace())
+        link_of(model).streams = Streams(SimpleNamespace(), torch.device("cpu"))
         assert_trains_alike(model, reference, square_loss)
         assert {call[0] for call in made[0].method_calls} == set(METHODS) - {"all_reduce"}
         with pytest.raises(ShardpassError, match="before the first shard_compile"):
