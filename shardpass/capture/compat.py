@@ -21,14 +21,18 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.graph import _BoxedCodeGen
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 __all__ = [
     "FakeTensor",
+    "TorchDispatchMode",
     "TorchDynamoException",
     "cache_dir",
     "enable_python_dispatcher",
     "make_fx",
     "tag_activation_checkpoint",
+    "without_dispatch_modes",
 ]
 
 #: Where Dynamo says why it gave up on code; it keeps no complete record elsewhere.
@@ -89,6 +93,15 @@ def fake_like(tensor: Tensor) -> Tensor:
     context = TracingContext.get().tensor_to_context.get(tensor)
     source = getattr(context, "tensor_source", None)
     return fake_mode().from_tensor(tensor, symbolic_context=context, source=source)
+
+
+def example_of(value: Any) -> Any:
+    """The number that a symbolic size had in this call. `int` would add a guard on it."""
+    return value.node.hint if isinstance(value, torch.SymInt) else value
+
+
+def was_written(example: Tensor) -> bool:
+    return example.is_inference() or example._version > 0
 
 
 def graph_being_traced() -> fx.Graph:

@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from shardpass.stand_in import StandIn
 from . import compat
 from .blockwise import Loops, find_loops
 from .breaks import BreakLog
+from .causal_masks import capture_with_causal_attention
 from .checkpointing import rewrite_checkpoints
 from .dynamo_fixes import mended
 from .function import run_program
@@ -115,6 +116,9 @@ class Compiler:
             return module.forward
         weights = [i for i, value in enumerate(inputs) if isinstance(value, StandIn)]
         compat.expose_data_assignments(module, weights)
+        return capture_with_causal_attention(partial(self._capture, inputs=inputs), module, inputs)
+
+    def _capture(self, module: fx.GraphModule, inputs: Sequence[Any]) -> _Captured:
         self.captures += 1
         try:
             with torch.autograd.set_detect_anomaly(False):  # fake tensors have no NaN to look for

@@ -1,0 +1,222 @@
+"""Attention with a mask that is only causal runs as `is_causal=True`, which has faster kernels.
+
+Eager models look at their mask and drop it. Under Dynamo they cannot, so they always pass one.
+Here the look becomes a guard: it picks between the graph as it is and a copy without the mask.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from shardpass.passes.compat import schema_of, storage_id
+from shardpass.stand_in import StandIn
+
+from . import compat
+from .checkpointing import run_checkpointed
+
+#: From this length on, faster attention is worth a second trace and a look at each call.
+MIN_LENGTH_FOR_A_GUARD = 512
+# A dry run has no device to compute large masks on.
+_MOST_ELEMENTS_IN_A_DRY_RUN = 2**27
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+Capture = Callable[[fx.GraphModule], Callable[..., Any]]
+
+
+def capture_with_causal_attention(
+    capture: Capture, module: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    is_dry = any(isinstance(v, StandIn) and v.source and v.source.is_dry for v in inputs)
+    examples = [compat.example_of(value) for value in inputs]
+    checks = {}
+    for mask in module.graph.nodes:
+        # A look costs a wait for the device, which a single attention does not repay.
+        if _is_mask(mask) and len(list(_attentions(mask))) > 1:
+            check = _Check.of(module, mask, is_dry)
+            if check and check.is_worthwhile and check.passes_safely(examples):
+                checks[mask] = check
+    if not checks:
+        return capture(module)
+    causal = capture(_without(module, {mask.name for mask in checks}))
+    guards = [check for check in checks.values() if check.positions]
+    if not guards:
+        return causal
+    masked = capture(module)
+
+    def run(*inputs: Any) -> Any:
+        return (causal if all(guard.passes(inputs) for guard in guards) else masked)(*inputs)
+
+    return run
+
+
+class _Check:
+    """Computes one mask from the graph's inputs, ahead of the graph."""
+
+    def __init__(self, module: fx.GraphModule, nodes: list[fx.Node], is_dry: bool) -> None:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.positions = [at for at, node in enumerate(placeholders) if node in nodes]
+        graph = _graph_of(nodes)
+        graph.output(next(iter(reversed(graph.nodes))))
+        self._compute, self._is_dry = fx.GraphModule(module, graph).forward, is_dry
+        shape = torch.Size(map(compat.example_of, _value(nodes[-1]).shape))
+        self.is_worthwhile = (not self.positions or shape[-1] >= MIN_LENGTH_FOR_A_GUARD) and not (
+            is_dry and shape.numel() > _MOST_ELEMENTS_IN_A_DRY_RUN
+        )
+        self._by_sizes: dict[tuple[int, ...], bool] = {}
+
+    @staticmethod
+    def of(module: fx.GraphModule, mask: fx.Node, is_dry: bool) -> _Check | None:
+        """`None` unless the mask would come out the same outside the graph."""
+        needed = {mask}
+        for node in reversed(module.graph.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        if not all(map(_is_exact_and_unchanged, needed)):
+            return None
+        storages = {storage_id(v) for v in map(_value, needed) if isinstance(v, Tensor)}
+        if any(storage_id(target) in storages for target in _assigned_to(module)):
+            return None
+        return _Check(module, [node for node in module.graph.nodes if node in needed], is_dry)
+
+    def passes(self, inputs: Sequence[Any]) -> bool:
+        args = tuple(inputs[at] for at in self.positions)
+        if not all(type(arg) is int for arg in args):
+            with compat.without_dispatch_modes():
+                return self._is_causal(args)
+        if args not in self._by_sizes:
+            with compat.without_dispatch_modes():
+                self._by_sizes[args] = self._is_causal(args)
+        return self._by_sizes[args]
+
+    def passes_safely(self, inputs: Sequence[Any]) -> bool:
+        """The first look, which stops short of any operator that may not run twice."""
+        try:
+            with compat.without_dispatch_modes(), _OnlyPureOperators():
+                return self._is_causal([inputs[at] for at in self.positions])
+        except Exception:  # the graph itself raises whatever is a fault of the model
+            return False
+
+    def _is_causal(self, args: Sequence[Any]) -> bool:
+        if any(type(arg) not in (int, Tensor) for arg in args):
+            return False
+        mask = self._compute(*args)
+        return torch.equal(mask, mask.new_ones(mask.shape[-2:]).tril().expand_as(mask))
+
+
+class _OnlyPureOperators(compat.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if op.namespace != "aten" or is_random or schema_of(op).is_mutable:
+            raise RuntimeError(f"{op} may not run twice")
+        return op(*args, **(kwargs or {}))
+
+
+def _value(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _is_mask(node: fx.Node) -> bool:
+    """One that arrives as an input comes from eager code, which has had its look."""
+    value = _value(node)
+    is_boolean = isinstance(value, Tensor) and value.dtype == torch.bool and value.ndim >= 2
+    return is_boolean and node.op != "placeholder"
+
+
+def _is_exact_and_unchanged(node: fx.Node) -> bool:
+    """No floats, which autocast could round, and so no weights either."""
+    value = _value(node)
+    if node.op not in ("placeholder", "call_function", "call_method"):
+        return False
+    if type(value) is not compat.FakeTensor:
+        return isinstance(value, (int, torch.SymInt, torch.Size))
+    return not (value.is_floating_point() or value.is_complex() or compat.was_written(value))
+
+
+def _assigned_to(module: fx.GraphModule) -> Iterator[Tensor]:
+    """Dynamo does not always run `x[i] = y` on its examples, so their versions miss it."""
+    for inner in module.modules():
+        for node in inner.graph.nodes if isinstance(inner, fx.GraphModule) else ():
+            if node.target in (operator.setitem, "__setitem__"):
+                target = _value(node.args[0])
+                if type(target) is compat.FakeTensor:
+                    yield target
+
+
+def _attentions(mask: fx.Node) -> Iterator[fx.Node]:
+    """The calls in which this mask covers all queries and keys, under checkpoints too."""
+    for user in mask.users:
+        if user.target is _ATTENTION:
+            given: dict[str, Any] = {
+                **dict(zip(_ARGUMENTS, user.args, strict=False)),
+                **user.kwargs,
+            }
+            if given.get("attn_mask") is mask and given.get("is_causal", False) is False:
+                rows, columns = _value(mask).shape[-2:]
+                lengths = [columns, *(_value(given[name]).shape[-2] for name in ("query", "key"))]
+                if all(statically_known_true(length == rows) for length in lengths):
+                    yield user
+        for _, inner in _passed_into_checkpoint(user, mask):
+            yield from _attentions(inner)
+
+
+def _passed_into_checkpoint(call: fx.Node, mask: fx.Node) -> list[tuple[int, fx.Node]]:
+    """Where the mask is among a checkpoint's arguments, and what its body calls it."""
+    body: Any = call.args[0] if call.target is run_checkpointed else None
+    if body is None or len(body.users) > 1:
+        return []
+    inputs = getattr(call.graph.owning_module, body.target).graph.find_nodes(op="placeholder")
+    return [(at, inputs[at - 1]) for at, arg in enumerate(call.args) if arg is mask]
+
+
+def _without(module: fx.GraphModule, masks: set[str]) -> fx.GraphModule:
+    module = _copy_of(module)
+    for mask in [node for node in module.graph.nodes if node.name in masks]:
+        for call in list(_attentions(mask)):
+            given = {**dict(zip(_ARGUMENTS[3:], call.args[3:], strict=False)), **call.kwargs}
+            call.args, call.kwargs = call.args[:3], {**given, "attn_mask": None, "is_causal": True}
+        _stop_passing(mask)
+        _erase_if_unused(mask)
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            inner.recompile()
+    return module
+
+
+def _stop_passing(mask: fx.Node) -> None:
+    for call in list(mask.users):
+        for at, inner in _passed_into_checkpoint(call, mask):
+            _stop_passing(inner)
+            if not inner.users:
+                call.update_arg(at, None)
+
+
+def _erase_if_unused(last: fx.Node) -> None:
+    freed = {last}
+    for node in reversed(list(last.graph.nodes)):
+        if node in freed and not node.users and node.op != "placeholder":
+            freed.update(node.all_input_nodes)
+            node.graph.erase_node(node)
+
+
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """With graphs of its own, but the same constants."""
+    copy = fx.GraphModule(module, _graph_of(module.graph.nodes))
+    for name, child in list(copy.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(copy, name, _copy_of(child))
+    return copy
+
+
+def _graph_of(nodes: Iterable[fx.Node]) -> fx.Graph:
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph
