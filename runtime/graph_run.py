@@ -43,6 +43,8 @@ class GraphRun:
         """Units in `shared` get gradients from other code too, so this run does not reduce them."""
         self._residency, self._engine = residency, residency.engine
         self._schedule, self._shared = schedule, shared
+        # A node may name a part of a unit. Its collective names the whole, as the engine needs.
+        self._units = {collective.names: collective.unit for collective in schedule}
         self._gathers_left = sum(collective.kind == GATHER for collective in schedule)
         #: The whole gradients of the shared units, for the accumulator where all parts meet.
         self.unreduced: dict[str, Tensor] = {}
@@ -77,22 +79,18 @@ class GraphRun:
         found = [self._residency.find(c.unit, c.names) for c in self._schedule if c.kind == GATHER]
         return len(set(filter(None, found))) < sum(map(bool, found))
 
-    def _unit_of(self, names: tuple[str, ...]) -> str:
-        """A node may name a part of a unit. The engine knows only whole ones."""
-        return self._engine.shards[names[0]].unit
-
     def all_gather(self, unit: str, names: tuple[str, ...]) -> tuple[Gather, tuple[str, ...]]:
-        return self._residency.acquire(self._unit_of(names), names), names
+        return self._residency.acquire(self._units[names], names), names
 
     def reduce_scatter(self, unit: str, names: tuple[str, ...], grads: Sequence[Tensor]) -> None:
-        unit, by_name = self._unit_of(names), dict(zip(names, grads, strict=True))
+        unit, by_name = self._units[names], dict(zip(names, grads, strict=True))
         if unit in self._shared:
             self.unreduced.update(by_name)
         else:
             self._engine.reduce(unit, by_name)
 
     def all_reduce(self, unit: str, names: tuple[str, ...]) -> None:
-        unit = self._unit_of(names)
+        unit = self._units[names]
         if self._communicates(Collective(ALL_REDUCE, unit, names)):
             self._engine.all_reduce(unit, names)
 
