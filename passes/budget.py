@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torch import fx
 
 from . import cost, ops
+from .buckets import fill_buckets, small_neighbours
 from .compat import storage_id
 from .errors import ShardpassError
 from .hardware import Hardware
@@ -44,6 +45,8 @@ class Choice(NamedTuple):
     kept: int = 0
     recomputed: int = 0
     is_split: bool = False
+    #: How many small units share a collective.
+    bucket_size: int = 1
 
 
 class _Outcome(NamedTuple):
@@ -75,9 +78,11 @@ class Search:
         self._conditions, self._schedule = conditions, schedule
         self._to_keep = _in_line_to_keep(halves, names, plan)
         self._to_recompute = _in_line_to_recompute(halves, names, plan, sizes, hardware)
+        in_forward = list(plan.group(names_read(halves.forward, names)))
+        self._neighbours = small_neighbours(plan, in_forward, hardware)
         self._outcomes: dict[Choice, _Outcome] = {}
 
-    def fastest(self, budget: int) -> Plan:
+    def fastest(self, budget: int, may_bucket: bool = True) -> Plan:
         def fits(choice: Choice) -> bool:
             return required(self._outcome(choice).memory) <= budget
 
@@ -90,7 +95,7 @@ class Search:
                 if fits(Choice(ahead))
             ]
         else:
-            can_split = self._plan.may_split and split_units(self._plan) != self._plan
+            can_split = self._plan.may_regroup and split_units(self._plan) != self._plan
             starts = [
                 Choice(ahead, is_split=is_split)
                 for is_split in (False, True)[: 1 + can_split]
@@ -99,11 +104,33 @@ class Search:
             choices = [found for start in starts if (found := self._recomputing(start, fits))]
         if not choices:
             raise refusal(budget, min((o.memory for o in self._outcomes.values()), key=required))
-        best = self._outcome(choices[0])
-        for outcome in map(self._outcome, choices[1:]):
-            if outcome.seconds < best.seconds * _CLEARLY_FASTER:
-                best = outcome
-        return self._carrying(best.plan, budget)
+        best = choices[0]
+        for choice in choices[1:]:
+            if self._beats(choice, best):
+                best = choice
+        if may_bucket and not best.is_split:
+            best = self._with_buckets(best, fits)
+        return self._carrying(self._outcome(best).plan, budget)
+
+    def _beats(self, choice: Choice, other: Choice) -> bool:
+        return self._outcome(choice).seconds < self._outcome(other).seconds * _CLEARLY_FASTER
+
+    def _with_buckets(self, plain: Choice, fits: Callable[[Choice], bool]) -> Choice:
+        """Double the buckets while that fits and is faster, even if fewer units can be kept."""
+
+        def keeping_most(start: Choice) -> Choice:
+            kept = _furthest(0, plain.kept, lambda n: fits(start._replace(kept=n)))
+            return start._replace(kept=kept)
+
+        best, longest = plain, max(map(len, self._neighbours), default=0)
+        while best.bucket_size < longest:
+            size = 2 * best.bucket_size
+            starts = (plain._replace(prefetch=n, kept=0, bucket_size=size) for n in (1, 0))
+            start = next(filter(fits, starts), None)
+            if start is None or not self._beats(larger := keeping_most(start), best):
+                break
+            best = larger
+        return best
 
     def _recomputing(self, start: Choice, fits: Callable[[Choice], bool]) -> Choice | None:
         """The choice with the least recompute that fits, if any does."""
@@ -132,6 +159,7 @@ class Search:
             kept, recomputed = self._to_keep[: choice.kept], self._to_recompute[: choice.recomputed]
             plan = _decide(self._plan, choice.prefetch, kept, recomputed, self._to_keep)
             plan = split_units(plan) if choice.is_split else plan
+            plan = fill_buckets(plan, self._neighbours, choice.bucket_size)
             run = self._schedule(plan)
             timeline = simulate(plan, [run], self._conditions, self._hardware)
             memory = predict_peak(plan, [run], self._conditions)

@@ -23,7 +23,14 @@ class Pass(NamedTuple):
 
 
 PIPELINE = [
-    Pass(insert_gathers, (verify.weights_come_from_gathers, verify.handles_are_waited_on)),
+    Pass(
+        insert_gathers,
+        (
+            verify.weights_come_from_gathers,
+            verify.collectives_carry_their_own_weights,
+            verify.handles_are_waited_on,
+        ),
+    ),
     Pass(insert_frees, (verify.uses_lie_between_wait_and_free,)),
     Pass(insert_reduces, (verify.gradients_are_reduced_once,)),
     Pass(prefetch_gathers, (verify.collectives_in_flight_are_bounded,)),

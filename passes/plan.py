@@ -40,6 +40,11 @@ class UnitOptions:
     mixed_precision: Any = None
     offload: bool = False
 
+    @property
+    def for_travel(self) -> UnitOptions:
+        """Those that bear on collectives, which the units of a bucket must have in common."""
+        return replace(self, recompute=None)
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -53,6 +58,8 @@ class Unit:
     decided: Mapping[str, str] = field(default_factory=dict, compare=False)
     #: The unit that the planner split this one from.
     part_of: str | None = None
+    #: The bucket in whose collectives it travels.
+    bucket: str | None = None
 
     def decide(self, option: str, value: Any, reason: str) -> Unit:
         """This unit with the option set, unless the user has set it."""
@@ -60,6 +67,11 @@ class Unit:
             return self
         options = replace(self.options, **{option: value})
         return replace(self, options=options, decided={**self.decided, option: reason})
+
+    @property
+    def travels_as(self) -> str:
+        """The name that its collectives have in the graphs."""
+        return self.bucket or self.name
 
     @property
     def params(self) -> tuple[str, ...]:
@@ -83,17 +95,31 @@ class Plan:
     world_size: int = 1
     #: Units that stay gathered from a backward under `no_sync` to the next forward.
     carried: frozenset[str] = frozenset()
-    #: Whether the planner chose the units, and so may split them.
-    may_split: bool = False
+    #: Whether the planner chose the units, and so may split them or put them in buckets.
+    may_regroup: bool = False
+
+    @cached_property
+    def buckets(self) -> dict[str, list[Unit]]:
+        """The units in each bucket."""
+        members: dict[str, list[Unit]] = {}
+        for unit in self.units:
+            if unit.bucket:
+                members.setdefault(unit.bucket, []).append(unit)
+        return members
 
     @cached_property
     def by_name(self) -> dict[str, Unit]:
-        return {unit.name: unit for unit in self.units}
+        """The units, and each bucket as one unit with all its members' weights."""
+        found = {unit.name: unit for unit in self.units}
+        for name, members in self.buckets.items():
+            weights = tuple(weight for unit in members for weight in unit.weights)
+            found[name] = Unit(name, weights, members[0].options.for_travel)
+        return found
 
     @cached_property
     def owner(self) -> dict[str, Unit]:
-        """The unit of each weight, by the weight's name."""
-        return {name: unit for unit in self.units for name in unit.params}
+        """The unit or bucket that each weight travels in, by the weight's name."""
+        return {name: self.by_name[unit.travels_as] for unit in self.units for name in unit.params}
 
     def group(self, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
         """Sort weights into units. Each unit keeps its own order, which all ranks share."""

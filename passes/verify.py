@@ -40,6 +40,18 @@ def weights_come_from_gathers(graph: fx.Graph, context: Context) -> Iterator[str
                 yield f"{handle} gathers {name}, which nothing reads"
 
 
+def collectives_carry_their_own_weights(graph: fx.Graph, context: Context) -> Iterator[str]:
+    plan = context.plan
+    for handle in ops.find(graph, *ops.STARTS):
+        unit = plan.by_name[ops.unit_of(handle)]
+        for name in ops.names_of(handle):
+            if plan.owner[name] is not unit:
+                yield f"{handle} carries {name}, which travels in {plan.owner[name].name!r}"
+        for member in plan.buckets.get(unit.name, ()):
+            if member.options.for_travel != unit.options:
+                yield f"{handle} carries unit {member.name!r} under options that are not its own"
+
+
 def handles_are_waited_on(graph: fx.Graph, context: Context) -> Iterator[str]:
     for handle in ops.find(graph, *ops.STARTS):
         allowed = ops.WAITS if handle.target is ops.reduce_scatter else (ops.wait,)

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     #: The outermost thing that the rank is doing: "forward", "backward", "gathered"...
     phase: str = ""
     model: str = ""
+    #: A unit, or a bucket of several.
     unit: str = ""
     names: tuple[str, ...] = ()
     #: Lower goes first, so that a rank that skipped a unit waits for the others to catch up.
@@ -52,6 +53,17 @@ class Request(NamedTuple):
             return f"the end of {self.phase}"
         action = "graph that starts with" if self.kind == SCRIPT else f"{self.kind} of"
         return f"the {action} unit {unit_label(self.unit)!r} in {self.phase}"
+
+
+def grouped_differently(proposals: Sequence[Request]) -> set[str]:
+    """The models with a weight that ranks ask for in different buckets, or in one and in none."""
+    asked_as: dict[tuple[str, str], str] = {}
+    return {
+        proposal.model
+        for proposal in proposals
+        for name in proposal.names
+        if asked_as.setdefault((proposal.model, name), proposal.unit) != proposal.unit
+    }
 
 
 def choose(proposals: Sequence[Request]) -> Request | None:

@@ -25,7 +25,9 @@ class Engine:
         self.units: dict[str, tuple[str, ...]] = {}
         for shard in self.shards.values():
             self.units[shard.unit] = (*self.units.get(shard.unit, ()), shard.name)
-        self._position = {unit: index for index, unit in enumerate(self.units)}
+        positions = {unit: index for index, unit in enumerate(self.units)}
+        #: For each weight, the position of its unit and its own.
+        self._place = {s.name: (positions[s.unit], i) for i, s in enumerate(self.shards.values())}
         #: Averaged gradient shards that autograd has not been given yet.
         self.gradients: dict[Shard, Tensor] = {}
         #: Shards whose `.grad` takes new gradients directly, which saves holding both.
@@ -35,10 +37,13 @@ class Engine:
         #: Whether this backward returns its gradients, as `autograd.grad` does.
         self.returns_gradients = False
         self.unasked: set[str] = set()
+        self.buckets_differ = False
         self.waits = Waits(group.link.pool.device)
         self._held = HeldGradients()
         # Averaged within this replica, and waiting for their all-reduce.
         self._arrived: dict[Shard, Tensor] = {}
+        # The unit or bucket of each weight's latest reduce, which its all-reduce follows.
+        self._reduced_in: dict[str, str] = {}
         self._owes_all_reduces = False
         self._all_reduces: list[AllReduce] = []
         self._reduces: list[Reduce] = []
@@ -51,9 +56,10 @@ class Engine:
         return self.no_sync_depth > 0 and not self.returns_gradients
 
     def request(self, kind: str, unit: str, names: Iterable[str]) -> Request:
-        direction = -1 if self.group.phase == "backward" else 1
-        order = direction * self._position[unit]
-        return Request(kind, model=self.model, unit=unit, names=tuple(names), order=order)
+        """`unit` may be a bucket, which is due when the first of its units is."""
+        names, direction = tuple(names), -1 if self.group.phase == "backward" else 1
+        order = min((direction * self._place[name][0] for name in names), default=0)
+        return Request(kind, model=self.model, unit=unit, names=names, order=order)
 
     def gather(self, unit: str, names: Iterable[str]) -> Gather:
         return self._gather(self.group.agree(self.request(GATHER, unit, names)))
@@ -80,12 +86,12 @@ class Engine:
         self._owes_all_reduces = not self.is_deferring
         self.unasked.difference_update(grads)
 
-    def all_reduce(self, unit: str, names: Iterable[str]) -> None:
+    def all_reduce(self, unit: str, names: Collection[str]) -> None:
         """Start to average reduced shards across replicas, once the last average has finished."""
-        is_under_way = any(reduce.unit == unit for reduce in self._reduces)
-        is_left = is_under_way or any(shard.unit == unit for shard in (*self._arrived, *self._held))
+        shards = map(self.shards.__getitem__, names)
+        is_left = any(shard in self._arrived or shard in self._held for shard in shards)
         # Another rank may have asked first, while this one was waiting for something else.
-        if is_left or self.group.has_script:
+        if is_left or self._is_reducing(names) or self.group.has_script:
             self._all_reduce(self.group.agree(self.request(ALL_REDUCE, unit, names)))
 
     def all_reduce_arrived(self) -> None:
@@ -152,8 +158,12 @@ class Engine:
                 self._held.take(shard)
 
     def _shards_of(self, request: Request) -> list[Shard]:
-        wanted = set(request.names)
-        return [self.shards[name] for name in self.units[request.unit] if name in wanted]
+        """By their names alone, since this rank may not know another's bucket."""
+        return [self.shards[name] for name in sorted(request.names, key=self._place.__getitem__)]
+
+    def _is_reducing(self, names: Iterable[str]) -> bool:
+        under_way = {reduce.unit for reduce in self._reduces}
+        return any(self._reduced_in.get(name) in under_way for name in names)
 
     def _gather(self, request: Request) -> Gather:
         link, shards = self.group.link, self._shards_of(request)
@@ -171,6 +181,7 @@ class Engine:
         with labelled("reduce_scatter", request.unit), self.group.awaiting(request):
             shards = self._shards_of(request)
             self._reduces.append(Reduce(self.group.link, request.unit, shards, grads))
+        self._reduced_in.update(dict.fromkeys(request.names, request.unit))
 
     @torch.no_grad()
     def wait_reduce_scatters(self) -> None:
@@ -202,7 +213,7 @@ class Engine:
     def _all_reduce_each(self, shards: Iterable[Shard]) -> None:
         units: dict[str, set[str]] = {}
         for shard in shards:
-            units.setdefault(shard.unit, set()).add(shard.name)
+            units.setdefault(self._reduced_in[shard.name], set()).add(shard.name)
         for unit, names in units.items():
             self.all_reduce(unit, sorted(names))
 
@@ -210,7 +221,7 @@ class Engine:
     def _all_reduce(self, request: Request) -> None:
         link = self.group.replicas
         assert link is not None
-        if any(reduce.unit == request.unit for reduce in self._reduces):
+        if self._is_reducing(request.names):
             self.wait_reduce_scatters()
         self._wait_all_reduces()
         parts = {}

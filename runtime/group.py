@@ -21,7 +21,7 @@ from torch import Tensor
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.plan import unit_label
 
-from .agreement import END, SCRIPT, SETTLE, Request, choose
+from .agreement import END, SCRIPT, SETTLE, Request, choose, grouped_differently
 from .collectives import Link
 from .control import Channel, digest
 from .roll_call import Fault, RollCall
@@ -33,6 +33,8 @@ from .vendors import TransportFailed
 class Server(Protocol):
     #: Weights whose pending gradient exists only because this rank served a routine.
     unasked: set[str]
+    #: Whether ranks have ever asked for one weight in different buckets. The same on all of them.
+    buckets_differ: bool
 
     def serve(self, request: Request) -> None:
         """Take part in a collective that only other ranks need."""
@@ -244,6 +246,8 @@ class Group:
                     f"rank {self.ranks[self.position]} at {self._describe(request)}. Every rank "
                     "must call the model, backward and shardpass.gathered in the same order."
                 )
+        for model in grouped_differently(proposals) & set(self.servers):
+            self.servers[model].buckets_differ = True
         if all(proposal.kind in (SETTLE, END) for proposal in proposals):
             self._retract([theirs for _, theirs in messages.values()])
         return choose(proposals)

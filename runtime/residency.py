@@ -142,7 +142,8 @@ class Residency:
         while demand in self._successors:
             demand = self._successors[demand]
             unit, names, _ = demand
-            if self.plan.by_name[unit].prefetch <= len(expected):
+            planned = self.plan.by_name.get(unit)  # a bucket may be one of an earlier plan
+            if planned is None or planned.prefetch <= len(expected):
                 break
             gather = self.find(unit, names)
             if gather is None:

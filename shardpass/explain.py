@@ -18,7 +18,7 @@ from .model import ShardedModel, state_of
 from .passes.hardware import MACHINES, Hardware
 from .passes.hybrid import replicas_of
 from .passes.memory import peak_of, predict_course
-from .passes.plan import Unit
+from .passes.plan import Plan, Unit
 from .passes.sizes import Sizes
 from .passes.timeline import simulate
 from .report import EagerRegion, Report, UnitReport
@@ -41,7 +41,8 @@ def explain(
     report = report_on(state, record, breaks, _hardware_of(state))
     if not (waits := state.engine.waits.seconds()):
         return report
-    units = [replace(unit, measured_wait=waits.get(unit.name, 0.0)) for unit in report.units]
+    measured = _waits_by_unit(record.plan or state.plan, waits)
+    units = [replace(unit, measured_wait=measured[unit.name]) for unit in report.units]
     return replace(report, units=units)
 
 
@@ -58,14 +59,11 @@ def report_on(
     ]
     course = predict_course(plan, runs, conditions, eager=plan.group(record.eager_reads))
     timeline = simulate(plan, runs, conditions, hardware)
-    # The runtime times the parts of a unit together, so the plan shows them together.
-    planned, waits = timeline.waits, dict.fromkeys(plan.by_name, 0.0)
-    for unit in plan.units:
-        waits[unit.name if unit.part_of is None else unit.part_of] += planned.get(unit.name, 0.0)
+    waits = _waits_by_unit(plan, timeline.waits)
     return Report(
         plan.world_size,
         [
-            _unit_report(u, u.name in kept, u.name in plan.carried, waits[u.name])
+            _unit_report(u, u.travels_as in kept, u.travels_as in plan.carried, waits[u.name])
             for u in plan.units
         ],
         [graph.module for graph in (*forwards, *reversed(backwards)) if graph],
@@ -79,6 +77,16 @@ def report_on(
         rates=hardware.origin,
         is_complete=bool(runs) and not record.eager_reads and not record.has_stopped,
     )
+
+
+def _waits_by_unit(plan: Plan, waits: Mapping[str, float]) -> dict[str, float]:
+    """The runtime times the parts of a unit together, and a bucket as one."""
+    totals = {unit.name: 0.0 for unit in plan.units}
+    for unit in plan.units:
+        totals[unit.name if unit.part_of is None else unit.part_of] += waits.get(unit.name, 0.0)
+        if unit.bucket:
+            totals[unit.name] += waits.get(unit.bucket, 0.0) / len(plan.buckets[unit.bucket])
+    return totals
 
 
 def _hardware_of(state: ShardedModel) -> Hardware:
@@ -115,6 +123,7 @@ def _unit_report(unit: Unit, is_kept: bool, is_carried: bool, wait: float) -> Un
         is_carried,
         wait,
         part_of=unit.part_of,
+        bucket=unit.bucket,
     )
 
 

@@ -38,6 +38,8 @@ class UnitReport:
     measured_wait: float | None = None
     #: The unit that it was split off, whose waits include its own.
     part_of: str | None = None
+    #: The bucket in whose collectives it travels. Its units share its waits equally.
+    bucket: str | None = None
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def plan_with_casts(
     chosen |= batch_norm_units(modules, chosen, options, explicit)
     # To run the whole model again would bring all its activations back at once.
     plan = make_plan(tree, chosen, replace(options, recompute=None), world_size)
-    plan = replace(plan, may_split=policy is None)
+    plan = replace(plan, may_regroup=policy is None)
     check_dtypes(plan)
     casts = {"": inherited, **explicit}
     return plan, {modules[name]: precision for name, precision in casts.items() if precision}

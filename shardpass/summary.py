@@ -31,6 +31,8 @@ Row = tuple[str, ...]
 def sections(report: Report, folds_units: bool = False) -> Iterator[str]:
     """All but the graphs. With `folds_units`, a run of like units takes one line."""
     yield unit_table(report, folds_units)
+    if buckets := list(_buckets(report)):
+        yield section("Buckets, where small units are faster in one collective", _aligned(buckets))
     title = f"Predicted peak {format_bytes(report.peak_bytes)} a rank"
     if report.memory_budget is not None:
         title += f", budget {format_bytes(report.memory_budget)}"
@@ -106,6 +108,12 @@ def bytes_moved(report: Report) -> str:
 def time_note(report: Report) -> str:
     left_out = "" if report.is_complete else " Eager regions and their collectives are left out."
     return f"Times are estimates from {report.rates}.{left_out}"
+
+
+def _buckets(report: Report) -> Iterator[Row]:
+    for bucket in dict.fromkeys(unit.bucket for unit in report.units if unit.bucket):
+        sizes = [unit.nbytes for unit in report.units if unit.bucket == bucket]
+        yield bucket, f"{len(sizes)} units", format_bytes(sum(sizes))
 
 
 def _step(report: Report) -> str:

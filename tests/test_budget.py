@@ -105,7 +105,7 @@ def train_split(shape, splitting):
 
 @on_ranks(2)
 def test_room_for_some_units_keeps_those_that_backward_needs_first():
-    ample = shardpass.shard_compile(build(), memory_budget="1GiB")
+    ample = shardpass.shard_compile(build(), policy=Block, memory_budget="1GiB")
     everything = shardpass.explain(ample, args=(data(8, WIDTH),))
     budget = everything.peak_bytes - everything.units[1].nbytes // 2
     model = shardpass.shard_compile(build(), memory_budget=budget, prefetch=0)
@@ -116,7 +116,7 @@ def test_room_for_some_units_keeps_those_that_backward_needs_first():
 
 @on_ranks(2)
 def test_room_keeps_units_gathered_across_microbatches_until_a_write():
-    model, reference = pair(build(), memory_budget="1GiB")
+    model, reference = pair(build(), policy=Block, memory_budget="1GiB")
     gathered = []
 
     def accumulate(each, step):

@@ -23,8 +23,8 @@ def layers(x, *weights):
     return [x]
 
 
-def graphs(function=layers, frozen=()):
-    """A function of one input and four layers' weights, traced, partitioned and bound."""
+def halves_of(function=layers, frozen=()):
+    """A function of one input and four layers' weights, traced and partitioned."""
     tangents = []
 
     def joint(*args):
@@ -43,7 +43,11 @@ def graphs(function=layers, frozen=()):
         node.meta.update(input=index, **({"weight": index} if index else {}))
     for index, node in enumerate(ops.find(graph, aten.empty_like.default)):
         node.meta["tangent"] = index
-    halves = partition(graph)
+    return partition(graph)
+
+
+def graphs(function=layers, frozen=()):
+    halves = halves_of(function, frozen)
     return bind(halves.forward, NAMES), bind(halves.backward, NAMES, is_backward=True)
 
 

@@ -86,7 +86,11 @@ class _Call:
             for name in collective.names if collective.kind == GATHER else ():
                 by_name[name][1].check_unchanged()
         args = _backward_arguments(ctx, graph, tangents)
-        shared = {c.unit for c in graph.schedule if self._uses.is_shared(c.unit)}
+        shared = {
+            collective.unit
+            for collective in graph.schedule
+            if any(self._uses.is_shared(by_name[name][1].shard.unit) for name in collective.names)
+        }
         run = self.model.graph_run(graph.schedule, shared)
         with compat.without_autocast():
             returned = run.run(graph.module.forward, args)

@@ -83,6 +83,7 @@ class Programs:
         has_all_weights = len(names) == len(model.plan.owner)
         self._is_whole_call = is_first and (has_all_weights or not model.compiler.log.breaks)
         self._program: Program | None = None
+        self._may_bucket = True
         #: Calls for which the program is known to fit the budget.
         self._fitting: list[tuple[Conditions, list[int]]] = []
 
@@ -110,6 +111,9 @@ class Programs:
     def _within_budget(self, model: ShardedModel, numbers: dict[int, int], budget: int) -> Program:
         """A plan stays while it fits. To go back and forth would cost more than it gains."""
         conditions, values = _conditions_of_call(model), list(numbers.values())
+        if self._may_bucket and model.engine.buckets_differ:
+            # Ranks that serve each other's buckets move those weights twice. All plan anew.
+            self._may_bucket, self._program = False, None
         program = self._program
         if program and any(
             known == conditions and all(map(int.__le__, values, largest))
@@ -127,6 +131,6 @@ class Programs:
         ):
             hardware = model.planner.hardware
             search = Search(halves, names, model.plan, sizes, hardware, conditions, schedule)
-            program = self._under(search.fastest(budget), model)
+            program = self._under(search.fastest(budget, self._may_bucket), model)
         self._fitting.insert(0, (conditions, values))
         return program

@@ -92,7 +92,7 @@ def _cautions(job: Job, report: Report) -> Iterator[str]:
     if not report.is_complete:
         yield "Memory and time leave out the eager regions, so all figures are lower bounds."
     read = {ops.unit_of(n) for graph in report.graphs for n in ops.find(graph.graph, *ops.GATHERS)}
-    unread = [unit_label(unit.name) for unit in report.units if unit.name not in read]
+    unread = [unit_label(u.name) for u in report.units if (u.bucket or u.name) not in read]
     if unread and report.is_complete:
         yield f"The traced call uses no weight of {listed(unread)}. A call that does needs more."
     if (config := job.blueprint.config) is None:

@@ -114,7 +114,8 @@ def _units(report: Report) -> Markup:
 
 def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
     name, options, count = unit_label(unit.name), unit.options, len(unit.params)
-    yield tag("td", tag("button", name, data_unit=name), tag("small", unit.reason))
+    reason = f"{unit.reason}, in bucket {unit.bucket}" if unit.bucket else unit.reason
+    yield tag("td", tag("button", name, data_unit=unit.bucket or name), tag("small", reason))
     weights = tag("small", f"{count} weight{'s' * (count != 1)}", title="\n".join(unit.params))
     yield tag("td", format_bytes(unit.nbytes), weights)
     decisions = {
