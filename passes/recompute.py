@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from torch import fx
 
 from .aliasing import aliased_input, is_random, remove_dead_nodes, running_statistics, written_by
 from .compat import schema_of
+from .modules import names_from_root
 from .partition import Halves, copy_of, weights_and_their_copies
 from .plan import Plan, Unit
 from .sizes import is_number, tensors_of
@@ -127,7 +128,9 @@ def _can_repeat(node: fx.Node) -> bool:
 
 
 def _regions(forward: fx.Graph, names: Mapping[int, str], plan: Plan) -> dict[fx.Node, Region]:
-    prefix = _module_prefix(forward, names)
+    weights = (node for node in forward.find_nodes(op="placeholder") if "weight" in node.meta)
+    uses = ((names[weight.meta["input"]], user) for weight in weights for user in weight.users)
+    modules = names_from_root(forward, uses)
     regions: dict[fx.Node, Region] = {}
     current, numbers = None, itertools.count()
     # A unit may call a module that lives elsewhere, such as a shared activation or a global kernel.
@@ -135,7 +138,7 @@ def _regions(forward: fx.Graph, names: Mapping[int, str], plan: Plan) -> dict[fx
     for node in forward.nodes:
         if node.op != "call_function" or is_number(node):
             continue
-        module = f"{prefix}.{node.meta.get('module', '')}".strip(".")
+        module = modules[node]
         unit = _recomputing_unit(module, plan)
         if current and not _are_nested(module, current.unit) and not _units_around(module, plan):
             visiting.append(node)
@@ -171,20 +174,6 @@ def _units_around(module: str, plan: Plan) -> list[Unit]:
     parts = module.split(".")
     names = (".".join(parts[:depth]) for depth in range(len(parts), 0, -1))
     return [plan.by_name[name] for name in names if name and name in plan.by_name]
-
-
-def _module_prefix(forward: fx.Graph, names: Mapping[int, str]) -> str:
-    """Nodes name their module from the captured frame, and weights from the model's root."""
-    votes: Counter[str] = Counter()
-    for node in forward.find_nodes(op="placeholder"):
-        holder = "." + names.get(node.meta["input"], "").rpartition(".")[0]
-        for user in node.users if "weight" in node.meta else ():
-            module = user.meta.get("module", "")
-            if not module:
-                votes[holder] += 1
-            elif holder.endswith(f".{module}"):
-                votes[holder.removesuffix(f".{module}")] += len(names)  # the surer sign
-    return max(votes, key=votes.__getitem__, default="").lstrip(".")
 
 
 class _Rewrite:
