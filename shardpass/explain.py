@@ -36,9 +36,9 @@ def explain(
     """
     state = state_of(model, "explain")
     if args is not None or kwargs is not None:
-        return report_on(state, *dry_run(state, model, args, kwargs), _hardware_of(state))
+        return _report_on(state, *dry_run(state, model, args, kwargs), _hardware_of(state))
     record, breaks = state.record or CallRecord(), list(state.compiler.log.breaks.values())
-    report = report_on(state, record, breaks, _hardware_of(state))
+    report = _report_on(state, record, breaks, _hardware_of(state))
     if not (waits := state.engine.waits.seconds()):
         return report
     measured = _waits_by_unit(record.plan or state.plan, waits)
@@ -46,7 +46,7 @@ def explain(
     return replace(report, units=units)
 
 
-def report_on(
+def _report_on(
     state: ShardedModel, record: CallRecord, breaks: Sequence[Break], hardware: Hardware
 ) -> Report:
     forwards = [program.forward for program in record.programs]
