@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
@@ -18,7 +19,7 @@ from ...entries import Entry
 __all__ = ["Hooks", "all_reduce", "is_redirection", "pass_for_method"]
 
 
-class Hooks:
+class Hooks(ABC):
     """What the connectors read and set on a strategy, under names that are not public."""
 
     _precision: Any
@@ -43,11 +44,13 @@ class Hooks:
         """Only Fabric's connector sets `precision`; the Trainer's sets `precision_plugin`."""
         return self._precision is not None
 
+    @abstractmethod
     def set_world_ranks(self) -> None:
-        raise NotImplementedError
+        """Tell the cluster environment this process's rank and the size of the world."""
 
+    @abstractmethod
     def no_sync(self, module: nn.Module) -> AbstractContextManager[Any]:
-        raise NotImplementedError
+        """The context for a microbatch that a later one adds to."""
 
     def with_synced_layers(self, module: nn.Module) -> None:
         """Carry out `Trainer(sync_batchnorm=True)`."""
