@@ -55,6 +55,10 @@ def failing():
     raise ValueError("two\nlines")
 
 
+def exiting(module):
+    sys.exit(0)
+
+
 def no_model():
     return "text"
 
@@ -241,6 +245,8 @@ def test_a_malformed_config_gets_one_line(plan, tmp_path, text, cause):
         ("./missing --world-size 2", "no file or folder"),
         ("no.such:factory --world-size 2", "No module named"),
         ("{}:failing --world-size 2", "ValueError: two lines"),
+        ("sys:exit --world-size 2", "raised SystemExit"),
+        (f"{{}}:mlp --world-size 2 --policy {__name__}:exiting", "raised SystemExit(0)"),
         ("{}:no_model --world-size 2", "returned a str"),
         ("{}:no_inputs --world-size 2", "are a NoneType"),
         ("{}:mlp --world-size 2 --ignore '*'", "no parameter left"),

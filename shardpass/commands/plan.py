@@ -99,6 +99,13 @@ def run(arguments: argparse.Namespace) -> None:
         _plan(arguments)
     except ShardpassError as error:
         raise ShardpassError(one_line(str(error))) from error
+    except SystemExit as error:
+        # With a status of 0, a script would take the missing plan for a success.
+        problem = (
+            f"The code of {arguments.model} or of its policy raised SystemExit({error.code!r}), "
+            "so there is no plan. Remove that exit."
+        )
+        raise ShardpassError(one_line(problem)) from error
 
 
 def _plan(arguments: argparse.Namespace) -> None:
