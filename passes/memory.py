@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from . import ops, traffic
 from .compat import storage_id
+from .hybrid import replicas_of
 from .plan import Plan, Unit
 from .sizes import Sizes, tensors_of
 from .stretches import find_stretches
@@ -101,7 +102,7 @@ def predict_course(
     step.backward_of_eager(eager_units)
     for v, run, held in reversed(list(zip(values, runs, saved, strict=True))):
         v.backward(run, held)
-    step.finish_reduce()
+    step.finish_backward()
     step.optimize()
     step.tick()
     pool = traffic.pool_bytes(step.pool_events)
@@ -131,6 +132,9 @@ class _Step:
         self._high = self.now.copy()
         self.pool_events: list[tuple[object, int]] = []
         self._reduce: tuple[fx.Node, traffic.Traffic, _Values] | None = None
+        # On a hybrid mesh: the reduce that awaits its all-reduce, and the one that is in it.
+        self._arrived: tuple[fx.Node, int] | None = None
+        self._all_reduce: tuple[fx.Node, int] | None = None
 
     def observe(self, kind: str = "activations", transient: int = 0) -> None:
         if self.now.total() + transient > self._high.total():
@@ -150,33 +154,66 @@ class _Step:
     def communicate(self, node: fx.Node, values: _Values) -> None:
         unit = ops.unit_of(node)
         if node.target is ops.all_gather:
-            self.pool_events += [(unit, b) for b in traffic.of_gather(node, self.plan).buffers]
+            sent = traffic.of_gather(node, self.plan)
+            self.pool_events += [(unit, size) for size in sent.buffers]
+            self.pool_events += [(node, sent.wire)] if sent.wire else []
+        elif node.target is ops.wait and ops.start_of(node).target is ops.all_gather:
+            self.pool_events.append((ops.start_of(node), 0))
         elif node.target is ops.free:
             if not (self.conditions.has_gradients and unit in self.plan.carried):
                 self.pool_events.append((unit, 0))
         elif node.target is ops.reduce_scatter:
-            self.finish_reduce()
+            self._finish_reduce()
             sent = traffic.of_reduce(node, self.plan, values.sizes, self.conditions.device_type)
             self._reduce = (node, sent, values)
             self.pool_events += [(node, size) for size in sent.buffers]
             self.now["gradients"] += sent.chunk
             values.hold(sent.sent_in_place)
+            self._start_all_reduce()
         elif node.target is ops.wait and ops.start_of(node).target is ops.reduce_scatter:
-            self.finish_reduce()
+            self._finish_reduce()
 
-    def finish_reduce(self) -> None:
+    def finish_backward(self) -> None:
+        self._finish_reduce()
+        self._start_all_reduce()
+        self._finish_all_reduce()
+
+    def _finish_reduce(self) -> None:
         if self._reduce:
             (node, sent, values), self._reduce = self._reduce, None
             self.pool_events.append((node, 0))
             self.observe("gradients", sent.unpacked)
-            self.now["gradients"] -= sent.chunk
-            self._add_gradients(ops.names_of(node))
+            if replicas_of(self.plan) > 1:
+                self._arrived = (node, sent.chunk)
+            else:
+                self.now["gradients"] -= sent.chunk
+                self._add_gradients(ops.names_of(node))
             self.observe()
             values.drop(sent.sent_in_place)
 
+    def _start_all_reduce(self) -> None:
+        """It holds this replica's shards and their sums, until the next one starts."""
+        if self._arrived:
+            self.observe()
+            self._finish_all_reduce()
+            self._all_reduce, self._arrived = self._arrived, None
+            _, chunk = self._all_reduce
+            self.now["gradients"] += chunk
+            replicas, device_type = replicas_of(self.plan), self.conditions.device_type
+            if received := traffic.received_apart(chunk, replicas, device_type):
+                self.pool_events.append((ops.all_reduce, received))
+            self.observe()
+
+    def _finish_all_reduce(self) -> None:
+        if self._all_reduce:
+            (node, chunk), self._all_reduce = self._all_reduce, None
+            self.pool_events.append((ops.all_reduce, 0))
+            self.now["gradients"] -= 2 * chunk
+            self._add_gradients(ops.names_of(node))
+
     def reserve_for_eager(self, units: list[Unit]) -> None:
         """Eager code may read its units in any order, so each buffer may grow to the largest."""
-        sizes = {u.name: sum(traffic.of_eager_gather(u, self.plan).buffers) for u in units}
+        sizes = {u.name: traffic.of_eager_gather(u, self.plan).pooled for u in units}
         kept = [u.name for u in units if u.options.reshard_after_forward is False]
         freed = [u for u in units if u.options.reshard_after_forward is not False]
         ahead = max((unit.prefetch for unit in freed), default=0)
@@ -191,7 +228,7 @@ class _Step:
         handles = [handle for graph in later_graphs for handle in ops.find(graph, ops.all_gather)]
         if handles:
             ahead = max(self.plan.by_name[ops.unit_of(handle)].prefetch for handle in handles)
-            largest = max(sum(traffic.of_gather(handle, self.plan).buffers) for handle in handles)
+            largest = max(traffic.of_gather(handle, self.plan).pooled for handle in handles)
             self.pool_events += [(None, largest)] * min(ahead, len(handles))
 
     def backward_of_eager(self, units: list[Unit]) -> None:

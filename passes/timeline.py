@@ -139,8 +139,10 @@ class _Clock:
         return self._plan.by_name[ops.unit_of(handle)].prefetch
 
     def _gather(self, handle: fx.Node) -> Span:
-        chunk = traffic.of_gather(handle, self._plan).chunk
-        return self._transfer(ALL_GATHER, ops.unit_of(handle), chunk)
+        sent, unit = traffic.of_gather(handle, self._plan), ops.unit_of(handle)
+        if sent.scales:
+            self._wait(self._transfer(ALL_GATHER, unit, sent.scales))
+        return self._transfer(ALL_GATHER, unit, sent.chunk)
 
     def _start_reduce(self, handle: fx.Node, sizes: Sizes) -> None:
         earlier = self._reduce

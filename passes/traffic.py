@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -11,9 +11,11 @@ from torch import Tensor, fx
 from . import ops
 from .plan import Plan, Unit, Weight
 from .sizes import Sizes
+from .transfer import PackedWeight
 
 _SMALL_CHUNK_BYTES = 64 * 1024
 _SMALL_WEIGHT_BYTES = 1024 * 1024
+_SCALE_BYTES = 4
 
 
 def is_small(chunk_bytes: int, world_size: int) -> bool:
@@ -30,6 +32,14 @@ class Traffic(NamedTuple):
     sent_in_place: tuple[Tensor, ...] = ()
     #: The bytes of gradient shards that share a message, and are copied apart when it arrives.
     unpacked: int = 0
+    #: For float8 weights: the buffer that they arrive in, which is held only until the wait,
+    #: and the bytes of one rank's scales, which go first in a collective of their own.
+    wire: int = 0
+    scales: int = 0
+
+    @property
+    def pooled(self) -> int:
+        return sum(self.buffers) + self.wire
 
 
 def chunk_numel(shape: Sequence[int], world_size: int) -> int:
@@ -42,25 +52,32 @@ def shard_bytes(weight: Weight, world_size: int) -> int:
 
 
 def of_gather(handle: fx.Node, plan: Plan) -> Traffic:
-    wholes = [whole.meta["val"] for done in ops.users(handle, ops.wait) for whole in done.users]
-    return _gather([chunk_numel(w.shape, plan.world_size) * w.itemsize for w in wholes], plan)
+    weights = {weight.name: weight for weight in plan.by_name[ops.unit_of(handle)].weights}
+    wholes = [whole.meta for done in ops.users(handle, ops.wait) for whole in done.users]
+    return _gather({weights[w["weight"]]: w["val"].itemsize for w in wholes}, plan.world_size)
 
 
 def of_eager_gather(unit: Unit, plan: Plan) -> Traffic:
     """For a unit that code outside any graph reads, where there are no traced values."""
     dtype = getattr(unit.options.mixed_precision, "param_dtype", None)
-    chunks = [
-        chunk_numel(weight.shape, plan.world_size) * (dtype or weight.dtype).itemsize
-        for weight in unit.weights
-    ]
-    return _gather(chunks, plan)
+    return _gather({w: (dtype or w.dtype).itemsize for w in unit.weights}, plan.world_size)
 
 
-def _gather(chunks: list[int], plan: Plan) -> Traffic:
-    # Packed weights arrive interleaved by rank, and are copied apart within the same buffer.
-    small = [chunk for chunk in chunks if is_small(chunk, plan.world_size)]
-    unpacked = sum(small) if len(small) > 1 else 0
-    return Traffic(sum(chunks), (plan.world_size * (sum(chunks) + unpacked),))
+def _gather(itemsizes: Mapping[Weight, int], world_size: int) -> Traffic:
+    """`itemsizes` are those of the whole weights, as modules see them."""
+    float8 = {w for w in itemsizes if isinstance(w, PackedWeight) and w.is_float8}
+    chunks = [chunk_numel(w.shape, world_size) * n for w, n in itemsizes.items() if w not in float8]
+    # Small weights arrive interleaved by rank, and are copied apart within the same buffer.
+    small = [chunk for chunk in chunks if is_small(chunk, world_size)]
+    plain = world_size * (sum(chunks) + (sum(small) if len(small) > 1 else 0))
+    narrow = sum(chunk_numel(weight.shape, world_size) for weight in float8)
+    widened = sum(weight.numel * itemsizes[weight] for weight in float8)
+    return Traffic(
+        sum(chunks) + narrow,
+        tuple(size for size in (plain, widened) if size),
+        wire=world_size * narrow,
+        scales=_SCALE_BYTES * len(float8),
+    )
 
 
 def of_reduce(handle: fx.Node, plan: Plan, sizes: Sizes, device_type: str) -> Traffic:
@@ -81,10 +98,14 @@ def of_reduce(handle: fx.Node, plan: Plan, sizes: Sizes, device_type: str) -> Tr
             in_place.append(grad)
         else:
             staged += chunk * world_size
-    # The host's transport receives each other rank's part apart, the first into the sum itself.
-    received = total * max(world_size - 2, 0) if device_type == "cpu" else 0
+    received = received_apart(total, world_size, device_type)
     buffers = tuple(size for size in (staged, received) if size)
     return Traffic(total, buffers, tuple(in_place), unpacked)
+
+
+def received_apart(chunk: int, ranks: int, device_type: str) -> int:
+    """The host's transport receives each other rank's term apart, the first into the sum itself."""
+    return chunk * max(ranks - 2, 0) if device_type == "cpu" else 0
 
 
 def pool_bytes(events: Iterable[tuple[object, int]]) -> int:

@@ -20,6 +20,8 @@ class PackedWeight(Weight):
     """A weight whose tensor subclass chooses the form in which it is gathered."""
 
     subclass: str = ""
+    #: Whether it travels as one byte an element, after its scale. Other forms are not known.
+    is_float8: bool = False
 
 
 def gather_steps(unit: Unit, names: Collection[str]) -> dict[str, Any]:

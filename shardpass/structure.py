@@ -20,6 +20,7 @@ from .passes.planner import ModuleInfo, ModuleTree, find_units, make_plan
 from .passes.transfer import PackedWeight
 from .policy import apply_policy
 from .precision import batch_norm_units, check_dtypes
+from .runtime.float8 import is_float8_weight
 from .subclasses import check_subclass
 from .tensor_parallel import check_split, own_part
 
@@ -120,4 +121,6 @@ def _describe(name: str, param: nn.Parameter) -> Weight:
     if type(part) is torch.Tensor:
         return Weight(*description)
     check_subclass(name, part, is_split=isinstance(param, DTensor))
-    return PackedWeight(*description, subclass=type(part).__name__)
+    return PackedWeight(
+        *description, subclass=type(part).__name__, is_float8=is_float8_weight(part)
+    )

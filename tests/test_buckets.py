@@ -231,3 +231,5 @@ def test_replicas_average_a_bucket_in_one_collective():
     assert_trains_alike(model, reference, accumulate, steps=2)
     counts = collectives_in_a_step(model)
     assert counts["all_reduce(blocks.0..blocks.1)"] == 1 and counts.total() == 6
+    measured = measure_training(model, loss)
+    assert shardpass.explain(model).peak_bytes == pytest.approx(measured, rel=0.01)

@@ -13,6 +13,7 @@ from reference import (
     assert_trains_alike,
     average_gradients,
     averaged,
+    bytes_moved,
     data,
     link_of,
     rank,
@@ -62,6 +63,8 @@ def test_float8_matches_one_process_and_fsdp2_over_20_steps(packed):
     reference = float8(plain, packed=False)
     assert_trains_alike(model, reference, loss, steps=20)
     assert ("packed by" in str(shardpass.explain(model))) == packed
+    gathered, _ = bytes_moved(model, lambda: loss(model, 0).backward())
+    assert shardpass.explain(model).timeline.bytes_moved["all_gather"] == gathered
 
     optimizer = torch.optim.SGD(peer.parameters(), lr=0.05, momentum=0.9)
     for step in range(20):
