@@ -51,7 +51,7 @@ class Gather:
             self._finish = link.transport.all_gather(views.tables)
         link.bytes_gathered += layout.received
         self._unpack = views.unpacked, views.columns
-        self._is_offloaded = any(local.is_cpu for local in ours)
+        self._is_offloaded = any(local.device != link.pool.device for local in ours)
         self.wholes = {shard.name: whole for shard, whole in zip(shards, views.wholes, strict=True)}
         self.versions = {shard.name: shard.version for shard in shards}
         self.has_arrived = False
@@ -127,7 +127,7 @@ class Reduce:
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
         compat.divide_all(self._sums, self._link.size)
-        averaged = {}
+        averaged: dict[Shard, Tensor] = {}
         for table, total in zip(self._layout.tables, self._sums, strict=True):
             parts = [column.own_part_of(total) for column in table.columns]
             if table.is_shared:

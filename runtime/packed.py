@@ -71,7 +71,7 @@ class PackedGather(Gather):
             rows += tensors
 
         super().__init__(link, unit, [shard for shard in shards if not shard.is_packed])
-        self._is_offloaded |= any(shard.local.is_cpu for shard in packed)
+        self._is_offloaded |= any(shard.local.device != link.pool.device for shard in packed)
         self._wire = Arena(link.pool, [(link.size * row.numel(), row.dtype) for row in rows])
         tables = [piece.view(link.size, -1) for piece in self._wire.pieces]
         for table, row in zip(tables, rows, strict=True):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,14 @@ import torch
 
 class Streams:
     def __init__(self, device_module: Any, device: torch.device) -> None:
-        # Naming the device spares each call a search for it, which takes longer than the call.
-        self._module, self._device = device_module, device
+        self._module = device_module
         # A device without streams runs everything in the order in which it was issued.
-        self._side = device_module.Stream(device) if hasattr(device_module, "set_stream") else None
+        self._side = device_module.Stream() if hasattr(device_module, "Stream") else None
+        self._current: Any = getattr(device_module, "current_stream", None)
+        self._switch: Any = getattr(device_module, "stream", None)
+        # Both of those search for the device at each call, which takes longer than a launch.
+        if hasattr(device_module, "set_stream"):
+            self._current, self._switch = partial(self._current, device), self._set_stream
 
     @contextmanager
     def communicating(self) -> Iterator[Any]:
@@ -27,19 +32,24 @@ class Streams:
         if self._side is None:
             yield None
             return
-        done, compute = self._module.Event(), self._module.current_stream(self._device)
-        self._side.wait_stream(compute)
-        self._module.set_stream(self._side)
-        try:
+        done = self._module.Event()
+        self._side.wait_stream(self._current())
+        with self._switch(self._side):
             yield done
             done.record(self._side)
-        finally:
-            self._module.set_stream(compute)
 
     def compute_after(self, event: Any) -> None:
         if event is not None:
-            event.wait(self._module.current_stream(self._device))
+            event.wait(self._current())
 
     def host_after(self, event: Any) -> None:
-        if event is not None:
-            event.synchronize()
+        (event if hasattr(event, "synchronize") else self._module).synchronize()
+
+    @contextmanager
+    def _set_stream(self, stream: Any) -> Iterator[None]:
+        outer = self._current()
+        self._module.set_stream(stream)
+        try:
+            yield
+        finally:
+            self._module.set_stream(outer)

@@ -13,9 +13,12 @@ from ranks import on_ranks
 from reference import Stack, assert_trains_alike, data, link_of, pair, rank, square_loss
 
 import shardpass
+from shardpass.mesh import start_process_group
 from shardpass.runtime.buffers import BufferPool
+from shardpass.runtime.collectives import Gather, Link
+from shardpass.runtime.shards import Shard
 from shardpass.runtime.streams import Streams
-from shardpass.runtime.transport import CollectiveTransport
+from shardpass.runtime.transport import CollectiveTransport, LocalTransport
 
 
 @on_ranks(2, 3)
@@ -33,7 +36,7 @@ class Device:
         self.clock = 0
 
     class Stream:
-        def __init__(self, device=None):
+        def __init__(self):
             self.after = set()
 
         def wait_stream(self, other):
@@ -45,9 +48,6 @@ class Device:
 
         def wait(self, stream):
             stream.after |= self.after
-
-        def synchronize(self):
-            """Only streams are checked here."""
 
     def current_stream(self, device):
         return self.current
@@ -135,6 +135,28 @@ def test_the_recorder_notices_a_missing_event():
 
     assert races_in_two_steps(no_wait_for_readers)
     assert races_in_two_steps(no_wait_for_the_collective)
+
+
+def test_the_host_waits_for_the_copy_of_an_offloaded_shard():
+    """Or it could write to the shard, as an optimizer does, while the device still reads it."""
+    streams = mock.MagicMock()
+    link = Link(0, 1, LocalTransport(), BufferPool(torch.device("meta")), streams)
+    param = torch.ones(4)
+    param._local_tensor = torch.ones(4)
+    gather = Gather(link, "unit", [Shard("weight", "unit", param, 1)])
+    gather.wait(1.0)
+    streams.host_after.assert_not_called()
+    gather.release()
+    streams.host_after.assert_called_once_with(streams.communicating().__enter__())
+
+
+def test_more_processes_than_devices_are_refused(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    with pytest.raises(shardpass.ShardpassError, match=r"has 2 cuda.*--nproc-per-node 2"):
+        start_process_group()
+    assert not dist.is_initialized()
 
 
 def train_on_gpus():

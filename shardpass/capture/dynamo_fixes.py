@@ -1,4 +1,4 @@
-"""Faults in Dynamo that would give wrong numbers without a word. Private names, like compat."""
+"""Faults in Dynamo that would reach users of shardpass. Private names, like compat."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch._dynamo import utils
+from torch._dynamo import config, utils
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, lists
 
 _iter_contains: Any = getattr(utils, "iter_contains", None)
+_stock_config_for_logging: Any = getattr(utils, "_get_dynamo_config_for_logging", None)
 
 
 def _contains(items: Iterable[Any], search: Any, *args: Any, **kwargs: Any) -> Any:
@@ -23,14 +24,27 @@ def _contains(items: Iterable[Any], search: Any, *args: Any, **kwargs: Any) -> A
     return _iter_contains(items, search, *args, **kwargs)
 
 
+def _config_for_logging() -> Any:
+    """2.11 cannot write these functions as JSON, and prints a traceback for each compile."""
+    with config.patch(ignore_logging_functions=set()):
+        return _stock_config_for_logging()
+
+
+_MENDS = (
+    (vars(utils), "iter_contains", _iter_contains, _contains),
+    (vars(lists), "iter_contains", _iter_contains, _contains),
+    (vars(utils), "_get_dynamo_config_for_logging", _stock_config_for_logging, _config_for_logging),
+)
+
+
 @contextmanager
 def mended() -> Iterator[None]:
     """For the span of one call, so that the user's other code sees PyTorch as it is."""
-    tables = [vars(m) for m in (utils, lists) if vars(m).get("iter_contains", 0) is _iter_contains]
-    for table in tables:
-        table["iter_contains"] = _contains
+    due = [mend for mend in _MENDS if mend[0].get(mend[1], 0) is mend[2]]
+    for table, name, _, ours in due:
+        table[name] = ours
     try:
         yield
     finally:
-        for table in tables:
-            table["iter_contains"] = _iter_contains
+        for table, name, stock, _ in due:
+            table[name] = stock
