@@ -60,5 +60,6 @@ SUITES = {
     "pretrained": Suite(_speed("pretrained"), _SHARDED, turns=5),
     "ablation": Suite(_speed("1x128"), _ABLATED),
     "ablation-slow": Suite(_SLOW, _ABLATED, turns=7),
+    "gpu": Suite((*_speed("1x128", "1b"), Case(MEMORY, "1b")), ("shardpass", BASELINE, "ddp")),
     "startup": Suite(_STARTUP, ("shardpass",)),
 }
