@@ -156,6 +156,26 @@ def test_all_that_a_trace_depends_on_is_in_the_key():
         assert traces() == 0
 
 
+class Product(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).prod(0).sum()  # backward has a case of its own for two rows
+
+
+@on_ranks(2)
+def test_a_hit_restores_the_guards_that_only_backward_needs():
+    def loss(each, step):
+        x = data((6, 5, 2)[step], WIDTH, step=step)
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        return each(x)
+
+    with own_cache() as (_, traces):
+        for expected in (2, 0):
+            torch.manual_seed(0)
+            model, reference = pair(Product(WIDTH, 3), fullgraph=True)
+            assert_trains_alike(model, reference, loss)
+            assert traces() == expected and model._shardpass.compiler.captures == 2
+
+
 @torch.compiler.allow_in_graph
 def opaque(x):
     return x.sin()

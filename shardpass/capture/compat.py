@@ -14,15 +14,17 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config as functorch_config
-from torch._guards import TracingContext
+from torch._guards import ShapeGuard, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.graph import _BoxedCodeGen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._sympy import functions as size_functions
 
 __all__ = [
     "FakeTensor",
@@ -40,6 +42,12 @@ graph_break_log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_brea
 frame_log = logging.getLogger("torch._dynamo.convert_frame")
 #: Advises on Dynamo's settings at each `item()`, which users of shardpass cannot act on.
 advice_log = logging.getLogger("torch._dynamo.variables.tensor")
+
+#: What PyTorch builds symbolic sizes from, beside SymPy's own arithmetic.
+SIZE_FUNCTIONS = tuple(
+    getattr(size_functions, name)
+    for name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")
+)
 
 # Enough for lengths, batch sizes, train and eval, with and without gradients, and decoding.
 RECOMPILE_LIMIT = 24
@@ -172,10 +180,11 @@ def builtin_namespaces() -> dict[str, Any]:
 
 
 def bookkeeping_functions() -> dict[str, Any]:
-    """What Dynamo puts into a graph for `no_grad`, `autocast` and `sdpa_kernel`, and for logs."""
+    """What Dynamo puts into a graph for `no_grad`, `autocast` and `sdpa_kernel`, and for checks."""
     homes = {
         "_set_grad_enabled": torch._C,
         "_log_api_usage_once": torch._C,
+        "_check": torch,
         "_enter_autocast": torch.amp.autocast_mode,
         "_exit_autocast": torch.amp.autocast_mode,
         "_backend_from_string": torch.nn.attention,
@@ -241,3 +250,44 @@ def is_dispatch_customized() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or any(k.startswith("aten/") and not k.endswith(unseen) for k in torch.library._impls)
     )
+
+
+def size_guards() -> list[Any]:
+    """The conditions on symbolic sizes under which Dynamo will run this frame's graph."""
+    return [guard.expr for guard in fake_mode().shape_env.guards]
+
+
+def add_size_guard(condition: Any) -> None:
+    """Even if other guards imply it. Tracing finds that out for some such guards only."""
+    env = fake_mode().shape_env
+    count = len(env.guards)
+    if env.evaluate_expr(condition) and len(env.guards) == count:
+        env.guards.append(ShapeGuard(condition, env._get_sloc(), size_oblivious=False))
+
+
+def facts_about_sizes() -> list[list[Any]]:
+    """What guards are made from and what simplifies sizes. Raises if a size depends on data."""
+    env = fake_mode().shape_env
+    hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    if (
+        env.var_to_range.keys() - hints.keys()
+        or env.deferred_runtime_asserts
+        or env.specializations
+    ):
+        raise ValueError("a size depends on data, or has a graph for each of some values")
+    return [
+        size_guards(),
+        list(hints.items()),
+        [(symbol, bounds.lower, bounds.upper) for symbol, bounds in env.var_to_range.items()],
+        [(symbol, env.replace(symbol)) for symbol in env.replacements],
+        list(env.size_like),
+    ]
+
+
+def symbol_named(name: str) -> Any:
+    return {symbol.name: symbol for symbol in fake_mode().shape_env.var_to_range}[name]
+
+
+def symbolic_size(expression: Any, hint: int) -> torch.SymInt:
+    """The public way gives an `int` where a guard has fixed the value, and a trace does not."""
+    return torch.SymInt(SymNode(expression, fake_mode().shape_env, int, hint))

@@ -18,7 +18,8 @@ from torch import fx
 
 from . import compat
 from .trace_format import Joint, NotCacheable, decode, encode
-from .trace_key import check_devices, key_of
+from .trace_key import check_devices, key_of, settings
+from .trace_symbols import add_guards, assumptions, guard_count, guards_since
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def cached(
     path = None
     if not torch.compiler.config.force_disable_caches:
         with _optional("A graph is not cached"):
-            key = key_of(module, inputs, fakes)
+            key, state, guards = key_of(module, inputs, fakes), settings(fakes), guard_count()
             path = _folder() / f"{key}.json.gz"
     if path is None:
         return make()
@@ -40,10 +41,10 @@ def cached(
         return joint
     joint = make()
     with _optional("A trace was not saved"):
-        if key_of(module, inputs, fakes) != key:  # a hit would not have this effect
-            raise NotCacheable("tracing it changed a setting or an input")
+        if settings(fakes) != state:  # a hit would not have this effect
+            raise NotCacheable("tracing it changed a setting")
         check_devices(joint.graph, fakes)
-        _save(path, joint)
+        _save(path, joint, guards_since(guards))
     return joint
 
 
@@ -74,12 +75,17 @@ def _load(path: Path) -> Joint:
         data = json.loads(gzip.decompress(file.read()))  # gzip's checksum finds damage
     if data["name"] != path.name:
         raise NotCacheable(f"{path} holds another trace")
-    return decode(data)
+    add_guards(data["guards"])
+    if assumptions() != data["assumptions"]:
+        raise NotCacheable(f"{path} assumes other things of its sizes")
+    with compat.fake_mode().shape_env.suppress_guards():  # these tensors only describe values
+        return decode(data)
 
 
-def _save(path: Path, joint: Joint) -> None:
+def _save(path: Path, joint: Joint, guards: list[Any]) -> None:
     """Whole or not at all, even if every rank writes at once."""
-    text = json.dumps({"name": path.name, **encode(joint)}, separators=(",", ":"))
+    data = {"name": path.name, "guards": guards, "assumptions": assumptions(), **encode(joint)}
+    text = json.dumps(data, separators=(",", ":"))
     descriptor, staged = tempfile.mkstemp(".partial", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:

@@ -12,13 +12,23 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.immutable_collections import immutable_list
 
-from shardpass.passes.compat import storage_bytes, storage_id
+from shardpass.passes.compat import expression_of, hint_of, storage_bytes, storage_id
 
 from . import compat
 from .results import Layout, Output
+from .trace_symbols import decode_expression, encode_expression
 
 KEPT_META = ("val", "module", "tangent")
 _OWN_OPERATORS = ("shardpass.rng_state.", "shardpass.swap_rng_state.")
+#: What a trace calls besides operators: these pick a result, or compute a size.
+PLAIN_FUNCTIONS: dict[str, Any] = {
+    function.__name__: function
+    for function in (
+        *(operator.getitem, operator.add, operator.sub, operator.mul, operator.neg),
+        *(operator.floordiv, operator.mod, operator.pow),
+        *(torch.sym_max, torch.sym_min, torch.sym_sum),
+    )
+}
 _SEQUENCES: dict[type, str] = {
     list: "list",
     immutable_list: "list",
@@ -68,6 +78,8 @@ class Encoder:
             storage = self._storages.setdefault(storage_id(value), len(self._storages))
             place = (storage, storage_bytes(value), value.storage_offset())
             return ["tensor", *map(self.value, (*place, *_metadata(value)))]
+        if kind is torch.SymInt:
+            return ["symbolic", encode_expression(expression_of(value)), hint_of(value)]
         if kind is slice:
             return ["slice", *map(self.value, (value.start, value.stop, value.step))]
         if kind is complex:
@@ -83,11 +95,14 @@ class _Decoder:
     def __init__(self) -> None:
         self.nodes: list[fx.Node] = []
         self._storages: dict[int, torch.UntypedStorage] = {}
+        self._sizes: dict[str, torch.SymInt] = {}
         self._mode = compat.fake_mode()
 
     def value(self, data: Any) -> Any:
         if not isinstance(data, list):
             return data
+        if data[0] == "symbolic":
+            return self._size(*data[1:])
         parts = [self.value(part) for part in data[1:]]
         match data[0]:
             case "node":
@@ -108,10 +123,17 @@ class _Decoder:
                 return torch.device(*parts)
         return _NAMED[parts[0]]
 
+    def _size(self, expression: Any, hint: int) -> torch.SymInt:
+        key = repr(expression)
+        if key not in self._sizes:
+            self._sizes[key] = compat.symbolic_size(decode_expression(expression), hint)
+        return self._sizes[key]
+
     def _tensor(self, storage: int, nbytes: int, offset: int, *metadata: Any) -> Tensor:
         shape, strides, dtype, device = metadata
         if storage not in self._storages:
-            self._storages[storage] = torch.UntypedStorage(nbytes, device="meta")
+            block = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+            self._storages[storage] = block.untyped_storage()
         empty = torch.empty(0, dtype=dtype, device="meta")
         empty.set_(self._storages[storage], offset, shape, strides)
         return compat.FakeTensor(self._mode, empty, device)
@@ -156,16 +178,16 @@ def decode(data: Mapping[str, Any]) -> Joint:
 
 
 def _operator_name(target: Any) -> str:
-    if target is operator.getitem:
-        return "getitem"
+    if target in PLAIN_FUNCTIONS.values():
+        return target.__name__
     if compat.is_operator(target) and str(target).startswith(("aten.", "prims.", *_OWN_OPERATORS)):
         return str(target)
     raise NotCacheable(f"it runs {target}")
 
 
 def _operator(name: str) -> Any:
-    if name == "getitem":
-        return operator.getitem
+    if name in PLAIN_FUNCTIONS:
+        return PLAIN_FUNCTIONS[name]
     target = reduce(getattr, name.split("."), torch.ops)
     if _operator_name(target) != name:
         raise NotCacheable(f"it runs {name}")

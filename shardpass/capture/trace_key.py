@@ -8,7 +8,7 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import MethodDescriptorType, WrapperDescriptorType
@@ -23,11 +23,12 @@ from shardpass.stand_in import StandIn
 from . import compat
 from .checkpointing import run_checkpointed
 from .labels import module_path
-from .trace_format import Encoder, NotCacheable
+from .trace_format import PLAIN_FUNCTIONS, Encoder, NotCacheable
+from .trace_symbols import assumptions
 
 # Other devices come with extensions, whose rules for autograd and shapes the key cannot see.
 _DEVICE_TYPES = ("cpu", "meta", "cuda", "xpu")
-_INPUT_TYPES = (StandIn, Tensor, nn.Parameter, compat.FakeTensor, int, bool)
+_INPUT_TYPES = (StandIn, Tensor, nn.Parameter, compat.FakeTensor, torch.SymInt, int, bool)
 _PYTHON_NAMESPACES = (torch.functional, nn.functional)
 _NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -58,14 +59,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], fakes: Sequence[Any]) 
     if compat.is_dispatch_customized():
         raise NotCacheable("a mode, a transform or a kernel changes what operators do")
     _check_torch_is_unpatched()
-    described, devices = _inputs(inputs, fakes), _devices(fakes)
-    parts = [
-        _versions(),
-        described,
-        _graph(module),
-        _settings(devices),
-        list(map(_device, devices)),
-    ]
+    parts = [_versions(), _inputs(inputs, fakes), assumptions(), _graph(module), settings(fakes)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -135,7 +129,8 @@ def _function_name(function: Any) -> str:
 @cache
 def _known_functions() -> dict[int, tuple[str, Any]]:
     """Functions that a name and the versions define, by identity."""
-    named = compat.bookkeeping_functions() | {"getattr": getattr, "checkpoint": run_checkpointed}
+    named = {"getattr": getattr, "Size": torch.Size, "checkpoint": run_checkpointed}
+    named |= compat.bookkeeping_functions() | PLAIN_FUNCTIONS
     namespaces = compat.builtin_namespaces() | {"operator": operator, "math": math}
     for prefix, namespace in namespaces.items():
         members = inspect.getmembers(namespace, inspect.isbuiltin)
@@ -162,7 +157,9 @@ def _is_torchs(member: Any) -> bool:
     return is_native or is_annotation or isinstance(member, _NATIVE_METHODS)
 
 
-def _settings(devices: Collection[torch.device]) -> list[Any]:
+def settings(fakes: Sequence[Any]) -> str:
+    """The global state that tracing reads."""
+    devices = _devices(fakes)
     kinds = sorted({device.type for device in devices} - {"meta"})
     einsum = torch.backends.opt_einsum
     variables = [
@@ -170,7 +167,7 @@ def _settings(devices: Collection[torch.device]) -> list[Any]:
         for name, value in sorted(os.environ.items())
         if name.startswith(_VARIABLE_PREFIXES) and not name.startswith(_IDLE_VARIABLE_PREFIXES)
     ]
-    return [
+    state = [
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds],
@@ -183,7 +180,9 @@ def _settings(devices: Collection[torch.device]) -> list[Any]:
         (einsum.enabled, einsum.strategy),
         compat.private_settings(),
         variables,
+        list(map(_device, devices)),
     ]
+    return repr(state)
 
 
 def _device(device: torch.device) -> Any:
