@@ -242,7 +242,9 @@ def private_settings() -> list[Any]:
 def is_dispatch_customized() -> bool:
     """Whether a mode, a transform or a kernel of the user's could have a say in a trace."""
     # A device's own kernels run only on real tensors, and PyTorch itself registers the Meta ones.
-    unseen = ("/Meta", "/CPU", "/CUDA", "/XPU", "/MPS")
+    unseen: tuple[str, ...] = ("/Meta", "/CPU", "/CUDA", "/XPU", "/MPS")
+    # From 2.14 on, it also registers these.
+    unseen += ("/to_dense/FuncTorchDynamicLayerFrontMode", "/to_dense/PythonTLSSnapshot")
     return bool(
         torch._C._len_torch_function_stack()
         or torch._C._len_torch_dispatch_stack()
