@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from .entries import STATE
@@ -66,6 +66,13 @@ def plan_with_casts(
             raise ShardpassError(
                 f"Module {unit_label(name)!r} has already been through shard_compile. Call it "
                 "once, on the outermost module, and choose inner units with policy=."
+            )
+        if isinstance(module, FSDPModule) and any(
+            isinstance(p, DTensor) and id(p) not in ignored for p in module.parameters()
+        ):
+            raise ShardpassError(
+                f"Module {unit_label(name)!r} has been through fully_shard, which shard_compile "
+                "replaces. Remove that call, or pass the module in ignore=."
             )
     weights = {
         id(param): _describe(name, param)

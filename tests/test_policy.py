@@ -10,7 +10,7 @@ from ranks import DEVICE, on_ranks
 from reference import Block, Stack, rank
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import ShardingStrategy, wrap
+from torch.distributed.fsdp import ShardingStrategy, fully_shard, wrap
 
 import shardpass
 from shardpass import ShardpassError
@@ -131,6 +131,15 @@ def test_bad_input_names_the_cause_and_leaves_the_model_as_it_was():
             shardpass.shard_compile(again)
     with pytest.raises(ShardpassError, match="no shape yet"):
         shardpass.shard_compile(nn.LazyLinear(3))
+
+
+@on_ranks(2)
+def test_a_leftover_fully_shard_is_refused_unless_ignored():
+    model = Stack()
+    fully_shard(model.blocks[1], mesh=init_device_mesh(DEVICE, (2,)))
+    with pytest.raises(ShardpassError, match=r"'blocks\.1' has been through fully_shard"):
+        shardpass.shard_compile(model)
+    shardpass.shard_compile(model, ignore=[model.blocks[1]])
 
 
 @on_ranks(2)
