@@ -45,9 +45,9 @@ class Attending(nn.Module):
         return x.square().mean()
 
 
-def trained(make_mask, lengths, padded_steps=()):
+def trained(make_mask, lengths, padded_steps=(), **options):
     """Whether each step ran with a mask."""
-    model, reference = pair(Attending(make_mask))
+    model, reference = pair(Attending(make_mask), **options)
     masked = []
 
     def run(each, step):
@@ -70,6 +70,12 @@ def test_each_call_and_rank_takes_the_graph_that_its_padding_needs():
 
 
 @on_ranks(1)
+def test_under_a_budget_one_graph_serves_all_padding():
+    masked = trained(lambda back, keep: (back >= 0) & keep, [5, 5], [1], memory_budget="1GiB")
+    assert masked == [True, True]
+
+
+@on_ranks(1)
 def test_a_window_is_causal_only_for_short_sequences():
     masked = trained(lambda back, keep: (back >= 0) & (back < 6), [4, 5, 9, 6])
     assert masked == [False, False, True, False]
@@ -87,6 +93,18 @@ def written_through_a_view(back, keep):
     return mask
 
 
+def written_through_data(back, keep):
+    mask = back >= 0
+    mask.data[-1, :1].fill_(False)
+    return mask
+
+
+def written_in_a_list(back, keep):
+    mask = back >= 0
+    torch._foreach_copy_([mask], [back == 0])
+    return mask
+
+
 def seldom_random(back, keep):
     return (back >= 0) & (torch.randint(0, 10**6, back.shape) > 0)
 
@@ -95,7 +113,14 @@ def broadcast(back, keep):
     return back[:1, :1] >= 0
 
 
-@pytest.mark.parametrize("make", [assigned_to, written_through_a_view, seldom_random, broadcast])
+def in_three_dimensions(back, keep):
+    return (back >= 0)[None]
+
+
+WRITTEN = [assigned_to, written_through_a_view, written_through_data, written_in_a_list]
+
+
+@pytest.mark.parametrize("make", [*WRITTEN, seldom_random, broadcast, in_three_dimensions])
 @on_ranks(1)
 def test_a_mask_that_only_looks_causal_stays(make):
     assert trained(make, [5]) == [True]

@@ -6,8 +6,9 @@ Here the look becomes a guard: it picks between the graph as it is and a copy wi
 
 from __future__ import annotations
 
-import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -26,21 +27,23 @@ MIN_LENGTH_FOR_A_GUARD = 512
 _MOST_ELEMENTS_IN_A_DRY_RUN = 2**27
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_WRITES = re.compile(r"(?!and_$|or_$).*[^_]_|.*setitem.*|_get_data_attr")
 
 Capture = Callable[[fx.GraphModule], Callable[..., Any]]
 
 
 def capture_with_causal_attention(
-    capture: Capture, module: fx.GraphModule, inputs: Sequence[Any]
+    capture: Capture, module: fx.GraphModule, inputs: Sequence[Any], may_guard: bool
 ) -> Callable[..., Any]:
+    """Without `may_guard` there is one graph, so only a mask that cannot change is dropped."""
     is_dry = any(isinstance(v, StandIn) and v.source and v.source.is_dry for v in inputs)
     examples = [compat.example_of(value) for value in inputs]
     checks = {}
     for mask in module.graph.nodes:
         # A look costs a wait for the device, which a single attention does not repay.
         if _is_mask(mask) and len(list(_attentions(mask))) > 1:
-            check = _Check.of(module, mask, is_dry)
-            if check and check.is_worthwhile and check.passes_safely(examples):
+            check = _Check.of(module, mask)
+            if check and check.pays(may_guard, is_dry) and check.passes_safely(examples):
                 checks[mask] = check
     if not checks:
         return capture(module)
@@ -59,20 +62,17 @@ def capture_with_causal_attention(
 class _Check:
     """Computes one mask from the graph's inputs, ahead of the graph."""
 
-    def __init__(self, module: fx.GraphModule, nodes: list[fx.Node], is_dry: bool) -> None:
+    def __init__(self, module: fx.GraphModule, nodes: list[fx.Node]) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.positions = [at for at, node in enumerate(placeholders) if node in nodes]
         graph = _graph_of(nodes)
         graph.output(next(iter(reversed(graph.nodes))))
-        self._compute, self._is_dry = fx.GraphModule(module, graph).forward, is_dry
-        shape = torch.Size(map(compat.example_of, _value(nodes[-1]).shape))
-        self.is_worthwhile = (not self.positions or shape[-1] >= MIN_LENGTH_FOR_A_GUARD) and not (
-            is_dry and shape.numel() > _MOST_ELEMENTS_IN_A_DRY_RUN
-        )
+        self._compute = fx.GraphModule(module, graph).forward
+        self._shape = torch.Size(map(compat.example_of, _value(nodes[-1]).shape))
         self._by_sizes: dict[tuple[int, ...], bool] = {}
 
     @staticmethod
-    def of(module: fx.GraphModule, mask: fx.Node, is_dry: bool) -> _Check | None:
+    def of(module: fx.GraphModule, mask: fx.Node) -> _Check | None:
         """`None` unless the mask would come out the same outside the graph."""
         needed = {mask}
         for node in reversed(module.graph.nodes):
@@ -81,33 +81,37 @@ class _Check:
         if not all(map(_is_exact_and_unchanged, needed)):
             return None
         storages = {storage_id(v) for v in map(_value, needed) if isinstance(v, Tensor)}
-        if any(storage_id(target) in storages for target in _assigned_to(module)):
+        if any(storage_id(target) in storages for target in _perhaps_written(module)):
             return None
-        return _Check(module, [node for node in module.graph.nodes if node in needed], is_dry)
+        return _Check(module, [node for node in module.graph.nodes if node in needed])
+
+    def pays(self, may_guard: bool, is_dry: bool) -> bool:
+        if is_dry and self._shape.numel() > _MOST_ELEMENTS_IN_A_DRY_RUN:
+            return False
+        return not self.positions or (may_guard and self._shape[-1] >= MIN_LENGTH_FOR_A_GUARD)
 
     def passes(self, inputs: Sequence[Any]) -> bool:
         args = tuple(inputs[at] for at in self.positions)
         if not all(type(arg) is int for arg in args):
-            with compat.without_dispatch_modes():
-                return self._is_causal(args)
+            return self._is_causal(args)
         if args not in self._by_sizes:
-            with compat.without_dispatch_modes():
-                self._by_sizes[args] = self._is_causal(args)
+            self._by_sizes[args] = self._is_causal(args)
         return self._by_sizes[args]
 
     def passes_safely(self, inputs: Sequence[Any]) -> bool:
         """The first look, which stops short of any operator that may not run twice."""
         try:
-            with compat.without_dispatch_modes(), _OnlyPureOperators():
-                return self._is_causal([inputs[at] for at in self.positions])
+            return self._is_causal([inputs[at] for at in self.positions], _OnlyPureOperators)
         except Exception:  # the graph itself raises whatever is a fault of the model
             return False
 
-    def _is_causal(self, args: Sequence[Any]) -> bool:
+    def _is_causal(self, args: Sequence[Any], mode: Callable[[], Any] = nullcontext) -> bool:
         if any(type(arg) not in (int, Tensor) for arg in args):
             return False
-        mask = self._compute(*args)
-        return torch.equal(mask, mask.new_ones(mask.shape[-2:]).tril().expand_as(mask))
+        with compat.without_dispatch_modes():
+            with mode():
+                mask = self._compute(*args)
+            return torch.equal(mask, mask.new_ones(mask.shape[-2:]).tril_().expand_as(mask))
 
 
 class _OnlyPureOperators(compat.TorchDispatchMode):
@@ -125,8 +129,9 @@ def _value(node: fx.Node) -> Any:
 def _is_mask(node: fx.Node) -> bool:
     """One that arrives as an input comes from eager code, which has had its look."""
     value = _value(node)
-    is_boolean = isinstance(value, Tensor) and value.dtype == torch.bool and value.ndim >= 2
-    return is_boolean and node.op != "placeholder"
+    is_boolean = isinstance(value, Tensor) and value.dtype == torch.bool
+    # Masks of other shapes get the plain kernel, which alone has a second derivative.
+    return is_boolean and value.ndim in (2, 4) and node.op != "placeholder"
 
 
 def _is_exact_and_unchanged(node: fx.Node) -> bool:
@@ -139,14 +144,17 @@ def _is_exact_and_unchanged(node: fx.Node) -> bool:
     return not (value.is_floating_point() or value.is_complex() or compat.was_written(value))
 
 
-def _assigned_to(module: fx.GraphModule) -> Iterator[Tensor]:
-    """Dynamo does not always run `x[i] = y` on its examples, so their versions miss it."""
+def _perhaps_written(module: fx.GraphModule) -> Iterator[Tensor]:
+    """Versions miss `.data`, lists, custom operators, and an `x[i] = y` that Dynamo never ran."""
     for inner in module.modules():
         for node in inner.graph.nodes if isinstance(inner, fx.GraphModule) else ():
-            if node.target in (operator.setitem, "__setitem__"):
-                target = _value(node.args[0])
-                if type(target) is compat.FakeTensor:
-                    yield target
+            name = getattr(node.target, "__name__", str(node.target))
+            targets: list[fx.Node] = []
+            if compat.is_operator(node.target):
+                targets = node.all_input_nodes
+            elif node.op.startswith("call") and _WRITES.fullmatch(name):
+                fx.map_arg(node.args[:1], targets.append)
+            yield from (v for v in map(_value, targets) if type(v) is compat.FakeTensor)
 
 
 def _attentions(mask: fx.Node) -> Iterator[fx.Node]:

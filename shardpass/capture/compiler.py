@@ -116,7 +116,10 @@ class Compiler:
             return module.forward
         weights = [i for i, value in enumerate(inputs) if isinstance(value, StandIn)]
         compat.expose_data_assignments(module, weights)
-        return capture_with_causal_attention(partial(self._capture, inputs=inputs), module, inputs)
+        # A budget is checked before the first step, for one graph and one plan.
+        may_guard = self._model.settings.memory_budget is None
+        capture = partial(self._capture, inputs=inputs)
+        return capture_with_causal_attention(capture, module, inputs, may_guard)
 
     def _capture(self, module: fx.GraphModule, inputs: Sequence[Any]) -> _Captured:
         self.captures += 1
