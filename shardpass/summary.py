@@ -72,7 +72,8 @@ def headline(report: Report) -> str:
     ranks = f"world size {report.world_size * report.replicas}"
     if report.replicas > 1:
         ranks += f" as {report.replicas} replicas of {report.world_size} shards"
-    return f"{total} of weights in {len(report.units)} units, {ranks}"
+    units = "1 unit" if len(report.units) == 1 else f"{len(report.units)} units"
+    return f"{total} of weights in {units}, {ranks}"
 
 
 def unit_table(report: Report, folds_units: bool = False) -> str:

@@ -29,6 +29,13 @@ def step(model):
     model(data(4, WIDTH)).sum().backward()
 
 
+@on_ranks(2)
+def test_the_heading_counts_the_units():
+    for policy, count in (([], "1 unit"), ("blocks.*", "3 units")):
+        model = shardpass.shard_compile(Stack(depth=2), policy=policy)
+        assert f" of weights in {count}, " in str(shardpass.explain(model))
+
+
 @both_modes
 @on_ranks(4)
 def test_the_profiler_names_the_unit_of_each_collective(mode):
