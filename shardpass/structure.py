@@ -67,8 +67,9 @@ def plan_with_casts(
                 f"Module {unit_label(name)!r} has already been through shard_compile. Call it "
                 "once, on the outermost module, and choose inner units with policy=."
             )
+        params = module.parameters()
         if isinstance(module, FSDPModule) and any(
-            isinstance(p, DTensor) and id(p) not in ignored for p in module.parameters()
+            isinstance(p, DTensor) and id(p) not in ignored for p in params
         ):
             raise ShardpassError(
                 f"Module {unit_label(name)!r} has been through fully_shard, which shard_compile "
