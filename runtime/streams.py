@@ -24,7 +24,8 @@ class Streams:
         self._switch: Any = getattr(device_module, "stream", None)
         # Both of those search for the device at each call, which takes longer than a launch.
         if hasattr(device_module, "set_stream"):
-            self._current, self._switch = partial(self._current, device), self._set_stream
+            self._current = partial(device_module.current_stream, device)
+            self._switch = self._set_stream
 
     @contextmanager
     def communicating(self) -> Iterator[Any]:

@@ -60,7 +60,8 @@ def train() -> None:
     shardpass.shard_compile(model, timeout=arguments.timeout, fullgraph=True)
     optimizer = torch.optim.AdamW(model.parameters())
     checkpoint, rank = arguments.folder / "checkpoint", dist.get_rank()
-    start = shardpass.load(checkpoint, model, optimizer)["step"] if checkpoint.exists() else 0
+    is_saved = (checkpoint / ".metadata").exists()
+    start = shardpass.load(checkpoint, model, optimizer)["step"] if is_saved else 0
     for step in range(start, STEPS):
         if not start and step == SAVE_BEFORE:
             shardpass.save(checkpoint, model, optimizer, extra={"step": step})

@@ -291,3 +291,11 @@ def test_unsupported_dtypes_are_refused_by_name():
     assert_same_weights(model, reference)
     with pytest.raises(shardpass.ShardpassError, match=r"'up\.weight' is torch\.float8"):
         shardpass.shard_compile(model.to(torch.float8_e4m3fn))
+
+
+@on_ranks(1)
+def test_the_casts_leave_no_trace_in_the_names_of_modules():
+    model = shardpass.shard_compile(Stack(depth=1), mixed_precision=BF16)
+    forward, _ = shardpass.explain(model, args=(data(2, WIDTH),)).graphs
+    names = {node.meta.get("module", "") for node in forward.graph.nodes}
+    assert names == {"", "blocks.0", "blocks.0.up", "blocks.0.down", "head"}

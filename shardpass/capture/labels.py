@@ -46,4 +46,6 @@ def module_path(node: fx.Node) -> str:
         return ""
     source, _ = next(reversed(stack.values()))
     parts = re.findall(r"\w+", source)[2:]
-    return ".".join(part for part in parts if part not in ("_modules", "__self__"))
+    path = "".join(f".{part}" for part in parts if part not in ("_modules", "__self__"))
+    # Under mixed precision, Dynamo reaches a module through the casts around its forward.
+    return re.sub(r"\.forward\.module\b", "", path).lstrip(".")
