@@ -218,7 +218,7 @@ def test_numbers_from_shards_are_those_of_the_whole():
 def test_a_number_that_one_rank_alone_asks_for_is_an_error():
     model = shardpass.shard_compile(Weighted())
     with pytest.raises(ShardpassError, match=r"\.item\(\).*every rank must"), capture("eager"):
-        square_loss(model, 0) if rank() else model.weight.norm().item()
+        square_loss(model, 0) if rank() else model.weight.sum().item()
 
 
 @on_ranks(4)
