@@ -3,7 +3,7 @@ import os
 import tempfile
 
 import pytest
-from ranks import close_pools
+from ranks import DEVICE, close_pools
 
 # Slow variants of what other tests cover. Without them CI stays within 20 minutes on two cores.
 SLOW = (
@@ -26,6 +26,8 @@ SLOW = (
     "test_trainer.py::test_model_init_and_an_optimizer_of_the_users",
     "-inductor]",
 )
+# These ask their framework or transport for CPU ranks, which the pools on a GPU are not.
+CPU_ONLY = ("test_accelerate.py", "test_lightning", "test_trainer.py", "test_vendor_transport.py")
 
 
 def pytest_addoption(parser):
@@ -38,6 +40,9 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if any(part in item.nodeid for part in SLOW)]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+    for item in items:
+        if DEVICE != "cpu" and item.path.name.startswith(CPU_ONLY):
+            item.add_marker(pytest.mark.skip(reason="needs an empty CUDA_VISIBLE_DEVICES"))
 
 
 @pytest.fixture(autouse=True, scope="session")

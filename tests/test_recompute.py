@@ -124,6 +124,7 @@ def test_applies_to_the_chosen_block_where_one_capture_serves_all():
     def policy(name, module):
         return isinstance(module, Block) and {"recompute": name == "blocks.1"}
 
+    torch.compiler.reset()  # on torch 2.11, earlier tests' blocks count towards Dynamo's limit
     model, reference = pair(Interrupted(), policy=policy)
     assert_trains_alike(model, reference, square_loss)
     graphs = shardpass.explain(model).graphs
