@@ -64,7 +64,8 @@ class GraphRun:
         except BaseException as error:
             if not group.failure and (isinstance(error, Exception) or len(group.ranks) == 1):
                 group.finish_script()
-                self._engine.release_all(but=list(self._residency.held))
+                if not group.failure:
+                    self._engine.release_all(but=list(self._residency.held))
             raise
 
     def _communicates(self, collective: Collective) -> bool:

@@ -171,7 +171,11 @@ class Group:
             self._script.clear()
         while self._script:
             request = self._script.popleft()
-            self._server_of(request).serve(request)
+            try:
+                self._server_of(request).serve(request)
+            except Exception as error:  # as after a device-side assert; the graph's error is raised
+                self.failure = self.failure or f"{self._describe(request)} raised {error!r}"
+                self._script.clear()
 
     def end(self, error: BaseException | None) -> None:
         """Keep serving until every rank has finished the current phase."""

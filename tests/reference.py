@@ -56,7 +56,9 @@ def average_gradients(reference):
 
 
 def assert_close(actual, expected, name=""):
-    torch.testing.assert_close(whole(actual), expected, msg=lambda text: f"{name}: {text}")
+    torch.testing.assert_close(  # an offloaded shard is on the host
+        whole(actual), expected, check_device=False, msg=lambda text: f"{name}: {text}"
+    )
 
 
 def assert_same_gradients(model, reference):

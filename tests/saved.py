@@ -100,7 +100,8 @@ def snapshot(model, optimizer=None):
 def assert_same(actual, expected, exactly=True):
     actual, expected = dict(actual), dict(expected)
     assert actual.pop("groups", None) == expected.pop("groups", None)
-    torch.testing.assert_close(actual, expected, **({"rtol": 0, "atol": 0} if exactly else {}))
+    limits = {"rtol": 0, "atol": 0} if exactly else {}
+    torch.testing.assert_close(actual, expected, check_device=False, **limits)
 
 
 def raises(pattern):

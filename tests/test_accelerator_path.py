@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import Pool, on_ranks
 from reference import Stack, assert_trains_alike, data, link_of, pair, rank, square_loss
 
 import shardpass
@@ -157,6 +157,25 @@ def test_more_processes_than_devices_are_refused(monkeypatch):
     with pytest.raises(shardpass.ShardpassError, match=r"has 2 cuda.*--nproc-per-node 2"):
         start_process_group()
     assert not dist.is_initialized()
+
+
+def fail_for_good():
+    model = shardpass.shard_compile(Stack())
+    square_loss(model, 0)
+    errors = [RuntimeError("device-side assert"), RuntimeError("any later call")]
+    with mock.patch.object(LocalTransport, "all_gather", side_effect=errors):
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            square_loss(model, 1)
+        with pytest.raises(shardpass.ShardpassError, match=r"earlier failure.*any later call"):
+            square_loss(model, 2)
+
+
+def test_the_error_that_broke_the_device_is_the_one_raised():
+    rank = Pool(1)  # it is of no use afterwards
+    try:
+        rank.run(fail_for_good)
+    finally:
+        rank.close()
 
 
 def train_on_gpus():

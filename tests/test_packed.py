@@ -135,7 +135,8 @@ class Halves(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
-        wrapper = cls._make_wrapper_subclass(cls, values.shape, values.stride(), dtype=values.dtype)
+        kind = {"dtype": values.dtype, "device": values.device}
+        wrapper = cls._make_wrapper_subclass(cls, values.shape, values.stride(), **kind)
         wrapper.values_ = values
         return wrapper
 

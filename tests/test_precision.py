@@ -61,7 +61,7 @@ def reference_backward(master, step, dtype=torch.bfloat16, reduce_dtype=torch.fl
 def assert_equal_parameters(model, other):
     for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
         assert ours.dtype == torch.float32
-        assert torch.equal(whole(ours), whole(theirs))
+        assert torch.equal(whole(ours).cpu(), whole(theirs).cpu())
 
 
 def sgd(model):

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ranks import on_ranks
+from ranks import Pool, on_ranks
 from reference import WIDTH, Block, assert_trains_alike, data, pair, rank, square_loss
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -71,8 +71,15 @@ def train_varied():
     return texts, weights, shardpass.explain(model).format(full=True)
 
 
-@on_ranks(2)
 def test_a_hit_gives_the_numbers_dump_and_report_of_a_miss():
+    ranks = Pool(2)  # other tests leave the shared ranks in a state in which nothing is cached
+    try:
+        ranks.run(miss_and_hit)
+    finally:
+        ranks.close()
+
+
+def miss_and_hit():
     with own_cache() as (folder, traces):
         missed = train_varied()
         assert traces() == 1 and missed[0]
