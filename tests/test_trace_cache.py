@@ -72,7 +72,7 @@ def train_varied():
 
 
 def test_a_hit_gives_the_numbers_dump_and_report_of_a_miss():
-    ranks = Pool(2)  # other tests leave the shared ranks in a state in which nothing is cached
+    ranks = Pool(2)  # the shared ranks may have used vmap, after which nothing is cached
     try:
         ranks.run(miss_and_hit)
     finally:
