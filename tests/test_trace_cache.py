@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
-from ranks import Pool, on_ranks
+from ranks import close_pools, on_ranks
 from reference import WIDTH, Block, assert_trains_alike, data, pair, rank, square_loss
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,6 +20,12 @@ from torch.utils.checkpoint import checkpoint
 
 import shardpass
 from shardpass.capture import compat, trace_key
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _fresh_ranks():
+    """Earlier tests may have used vmap on the shared ranks, after which nothing is cached."""
+    close_pools()
 
 
 @contextmanager
@@ -71,15 +78,8 @@ def train_varied():
     return texts, weights, shardpass.explain(model).format(full=True)
 
 
+@on_ranks(2)
 def test_a_hit_gives_the_numbers_dump_and_report_of_a_miss():
-    ranks = Pool(2)  # the shared ranks may have used vmap, after which nothing is cached
-    try:
-        ranks.run(miss_and_hit)
-    finally:
-        ranks.close()
-
-
-def miss_and_hit():
     with own_cache() as (folder, traces):
         missed = train_varied()
         assert traces() == 1 and missed[0]
