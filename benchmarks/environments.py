@@ -40,12 +40,10 @@ def obstacle(environment: str, launcher: Launcher) -> str:
     return ""
 
 
-def run_in(
-    environment: str, launcher: Launcher, function: Callable[[], Result], caches: str = ""
-) -> Result:
-    """The first rank's result. Compiler caches start empty, unless `caches` names their folder."""
+def run_in(environment: str, launcher: Launcher, function: Callable[[], Result]) -> Result:
+    """The first rank's result. Compiler caches start empty."""
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"TORCHINDUCTOR_CACHE_DIR": caches or folder}
+        variables = {"TORCHINDUCTOR_CACHE_DIR": folder}
         if environment == TCMALLOC:
             variables["LD_PRELOAD"] = _tcmalloc()
         with mock.patch.dict(os.environ, variables):

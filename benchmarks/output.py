@@ -22,7 +22,6 @@ from .tables import markdown
 _STARTUP_TITLES = {
     "setup": "build and shard",
     "first_step": "first step",
-    "warm_first_step": "first step, warm cache",
     "passes": "passes",
 }
 
@@ -98,8 +97,7 @@ def _height(outcome: Outcome) -> float:
 def _draw(axes: Axes, outcome: Outcome) -> None:
     if outcome.case.measure == STARTUP:
         figures = outcome.figures["shardpass"]
-        values = {_STARTUP_TITLES[key]: figures[key] for key in ("first_step", "warm_first_step")}
-        values["shardpass's passes"] = figures["passes"]
+        values = {"first step": figures["first_step"], "shardpass's passes": figures["passes"]}
         meaning = "seconds"
     else:
         values = {name: figures["ratio"] for name, figures in outcome.figures.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import tempfile
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -71,10 +70,7 @@ def _start_up(outcome: Outcome, suite: Suite, workload: Workload, launcher: Laun
     job = partial(jobs.start_up, workload, outcome.case.fake_world, launcher.device_type)
     if outcome.case.fake_world:
         launcher = Launcher(1, launcher.device_type, launcher.threads)
-    with tempfile.TemporaryDirectory() as caches:
-        cold = run_in(outcome.case.environment, launcher, job, caches)
-        warm = run_in(outcome.case.environment, launcher, job, caches)
-    outcome.figures["shardpass"] = {**asdict(cold), "warm_first_step": warm.first_step}
+    outcome.figures["shardpass"] = asdict(run_in(outcome.case.environment, launcher, job))
 
 
 def _add_histories(outcome: Outcome, histories: dict[str, History]) -> None:

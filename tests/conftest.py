@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _rank_processes():
-    # Ranks inherit this, so the tests share traces with each other, but not with the user.
+    # Ranks inherit this, so the tests share Inductor's cache with each other, not with the user.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         yield

@@ -13,24 +13,18 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
 from torch._dynamo.exc import TorchDynamoException
-from torch._functorch import config as functorch_config
-from torch._guards import ShapeGuard, TracingContext
+from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.sym_node import SymNode
 from torch.fx.graph import _BoxedCodeGen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
-from torch.utils._sympy import functions as size_functions
 
 __all__ = [
     "FakeTensor",
     "TorchDispatchMode",
     "TorchDynamoException",
-    "cache_dir",
     "enable_python_dispatcher",
     "make_fx",
     "tag_activation_checkpoint",
@@ -42,12 +36,6 @@ graph_break_log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_brea
 frame_log = logging.getLogger("torch._dynamo.convert_frame")
 #: Advises on Dynamo's settings at each `item()`, which users of shardpass cannot act on.
 advice_log = logging.getLogger("torch._dynamo.variables.tensor")
-
-#: What PyTorch builds symbolic sizes from, beside SymPy's own arithmetic.
-SIZE_FUNCTIONS = tuple(
-    getattr(size_functions, name)
-    for name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "Max", "Min")
-)
 
 # Enough for lengths, batch sizes, train and eval, with and without gradients, and decoding.
 RECOMPILE_LIMIT = 24
@@ -171,125 +159,3 @@ def _assign_data(weight: Any, value: Tensor) -> Tensor:
 def is_operator(target: object) -> bool:
     """Whether this is one of `torch.ops`, with or without its overload named."""
     return isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
-
-
-def builtin_namespaces() -> dict[str, Any]:
-    """Where the functions that are written in C++ live. `F.linear` is one."""
-    names = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")
-    return {name: getattr(torch._C, name) for name in names}
-
-
-def bookkeeping_functions() -> dict[str, Any]:
-    """What Dynamo puts into a graph for `no_grad`, `autocast` and `sdpa_kernel`, and for checks."""
-    homes = {
-        "_set_grad_enabled": torch._C,
-        "_log_api_usage_once": torch._C,
-        "_check": torch,
-        "_enter_autocast": torch.amp.autocast_mode,
-        "_exit_autocast": torch.amp.autocast_mode,
-        "_backend_from_string": torch.nn.attention,
-        "_sdpa_kernel": torch.nn.attention,
-    }
-    return {name: getattr(home, name) for name, home in homes.items() if hasattr(home, name)}
-
-
-# Whatever picks the operators that a function runs, or the strides of their results. The public
-# readers are spread over `torch.backends`, and some have none.
-_SETTING_READERS = (
-    "_dispatch_tls_local_exclude_set",
-    "_dispatch_tls_local_include_set",
-    "_get_cpu_capability",
-    "_get_cudnn_benchmark",
-    "_get_cudnn_depthwise_kernel",
-    "_get_cudnn_deterministic",
-    "_get_cudnn_enabled",
-    "_get_cudnn_sdp_enabled",
-    "_get_deterministic_algorithms",
-    "_get_deterministic_algorithms_warn_only",
-    "_get_deterministic_fill_uninitialized_memory",
-    "_get_fa3_sdp_enabled",
-    "_get_flash_sdp_enabled",
-    "_get_math_sdp_allow_fp16_bf16_reduction",
-    "_get_math_sdp_enabled",
-    "_get_mem_efficient_sdp_enabled",
-    "_get_miopen_immediate",
-    "_get_mkldnn_deterministic",
-    "_get_mkldnn_enabled",
-    "_get_nnpack_enabled",
-    "_get_overrideable_sdp_enabled",
-    "_get_rocm_fa_preferred_backend",
-    "_get_sdp_priority_order",
-    "_is_fwd_grad_enabled",
-    "_is_torch_function_enabled",
-    "_is_view_replay_enabled",
-)
-
-
-def private_settings() -> list[Any]:
-    """The part of the state that tracing reads which has no public reader."""
-    readers = [getattr(torch._C, name, None) for name in _SETTING_READERS]
-    fake_settings = functorch_config.get_config_copy().items()
-    return [
-        [reader and reader() for reader in readers],
-        [item for item in fake_settings if item[0].startswith("fake_tensor")],
-        shapes_config.get_config_copy(),  # type: ignore[attr-defined]
-        torch._C._autograd._saved_tensors_hooks_is_enabled(),  # type: ignore[attr-defined]
-        torch.utils.checkpoint._enable_checkpoint_early_stop,
-        torch.utils.checkpoint._checkpoint_debug_enabled,
-    ]
-
-
-def is_dispatch_customized() -> bool:
-    """Whether a mode, a transform or a kernel of the user's could have a say in a trace."""
-    # A device's own kernels run only on real tensors, and PyTorch itself registers the Meta ones.
-    unseen: tuple[str, ...] = ("/Meta", "/CPU", "/CUDA", "/XPU", "/MPS")
-    # From 2.14 on, it also registers these.
-    unseen += ("/to_dense/FuncTorchDynamicLayerFrontMode", "/to_dense/PythonTLSSnapshot")
-    return bool(
-        torch._C._len_torch_function_stack()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or any(k.startswith("aten/") and not k.endswith(unseen) for k in torch.library._impls)
-    )
-
-
-def size_guards() -> list[Any]:
-    """The conditions on symbolic sizes under which Dynamo will run this frame's graph."""
-    return [guard.expr for guard in fake_mode().shape_env.guards]
-
-
-def add_size_guard(condition: Any) -> None:
-    """Even if other guards imply it. Tracing finds that out for some such guards only."""
-    env = fake_mode().shape_env
-    count = len(env.guards)
-    if env.evaluate_expr(condition) and len(env.guards) == count:
-        env.guards.append(ShapeGuard(condition, env._get_sloc(), size_oblivious=False))
-
-
-def facts_about_sizes() -> list[list[Any]]:
-    """What guards are made from and what simplifies sizes. Raises if a size depends on data."""
-    env = fake_mode().shape_env
-    hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-    if (
-        env.var_to_range.keys() - hints.keys()
-        or env.deferred_runtime_asserts
-        or env.specializations
-    ):
-        raise ValueError("a size depends on data, or has a graph for each of some values")
-    return [
-        size_guards(),
-        list(hints.items()),
-        [(symbol, bounds.lower, bounds.upper) for symbol, bounds in env.var_to_range.items()],
-        [(symbol, env.replace(symbol)) for symbol in env.replacements],
-        list(env.size_like),
-    ]
-
-
-def symbol_named(name: str) -> Any:
-    return {symbol.name: symbol for symbol in fake_mode().shape_env.var_to_range}[name]
-
-
-def symbolic_size(expression: Any, hint: int) -> torch.SymInt:
-    """The public way gives an `int` where a guard has fixed the value, and a trace does not."""
-    return torch.SymInt(SymNode(expression, fake_mode().shape_env, int, hint))

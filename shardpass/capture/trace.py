@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import networkx as nx
@@ -25,8 +24,6 @@ from . import compat
 from .checkpointing import run_checkpointed, trace_checkpointed
 from .labels import Labels, module_path
 from .results import CannotCapture, Layout, lay_out
-from .trace_cache import cached
-from .trace_format import KEPT_META, Joint
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,8 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
     device = inputs[min(weights)].device
     fakes = [_fake(value) for value in inputs]
-    make = partial(_trace_joint, module, fakes, weights, device)
-    graph, root, layout = cached(module, inputs, fakes, make)
+    root, layout = _trace_joint(module, fakes, weights, device)
+    graph = root.graph
 
     placeholders = graph.find_nodes(op="placeholder")
     for index, node in enumerate(placeholders):
@@ -80,7 +77,7 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
 
 def _trace_joint(
     module: fx.GraphModule, fakes: Sequence[Any], weights: Collection[int], device: torch.device
-) -> Joint:
+) -> tuple[fx.GraphModule, Layout]:
     found: dict[str, Any] = {}
 
     def joint(*args: Any) -> tuple[list[Any], list[Tensor | None]]:
@@ -103,9 +100,7 @@ def _trace_joint(
             stack.enter_context(compat.enable_python_dispatcher())
         # Without a table, torch 2.14 turns each detach into an alias, which would be saved twice.
         root = compat.make_fx(joint, decomposition_table={})(*fakes)
-    for node in root.graph.nodes:  # so that no pass can tell a fresh trace from a cached one
-        node.meta = {key: node.meta[key] for key in KEPT_META if key in node.meta}
-    return Joint(root.graph, root, found["layout"])
+    return root, found["layout"]
 
 
 def _fake(value: Any) -> Any:
