@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardpass
-from shardpass.model import state_of
+from shardpass.execution.model import state_of
 from shardpass.runtime import compat
-from shardpass.runtime.buffers import Buffer, BufferPool
-from shardpass.runtime.collectives import Link
-from shardpass.runtime.transport import CollectiveTransport, Finish
+from shardpass.runtime.collectives.gather_reduce import Link
+from shardpass.runtime.transport.backends import CollectiveTransport, Finish
+from shardpass.runtime.transport.buffers import Buffer, BufferPool
 
 
 class _StockCollectives(CollectiveTransport):

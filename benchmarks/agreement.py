@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from shardpass import shard_compile
 from shardpass.demo.training import Trainer
-from shardpass.model import state_of
-from shardpass.runtime.agreement import END, Request
+from shardpass.execution.model import state_of
+from shardpass.runtime.consensus.agreement import END, Request
 
 from .workloads import workloads
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from shardpass.demo.measure import LOSS_TOLERANCE
-from shardpass.passes.memory import format_bytes
+from shardpass.passes.estimates.memory import format_bytes
 
 from .contenders import BASELINE
 from .runner import Outcome

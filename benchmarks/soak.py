@@ -13,7 +13,7 @@ import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardpass
-from shardpass.model import state_of
+from shardpass.execution.model import state_of
 
 
 def resident_mib() -> float:

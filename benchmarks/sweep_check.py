@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 
 import shardpass
 from shardpass.demo.baseline import fsdp2
-from shardpass.model import state_of
-from shardpass.passes import ops
+from shardpass.execution.model import state_of
+from shardpass.passes.ir import ops
 
 from .sweep_models import ARCHITECTURES, Architecture
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.profiler import ProfilerActivity, profile
 
-from shardpass.model import state_of
+from shardpass.execution.model import state_of
 
 
 def pooled_bytes(model: nn.Module) -> int:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from torch import fx
 
 from . import verify
-from .gather import insert_frees, insert_gathers, weights_read
-from .plan import Context, Plan
-from .reduce import insert_reduces
-from .schedule import delay_reduce_waits, prefetch_gathers
+from .ir.plan import Context, Plan
+from .transforms.gather import insert_frees, insert_gathers, weights_read
+from .transforms.reduce import insert_reduces
+from .transforms.schedule import delay_reduce_waits, prefetch_gathers
 
 Observer = Callable[[str, fx.Graph], None]
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 
 from torch import fx
 
-from . import ops
-from .aliasing import memory_roots, readers
 from .errors import VerificationError
-from .gather import weights_read
-from .hybrid import HybridPlan
-from .plan import Context
-from .reduce import returned_gradients
+from .ir import ops
+from .ir.aliasing import memory_roots, readers
+from .ir.plan import Context
+from .transforms.gather import weights_read
+from .transforms.hybrid import HybridPlan
+from .transforms.reduce import returned_gradients
 
 Rule = Callable[[fx.Graph, Context], Iterator[str]]
 

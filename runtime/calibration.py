@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardpass.passes.hardware import Hardware
+from shardpass.passes.estimates.hardware import Hardware
 
-from .agreement import GATHER, Request
-from .group import Group
-from .transport import LocalTransport
+from .consensus.agreement import GATHER, Request
+from .consensus.group import Group
+from .transport.backends import LocalTransport
 
 _REPEATS = 4
 _REQUEST = Request(GATHER, unit="(timing the link, for memory_budget)")

@@ -80,20 +80,6 @@ def private_gloo_group(store: dist.Store, rank: int, size: int, timeout: float) 
     return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
 
 
-def named_group(name: str, ranks: list[int], timeout: float, backend: str) -> dist.ProcessGroup:
-    """A group that only its members make. They meet under its name.
-
-    c10d would derive that from how many groups a rank is in, which differs after a subgroup.
-    """
-    table = vars(c10d)
-    stock, table["_process_group_name"] = table["_process_group_name"], lambda *_, **__: name
-    try:
-        limit = timedelta(seconds=timeout)
-        return dist.new_group(ranks, limit, backend, use_local_synchronization=True)
-    finally:
-        table["_process_group_name"] = stock
-
-
 def coalesced(group: dist.ProcessGroup, count: int) -> AbstractContextManager[Any]:
     """Makes one launch of several collectives of one kind, where the backend can."""
     can_coalesce = count > 1 and "nccl" in dist.get_backend_config(group)

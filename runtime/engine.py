@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .agreement import ALL_REDUCE, COPY, GATHER, REDUCE, SETTLE, WRITE, Request
-from .all_reduce import AllReduce
-from .collectives import Gather, Reduce
+from .collectives.all_reduce import AllReduce
+from .collectives.gather_reduce import Gather, Reduce
+from .collectives.packed import PackedGather
 from .compat import local_of
-from .group import Group
+from .consensus.agreement import ALL_REDUCE, COPY, GATHER, REDUCE, SETTLE, WRITE, Request
+from .consensus.group import Group
 from .held import HeldGradients
-from .packed import PackedGather
 from .shards import Shard, own_rows
 from .waits import Waits, labelled
 

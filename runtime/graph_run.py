@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from shardpass.passes import ops
-from shardpass.passes.plan import Plan
+from shardpass.passes.ir import ops
+from shardpass.passes.ir.plan import Plan
 
-from .agreement import ALL_REDUCE, GATHER, REDUCE
-from .collectives import Gather
+from .collectives.gather_reduce import Gather
+from .consensus.agreement import ALL_REDUCE, GATHER, REDUCE
 from .residency import Residency
 
 # With fewer collectives than this, asking for each costs no more than asking for all.

@@ -8,12 +8,12 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from shardpass.passes.memory import EAGER_UNITS
-from shardpass.passes.plan import Plan
+from shardpass.passes.estimates.memory import EAGER_UNITS
+from shardpass.passes.ir.plan import Plan
 
-from .collectives import Gather
+from .collectives.gather_reduce import Gather
+from .consensus.routine import Routine
 from .engine import Engine
-from .routine import Routine
 from .shards import Shard
 
 _Demand = tuple[str, tuple[str, ...], int]  # unit, weights, how often it was asked for before

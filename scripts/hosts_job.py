@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import shardpass
-from shardpass.runtime import control
+from shardpass.runtime.consensus import control
 
 STEPS, SAVE_BEFORE, FAULT_IN = 6, 3, 4
 WIDTH = 256

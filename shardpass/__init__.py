@@ -7,14 +7,14 @@ from .checkpoint.gathering import full_state_dict
 from .checkpoint.initialize import materialize
 from .checkpoint.loading import load
 from .checkpoint.saving import async_save, save
-from .clip import clip_grad_norm_
-from .explain import explain
+from .execution.whole import gathered, unshard
 from .passes.errors import ShardpassError
-from .policy import by_size
-from .report import Report
-from .runtime.transport import PeerLost, Transport
-from .runtime.vendors import register_transport
-from .whole import gathered, unshard
+from .reporting.explain import explain
+from .reporting.report import Report
+from .runtime.transport.backends import PeerLost, Transport
+from .runtime.transport.vendors import register_transport
+from .sharding.clip import clip_grad_norm_
+from .sharding.policy import by_size
 
 __all__ = [
     "PeerLost",

@@ -12,23 +12,24 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .access import mend_access
-from .casts import add_casts
-from .edits import allow_edits
-from .mesh import device_of, resolve_mesh, shard_dim
-from .model import ShardedModel
+from .execution.edits import allow_edits
+from .execution.model import ShardedModel
+from .execution.session import Session
 from .options import Settings, checked, parse_bytes
-from .outside import watch_losses
-from .overflow import share_overflows
 from .passes.errors import ShardpassError
-from .passes.hybrid import replicated
-from .passes.plan import Plan, UnitOptions, unit_label
+from .passes.ir.plan import Plan, UnitOptions, unit_label
+from .passes.transforms.hybrid import replicated
 from .runtime.compat import timeout_of
-from .runtime.connect import Meeting
-from .session import Session
-from .sharding import shard_parameters, shared_buffers
-from .stale import retire
-from .structure import check_splits, ignored_tensors, plan_with_casts
+from .runtime.consensus.rendezvous import Rendezvous
+from .sharding.casts import add_casts
+from .sharding.mesh import device_of, resolve_mesh, shard_dim
+from .sharding.parameters import shard_parameters, shared_buffers
+from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
+from .torch_patches.autograd import watch_losses
+from .torch_patches.dtensor_access import mend_access
+from .torch_patches.grad_scaler import share_overflows
+from .torch_patches.optimizers import retire
+from .torch_patches.process_groups import named_group
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,7 +83,7 @@ def shard_compile(
     mesh = resolve_mesh(mesh, model)
     process_group, device = mesh.get_group(shard_dim(mesh)), device_of(mesh)
     timeout = timeout or timeout_of(process_group, device)
-    meeting = Meeting(mesh, device, timeout)
+    rendezvous = Rendezvous(mesh, device, timeout, named_group)
     try:
         for_model = {
             "memory_budget": memory_budget,
@@ -109,22 +110,22 @@ def shard_compile(
         check_splits(model, ignored, mesh)
         plan = replicated(plan, mesh.size() // process_group.size())
     except Exception as error:
-        meeting.exchange("plan", {"error": str(error)})
+        rendezvous.exchange("plan", {"error": str(error)})
         raise
 
-    sessions = _sessions.setdefault(meeting.home, {})
-    session = sessions.get(meeting.key)
+    sessions = _sessions.setdefault(rendezvous.home, {})
+    session = sessions.get(rendezvous.key)
     is_connected = session is not None and not session.group.failure
     if (
-        not _agree(meeting, _summary(model, plan, settings, ignored), is_connected)
+        not _agree(rendezvous, _summary(model, plan, settings, ignored), is_connected)
         or session is None
     ):
-        session = sessions[meeting.key] = Session(meeting.connect())
+        session = sessions[rendezvous.key] = Session(rendezvous.connect())
     session.group.phase, session.group.timeout = "shard_compile", timeout
     shards = shard_parameters(model, plan, mesh, session.group, ignored)
     for module, precision in casts.items():
         add_casts(module, precision)
-    name = str(meeting.number)
+    name = str(rendezvous.number)
     ShardedModel(
         model, name, plan, settings, mesh, session, shards.values(), left_alone
     ).take_over()
@@ -149,15 +150,15 @@ def _summary(model: nn.Module, plan: Plan, settings: Settings, ignored: set[int]
     return lines + [f"buffer {n} of shape {tuple(b.shape)} and {b.dtype}" for n, b in buffers]
 
 
-def _agree(meeting: Meeting, summary: list[str], is_connected: bool) -> bool:
+def _agree(rendezvous: Rendezvous, summary: list[str], is_connected: bool) -> bool:
     """Raise unless all ranks have the same plan. Returns whether all are still connected."""
     fingerprint = hashlib.sha256("\n".join(summary).encode()).hexdigest()
-    messages = meeting.exchange("plan", {"plan": fingerprint, "connected": is_connected})
+    messages = rendezvous.exchange("plan", {"plan": fingerprint, "connected": is_connected})
     for rank, message in messages.items():
         if "error" in message:
             raise ShardpassError(f"shard_compile failed on rank {rank}: {message['error']}")
     if any(message["plan"] != fingerprint for message in messages.values()):
-        (first, expected), *others = meeting.exchange("summary", summary).items()
+        (first, expected), *others = rendezvous.exchange("summary", summary).items()
         for rank, lines in others:
             for ours, theirs in zip_longest(expected, lines, fillvalue="nothing more"):
                 if ours != theirs:

@@ -11,7 +11,7 @@ from typing import Any
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .passes.errors import ShardpassError
-from .passes.plan import UnitOptions
+from .passes.ir.plan import UnitOptions
 
 
 @dataclass(frozen=True)

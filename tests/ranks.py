@@ -45,7 +45,7 @@ def _make_tensors_on_the_gpu():
 def _serve(rank, world_size, store, connection, path):
     sys.path[:] = path
     from shardpass.demo.launch import take_device
-    from shardpass.runtime.buffers import BufferPool
+    from shardpass.runtime.transport.buffers import BufferPool
 
     torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = str(rank)
@@ -141,6 +141,11 @@ def pool(world_size):
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
+
+
+def slow(*values):
+    """A case of `parametrize` that runs only with --all."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def on_ranks(*world_sizes):

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.__main__ import main
 from shardpass.demo.measure import has_same_losses, speed_ratios
 from shardpass.demo.training import History
@@ -28,6 +30,7 @@ def test_ratios_leave_out_the_warm_up_but_losses_do_not():
     assert not has_same_losses(ours, baseline)
 
 
+@pytest.mark.slow
 def test_the_sweep_updates_only_what_it_ran(tmp_path):
     earlier = {"result": "hangs", "message": ""}
     results = {"opt-layerdrop": {"fsdp2": earlier}, "vit": {"shardpass": earlier}}

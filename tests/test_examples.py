@@ -73,6 +73,7 @@ def test_an_example_learns_and_uses_its_feature(script, world_size, sign):
     assert re.search(sign, shown), shown
 
 
+@pytest.mark.slow
 def test_finetune_saves_a_model_that_has_learned(model_folder, tmp_path):
     (tmp_path / "text").write_text(SENTENCE * 20)
     paths = [tmp_path / "text", "--model", model_folder, "--output", tmp_path / "tuned"]

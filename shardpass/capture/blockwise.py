@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from shardpass.passes.plan import Plan
+from shardpass.passes.ir.plan import Plan
 
 from . import compat
 from .breaks import ON_PURPOSE, Break, BreakLog

@@ -16,10 +16,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from shardpass.passes.compat import schema_of, storage_id
-from shardpass.stand_in import StandIn
 
 from . import compat
 from .checkpointing import run_checkpointed
+from .stand_in import StandIn
 
 #: From this length on, faster attention is worth a second trace and a look at each call.
 MIN_LENGTH_FOR_A_GUARD = 512

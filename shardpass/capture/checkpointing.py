@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from shardpass.passes.aliasing import is_random
+from shardpass.passes.ir.aliasing import is_random
 
 from . import compat
 

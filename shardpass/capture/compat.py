@@ -126,14 +126,6 @@ def checkpoint_region() -> tuple[Any, bool]:
     return cells["frame"].cell_contents, False
 
 
-def prefer_oldest_graphs() -> None:
-    """Where the guards of several graphs pass, Dynamo would take the one that it used last.
-
-    This stays on for the process: Dynamo does not tell whether the user has asked for it too.
-    """
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-
-
 def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

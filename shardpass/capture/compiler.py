@@ -13,24 +13,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx, nn
 
+from shardpass.execution.boundary import run_program
 from shardpass.passes.errors import ShardpassError
-from shardpass.stand_in import StandIn
+from shardpass.torch_patches.dynamo import mended, prefer_oldest_graphs
 
 from . import compat
 from .blockwise import Loops, find_loops
 from .breaks import BreakLog
 from .causal_masks import capture_with_causal_attention
 from .checkpointing import rewrite_checkpoints
-from .dynamo_fixes import mended
-from .function import run_program
 from .planning import Programs
 from .results import CannotCapture
 from .split_weights import compile_on_parts, has_split_weights
+from .stand_in import StandIn
 from .trace import Trace, trace
 
 if TYPE_CHECKING:
-    from shardpass.entries import Entry
-    from shardpass.model import ShardedModel
+    from shardpass.execution.entries import Entry
+    from shardpass.execution.model import ShardedModel
 
 _frame_numbers = itertools.count()
 
@@ -98,7 +98,7 @@ class Compiler:
     ) -> Any:
         if compat.checkpoint_region()[0] is not None:
             # A newer graph in the recompute could save like tensors in another order, unnoticed.
-            compat.prefer_oldest_graphs()
+            prefer_oldest_graphs()
         key = (type(module), name)
         if key not in self._compiled:
             # Dynamo keeps what it learns on the code object, so each kind of call gets its own.

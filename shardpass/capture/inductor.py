@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.stretches import outline_stretches
+from shardpass.passes.transforms.outline import outline_stretches
 
 from . import compat
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from shardpass import compat
-from shardpass.passes.budget import Search, plan_for_parts, required
-from shardpass.passes.hardware import Hardware
-from shardpass.passes.memory import Conditions, Run, predict_peak
-from shardpass.passes.plan import Plan
-from shardpass.passes.sizes import Sizes, size_inputs
+from shardpass.passes.estimates.hardware import Hardware
+from shardpass.passes.estimates.memory import Conditions, Run, predict_peak
+from shardpass.passes.ir.plan import Plan
+from shardpass.passes.ir.sizes import Sizes, size_inputs
+from shardpass.passes.planning.budget import Search, plan_for_parts, required
 
 from .inductor import Stretches
 from .program import Program, draft
 from .trace import Trace
 
 if TYPE_CHECKING:
-    from shardpass.model import ShardedModel
+    from shardpass.execution.model import ShardedModel
 
 
 def conditions_of(model: ShardedModel) -> Conditions:

@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
-from shardpass.passes.memory import Run
-from shardpass.passes.partition import Halves, copy_of
+from shardpass.passes.estimates.memory import Run
+from shardpass.passes.ir.partition import Halves, copy_of
+from shardpass.passes.ir.plan import Context, Plan
+from shardpass.passes.ir.sizes import Sizes
 from shardpass.passes.pipeline import (
     Observer,
     bind,
@@ -22,10 +24,8 @@ from shardpass.passes.pipeline import (
     names_read,
     run_passes,
 )
-from shardpass.passes.plan import Context, Plan
-from shardpass.passes.prune import prune_backward
-from shardpass.passes.recompute import RandomState, recompute
-from shardpass.passes.sizes import Sizes
+from shardpass.passes.transforms.prune import prune_backward
+from shardpass.passes.transforms.recompute import RandomState, recompute
 from shardpass.passes.verify import verify_pair
 from shardpass.runtime.graph_run import Collective, schedule_of
 

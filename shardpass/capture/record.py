@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardpass.passes.memory import Conditions
-    from shardpass.passes.plan import Plan
+    from shardpass.passes.estimates.memory import Conditions
+    from shardpass.passes.ir.plan import Plan
 
     from .program import Program, Scheduled
 

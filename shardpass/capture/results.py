@@ -34,7 +34,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     outputs: list[Output]
     #: For each tensor among the results: the output that it is, and whether it is only its base.
     origins: dict[int, tuple[int, bool]]
@@ -56,7 +56,7 @@ class Layout:
 
 def lay_out(
     inputs: Sequence[Any], weights: Collection[int], outputs: Sequence[Any]
-) -> tuple[Layout, list[Any]]:
+) -> tuple[OutputLayout, list[Any]]:
     """The layout for traced outputs, and the results that the graph must return for it."""
     tensors = {i: value for i, value in enumerate(inputs) if isinstance(value, Tensor)}
     by_identity = {id(value): i for i, value in tensors.items()}
@@ -97,4 +97,4 @@ def lay_out(
             return view(value, base, False, result(base, position))
         return Output(False, result(value, position))
 
-    return Layout([place(*pair) for pair in enumerate(outputs)], origins), results
+    return OutputLayout([place(*pair) for pair in enumerate(outputs)], origins), results

@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor, fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardpass.attachment import stand_in_of
 from shardpass.compat import spec_of
-from shardpass.tensor_parallel import distribute
+from shardpass.sharding.tensor_parallel import distribute, stand_in_of
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 

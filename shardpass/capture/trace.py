@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardpass.compat import without_autocast
-from shardpass.passes.aliasing import dependence, is_random, memory_roots, written_by
-from shardpass.passes.partition import Halves, partition
-from shardpass.stand_in import StandIn
+from shardpass.passes.ir.aliasing import dependence, is_random, memory_roots, written_by
+from shardpass.passes.ir.partition import Halves, partition
 
 from . import compat
 from .checkpointing import run_checkpointed, trace_checkpointed
 from .labels import Labels, module_path
-from .results import CannotCapture, Layout, lay_out
+from .results import CannotCapture, OutputLayout, lay_out
+from .stand_in import StandIn
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Trace:
     halves: Halves
     #: Owns the constants that the graphs refer to.
     root: nn.Module
-    layout: Layout
+    layout: OutputLayout
     result_count: int
     #: For each differentiable result, the other ones that it was computed from.
     upstream: dict[int, tuple[int, ...]]
@@ -77,7 +77,7 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
 
 def _trace_joint(
     module: fx.GraphModule, fakes: Sequence[Any], weights: Collection[int], device: torch.device
-) -> tuple[fx.GraphModule, Layout]:
+) -> tuple[fx.GraphModule, OutputLayout]:
     found: dict[str, Any] = {}
 
     def joint(*args: Any) -> tuple[list[Any], list[Tensor | None]]:

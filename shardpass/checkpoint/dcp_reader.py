@@ -11,19 +11,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ..passes.errors import ShardpassError
-from .boxes import Box
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import Box
+
 from .folder import OWN_PREFIX, manifest_name
 from .index import INDEX_FILE, Chunk, Index, Item, decode_index
 from .manifest import Manifest, decode_manifest
 from .objects import from_bytes
-from .stored import Source, Stored, StoredTensor
+from .stored import Stored, StoredTensor, StoredTree
 from .tree import RANKS, KeyPath, key_of, unflatten
 
 _WAY_OUT = "Restore it from a copy, or use another checkpoint."
 
 
-def open_checkpoint(folder: Path, rank: int, world_size: int) -> Source:
+def open_checkpoint(folder: Path, rank: int, world_size: int) -> StoredTree:
     """The checkpoint as one of `world_size` ranks should see it."""
     payload = (folder / INDEX_FILE).read_bytes()
     index, digest = decode_index(payload, folder / INDEX_FILE), hashlib.sha256(payload).hexdigest()
@@ -43,7 +44,7 @@ def open_checkpoint(folder: Path, rank: int, world_size: int) -> Source:
             leaves |= {path[2:]: leaf for path, leaf in by_rank.items() if path[1] == str(rank)}
         else:
             merged = list(dict.fromkeys(key_of(path[2:]) for path in by_rank))
-    return Source(folder, unflatten(leaves), digest, merged)
+    return StoredTree(folder, unflatten(leaves), digest, merged)
 
 
 def _read_manifest(folder: Path, index: Index, digest: str) -> Manifest | None:

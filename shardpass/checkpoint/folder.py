@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
+
 from .index import INDEX_FILE, decode_index
 
 OWN_PREFIX = "shardpass-"

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .boxes import Box, local_box, local_part
+from shardpass.sharding.boxes import Box, local_box, local_part
+
+from .coordinator import Coordinator, operation
 from .meta import refuse_meta
 from .names import plain_name
-from .team import Team, operation
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Every rank calls this. The tensors are copies; tied weights share one.
     """
-    with operation(model, "full_state_dict") as team:
+    with operation(model, "full_state_dict") as coordinator:
         entries = model.state_dict(keep_vars=True)
         refuse_meta(entries)
         wholes: dict[int, Any] = {}
@@ -28,21 +29,23 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             if id(value) in wholes:
                 continue
             if isinstance(value, DTensor):
-                wholes[id(value)] = gather(team, name, local_part(value), value)
-            elif team.is_leader and isinstance(value, Tensor):
+                wholes[id(value)] = gather(coordinator, name, local_part(value), value)
+            elif coordinator.is_leader and isinstance(value, Tensor):
                 wholes[id(value)] = value.detach().to("cpu", copy=True)
-            elif team.is_leader:
+            elif coordinator.is_leader:
                 wholes[id(value)] = copy.deepcopy(value)
-    if not team.is_leader:
+    if not coordinator.is_leader:
         return {}
     return {plain_name(name): wholes[id(value)] for name, value in entries.items()}
 
 
-def gather(team: Team, name: str, local: Tensor, layout: Tensor, to_all: bool = False) -> Tensor:
+def gather(
+    coordinator: Coordinator, name: str, local: Tensor, layout: Tensor, to_all: bool = False
+) -> Tensor:
     """The whole of a tensor that is split like `layout`. Empty but on the leader, or `to_all`."""
     box = local_box(layout)
     # Whatever can fail comes before the round, after which the ranks count on each other.
-    shape = layout.shape if team.is_leader or to_all else (0,)
+    shape = layout.shape if coordinator.is_leader or to_all else (0,)
     whole = torch.empty(shape, dtype=local.dtype, device="cpu")
     part = torch.empty(box.sizes, dtype=local.dtype, device="cpu").copy_(local)
     senders: dict[Box, int] = {}
@@ -50,22 +53,22 @@ def gather(team: Team, name: str, local: Tensor, layout: Tensor, to_all: bool = 
     def choose_senders(reports: list[Any]) -> list[bool]:
         for peer, report in enumerate(reports):
             senders.setdefault(Box.of(*report), peer)
-        return [peer in senders.values() for peer in range(team.size)]
+        return [peer in senders.values() for peer in range(coordinator.size)]
 
-    team.require_same([name, list(layout.shape), str(local.dtype)], "the tensor to gather")
-    is_sender = team.decide(box, choose_senders)
-    if team.is_leader:
+    coordinator.require_same([name, list(layout.shape), str(local.dtype)], "the tensor to gather")
+    is_sender = coordinator.decide(box, choose_senders)
+    if coordinator.is_leader:
         for theirs, peer in senders.items():
             if peer:
                 part = whole.new_empty(theirs.sizes)
-                team.receive(part, peer)
+                coordinator.receive(part, peer)
             theirs.view(whole).copy_(part)
-        for peer in range(1, team.size) if to_all else ():
-            team.send(whole, peer)
+        for peer in range(1, coordinator.size) if to_all else ():
+            coordinator.send(whole, peer)
     else:
         if is_sender:
-            team.send(part, 0)
+            coordinator.send(part, 0)
         if to_all:
-            team.receive(whole, 0)
-    team.check()
+            coordinator.receive(whole, 0)
+    coordinator.check()
     return whole

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import Box
+
 from . import compat
-from .boxes import Box
 from .tree import KeyPath, key_of
 
 INDEX_FILE = ".metadata"

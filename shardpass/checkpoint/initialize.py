@@ -9,11 +9,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
+
+from .coordinator import Coordinator, operation
 from .meta import Place, installed, places_in
 from .names import listed
-from .team import Team, operation
-from .workbench import Workbench
+from .placeholders import Materializer
 
 Model = TypeVar("Model", bound=nn.Module)
 Init = Callable[[nn.Module], object]
@@ -30,12 +31,12 @@ def materialize(model: Model, init: Init | None = None, seed: int = 0) -> Model:
     Raises:
         ShardpassError: on every rank, with the model still on meta, if a tensor got no value.
     """
-    with operation(model, "materialize", "The model is unchanged.") as team:
+    with operation(model, "materialize", "The model is unchanged.") as coordinator:
         if init is not None and not callable(init):
             raise ShardpassError(f"init is a {type(init).__name__}. Pass a function of a module.")
         if not isinstance(seed, int) or not 0 <= seed < 2**32:
             raise ShardpassError(f"seed is {seed!r}. Pass an integer from 0 to 2**32 - 1.")
-        team.require_same(seed, "the seed")
+        coordinator.require_same(seed, "the seed")
         places = places_in(model)
         wanted = {place.tensor for place in places if place.tensor.is_meta}
         if not wanted:
@@ -45,18 +46,18 @@ def materialize(model: Model, init: Init | None = None, seed: int = 0) -> Model:
             )
         owners = {place.module for place in places if place.tensor in wanted}
         modules = {module for module in model.modules() if not owners.isdisjoint(module.modules())}
-        parts, unset = _initialize(team, model, places, wanted, modules, init, seed)
+        parts, unset = _initialize(coordinator, model, places, wanted, modules, init, seed)
         if unset:
             raise ShardpassError(
                 f"Nothing gave values to {listed(unset)}. Set them in their module's "
                 "reset_parameters(), or in a function that you pass as init=."
             )
         with installed(parts):
-            team.check()
+            coordinator.check()
     return model
 
 
-def rebuild_unsaved(team: Team, model: nn.Module) -> dict[Tensor, Tensor]:
+def rebuild_unsaved(coordinator: Coordinator, model: nn.Module) -> dict[Tensor, Tensor]:
     """Values for the meta tensors that no checkpoint holds, such as non-persistent buffers."""
     places = places_in(model)
     saved = {place.tensor for place in places if place.is_saved}
@@ -64,7 +65,7 @@ def rebuild_unsaved(team: Team, model: nn.Module) -> dict[Tensor, Tensor]:
     if not unsaved:
         return {}
     wanted, owners = {place.tensor for place in unsaved}, {place.module for place in unsaved}
-    parts, unset = _initialize(team, model, places, wanted, owners, None, 0)
+    parts, unset = _initialize(coordinator, model, places, wanted, owners, None, 0)
     if unset:
         raise ShardpassError(
             f"Checkpoints do not hold {listed(unset)}, and nothing rebuilds these tensors from "
@@ -75,7 +76,7 @@ def rebuild_unsaved(team: Team, model: nn.Module) -> dict[Tensor, Tensor]:
 
 
 def _initialize(
-    team: Team,
+    coordinator: Coordinator,
     model: nn.Module,
     places: list[Place],
     wanted: Collection[Tensor],
@@ -84,8 +85,8 @@ def _initialize(
     seed: int,
 ) -> tuple[dict[Tensor, Tensor], list[str]]:
     """This rank's parts of the wanted tensors, and the names of those that got no value."""
-    bench = Workbench(team, model, places, wanted)
-    with bench.in_place(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    materializer = Materializer(coordinator, model, places, wanted)
+    with materializer.in_place(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
         # One stream for the whole model: seeds of their own could collide between modules.
         torch.default_generator.manual_seed(seed)
         for module, init_weights in _children_first(model, None, set()):
@@ -98,10 +99,10 @@ def _initialize(
                     break
             for function in filter(None, (init_weights, init)):
                 function(module)
-            bench.finish(module)
-    unset = {tensor for tensor in wanted if tensor not in bench.finished}
+            materializer.finish(module)
+    unset = {tensor for tensor in wanted if tensor not in materializer.finished}
     names = {place.tensor: place.name for place in reversed(places) if place.tensor in unset}
-    return bench.parts, sorted(names.values())
+    return materializer.parts, sorted(names.values())
 
 
 def _children_first(

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .boxes import local_box, local_part
+from shardpass.sharding.boxes import local_box, local_part
+
+from .coordinator import Coordinator, operation
 from .initialize import rebuild_unsaved
 from .matching import is_extra_state, match
 from .meta import Allocator, installed, places_in
@@ -16,7 +18,6 @@ from .names import listed, plain_name
 from .optimizers import Optimizers, as_list, read_state_dicts
 from .sources import find_optimizer, find_weights, open_source
 from .stored import StoredTensor, read_all
-from .team import Team, operation
 from .tree import EXTRA
 
 _UNCHANGED = "The model and the optimizer are unchanged."
@@ -44,27 +45,27 @@ def load(
     Raises:
         ShardpassError: on every rank, if any rank fails. It says whether anything was changed.
     """
-    with operation(model, "load", _UNCHANGED) as team:
+    with operation(model, "load", _UNCHANGED) as coordinator:
         optimizers = as_list(optimizer)
-        source = open_source(path, team.index, team.size)
-        team.require_same(source.identity[:16], f"the checksum of what they find at {path}")
+        source = open_source(path, coordinator.index, coordinator.size)
+        coordinator.require_same(source.identity[:16], f"the checksum of what they find at {path}")
         entries = model.state_dict(keep_vars=True)
         weights = find_weights(source, [plain_name(name) for name in entries])
         pairs, missing = match(model, entries, weights, source.path, strict)
         saved_optimizer = find_optimizer(source) if optimizers else {}
         # In a file of weights alone, the name may be a parameter's.
         extra = None if EXTRA in entries else read_all(source.tree.get(EXTRA))
-        with installed(_memory_for_meta_tensors(team, model)):
+        with installed(_memory_for_meta_tensors(coordinator, model)):
             states = []
             if optimizers:
                 states = read_state_dicts(model, optimizers, saved_optimizer, weights)
-            _load_weights(team, model, pairs)
+            _load_weights(coordinator, model, pairs)
             for each, state in zip(optimizers, states, strict=True):
                 each.load_state_dict(state)
-            team.check()
-    if missing and team.is_leader:
+            coordinator.check()
+    if missing and coordinator.is_leader:
         warnings.warn(f"Not in {source.path}, and so unchanged: {listed(missing)}.", stacklevel=2)
-    if source.merged and team.is_leader:
+    if source.merged and coordinator.is_leader:
         warnings.warn(
             f"{source.path} was saved by another number of ranks, which differed in "
             f"{listed(source.merged)}. Every rank now has the first rank's values.",
@@ -73,15 +74,15 @@ def load(
     return extra
 
 
-def _memory_for_meta_tensors(team: Team, model: nn.Module) -> dict[Tensor, Tensor]:
-    parts, allocate = rebuild_unsaved(team, model), Allocator(model)
+def _memory_for_meta_tensors(coordinator: Coordinator, model: nn.Module) -> dict[Tensor, Tensor]:
+    parts, allocate = rebuild_unsaved(coordinator, model), Allocator(model)
     for place in places_in(model):
         if place.tensor.is_meta and place.tensor not in parts:
             parts[place.tensor] = allocate(place.tensor)
     return parts
 
 
-def _load_weights(team: Team, model: nn.Module, pairs: dict[str, Any]) -> None:
+def _load_weights(coordinator: Coordinator, model: nn.Module, pairs: dict[str, Any]) -> None:
     entries = model.state_dict()
     in_place = {}
     for name, stored in pairs.items():
@@ -92,8 +93,8 @@ def _load_weights(team: Team, model: nn.Module, pairs: dict[str, Any]) -> None:
             in_place[name] = stored
         else:
             entries[name] = read_all(stored)
-    team.check()
-    team.aftermath = _HALF_LOADED
+    coordinator.check()
+    coordinator.aftermath = _HALF_LOADED
     for name, stored in in_place.items():
         stored.read_into(local_part(entries[name]), local_box(entries[name]))
     # The values are in place, but for those that hooks and `set_extra_state` handle.

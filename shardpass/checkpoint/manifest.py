@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
+
 from .hugging_face import under_model_keys
 from .meta import places_in
 from .names import listed, plain_name

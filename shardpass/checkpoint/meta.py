@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..compat import dtensor_like, parameter_table
-from ..entries import STATE
-from ..mesh import device_of
-from ..model import ShardedModel
-from ..passes.errors import ShardpassError
-from ..sharding import slots_of
+from shardpass.compat import dtensor_like, parameter_table
+from shardpass.execution.model import ShardedModel
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import local_part
+from shardpass.sharding.mesh import device_of
+from shardpass.sharding.parameters import slots_of
+from shardpass.sharding.slots import STATE
+
 from . import compat
-from .boxes import local_part
 from .names import listed
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..compat import tree_leaves
-from ..passes.errors import ShardpassError
+from shardpass.compat import tree_leaves
+from shardpass.passes.errors import ShardpassError
 
 # Learning rates and random states are often NumPy's. Arrays of objects stay refused.
 _NUMPY: list[Any] = [

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from ..compat import dtensor_like, tree_map_only
-from ..passes.errors import ShardpassError
+from shardpass.compat import dtensor_like, tree_map_only
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import local_box, local_part
+
 from . import compat
-from .boxes import local_box, local_part
 from .names import listed, plain_name
 from .stored import Stored, StoredTensor, read_all
 

@@ -16,9 +16,10 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ..passes.errors import ShardpassError
-from .boxes import Box
-from .stored import Source, StoredTensor
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import Box
+
+from .stored import StoredTensor, StoredTree
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -44,7 +45,7 @@ _LARGEST_HEADER = 100_000_000  # the format's own limit
 _WAY_OUT = "Download or copy it again."
 
 
-def open_file(file: Path) -> Source:
+def open_file(file: Path) -> StoredTree:
     size = file.stat().st_size
     with file.open("rb") as stream:
         start = stream.read(_LENGTH_BYTES + 1)
@@ -70,7 +71,7 @@ def open_file(file: Path) -> Source:
     if size != end:
         what = "truncated" if size < end else "altered"
         raise ShardpassError(f"{file} is {what}: it has {size} bytes of {end}. {_WAY_OUT}")
-    return Source(file, dict(tensors), hashlib.sha256(header).hexdigest())
+    return StoredTree(file, dict(tensors), hashlib.sha256(header).hexdigest())
 
 
 def write_file(stream: BinaryIO, tensors: Mapping[str, StoredTensor]) -> None:

@@ -17,14 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import Box
+
 from . import folder as files
-from .boxes import Box
+from .coordinator import Coordinator, operation
 from .index import Chunk, Index, encode_index
 from .manifest import Manifest, encode_manifest
 from .optimizers import Optimizers
 from .shares import Division, Part, parts_of
-from .team import Team, operation
 from .tree import key_of
 
 _UNTOUCHED = "Any earlier checkpoint at this path is still whole."
@@ -53,8 +54,8 @@ def save(
     Raises:
         ShardpassError: on every rank, if any rank fails.
     """
-    with operation(model, "save", _UNTOUCHED) as team:
-        plan_save(team, path, parts_of(model, optimizer, extra)).run()
+    with operation(model, "save", _UNTOUCHED) as coordinator:
+        plan_save(coordinator, path, parts_of(model, optimizer, extra)).run()
 
 
 def async_save(
@@ -69,15 +70,15 @@ def async_save(
     Training can go on. The future ends when the checkpoint is committed, or with the error. The
     next save or load, and the end of the process, wait for it.
     """
-    with operation(model, "async_save", _UNTOUCHED) as team:
-        job = plan_save(team, path, parts_of(model, optimizer, extra))
+    with operation(model, "async_save", _UNTOUCHED) as coordinator:
+        job = plan_save(coordinator, path, parts_of(model, optimizer, extra))
         job.parts = [part.snapshot() for part in job.parts]
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()  # one rank cannot cancel what all have agreed on
 
     def finish() -> None:
         try:
-            with team.together("async_save", _UNTOUCHED):
+            with coordinator.together("async_save", _UNTOUCHED):
                 job.run()
         except BaseException as error:
             _log.error("%s", error)  # in case nobody asks the future
@@ -86,13 +87,13 @@ def async_save(
             future.set_result(None)
 
     threading.Thread(target=finish, name="shardpass-save", daemon=False).start()
-    team.pending = future
+    coordinator.pending = future
     return future
 
 
 @dataclass
 class _Job:
-    team: Team
+    coordinator: Coordinator
     folder: Path
     save_id: str
     #: What this rank writes.
@@ -103,17 +104,17 @@ class _Job:
     def run(self) -> None:
         try:
             chunks = self._write()
-            self.team.check()
+            self.coordinator.check()
         except Exception:
             # Nothing can refer to it yet, and on a full disk the space matters.
             files.remove(self._data_file)
             raise
-        self.team.aftermath = _EITHER
-        self.team.decide(chunks, self._commit)
+        self.coordinator.aftermath = _EITHER
+        self.coordinator.decide(chunks, self._commit)
 
     @property
     def _data_file(self) -> Path:
-        return self.folder / files.data_name(self.save_id, self.team.index)
+        return self.folder / files.data_name(self.save_id, self.coordinator.index)
 
     def _write(self) -> list[Any]:
         """Returns for each chunk its key, box, offset, length and checksum."""
@@ -140,17 +141,19 @@ class _Job:
                 about = checksums.setdefault(name, {"size": 0, "crc32": {}})
                 about["size"], about["crc32"][str(offset)] = offset + length, crc32
             if chunks and not (self.folder / name).is_file():
-                writer = self.team.ranks[rank]
+                writer = self.coordinator.ranks[rank]
                 raise ShardpassError(f"Rank {writer}'s file is not in {self.folder}. {_SHARE}")
         index = encode_index(Index(list(items.values()), self.save_id))
         digest = hashlib.sha256(index).hexdigest()
         division = self.division
-        manifest = Manifest(self.team.size, digest, checksums, division.sharded, division.absent)
+        manifest = Manifest(
+            self.coordinator.size, digest, checksums, division.sharded, division.absent
+        )
         files.commit(self.folder, self.save_id, index, encode_manifest(manifest))
-        return [None] * self.team.size
+        return [None] * self.coordinator.size
 
 
-def plan_save(team: Team, path: Any, parts: list[Part]) -> _Job:
+def plan_save(coordinator: Coordinator, path: Any, parts: list[Part]) -> _Job:
     folder, division = files.as_path(path), Division()
 
     def assign(offers: list[Any]) -> list[Any]:
@@ -159,9 +162,9 @@ def plan_save(team: Team, path: Any, parts: list[Part]) -> _Job:
         save_id = files.new_save_id()
         return [(save_id, share) for share in shares]
 
-    save_id, share = team.decide([part.offer() for part in parts], assign)
+    save_id, share = coordinator.decide([part.offer() for part in parts], assign)
     ours = [parts[number]._replace(path=tuple(key_path)) for number, key_path in share]
-    return _Job(team, folder, save_id, ours, division)
+    return _Job(coordinator, folder, save_id, ours, division)
 
 
 def _payloads(part: Part) -> Iterator[tuple[Box, bytes | memoryview]]:

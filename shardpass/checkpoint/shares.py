@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from ..passes.errors import ShardpassError
-from .boxes import Box, local_box, local_part
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import Box, local_box, local_part
+
 from .index import Item
 from .meta import refuse_meta
 from .names import plain_name

@@ -8,19 +8,20 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
+
 from .dcp_reader import open_checkpoint
 from .folder import as_path
 from .index import INDEX_FILE
 from .names import listed
 from .safetensors_format import open_file
-from .stored import Source, StoredTensor
+from .stored import StoredTensor, StoredTree
 from .tree import EXTRA, MODEL, KeyPath, key_of
 
 _WEIGHTS_FILE, _MAP_SUFFIX = "model.safetensors", ".safetensors.index.json"
 
 
-def open_source(path: Any, rank: int = 0, world_size: int = 1) -> Source:
+def open_source(path: Any, rank: int = 0, world_size: int = 1) -> StoredTree:
     path = as_path(path)
     if not path.exists():
         raise ShardpassError(
@@ -33,7 +34,7 @@ def open_source(path: Any, rank: int = 0, world_size: int = 1) -> Source:
     return _open_weight_map(file) if file.suffix == ".json" else open_file(file)
 
 
-def find_weights(source: Source, names: Collection[str] | None) -> dict[str, Any]:
+def find_weights(source: StoredTree, names: Collection[str] | None) -> dict[str, Any]:
     """The part of the tree that has the most of a model's `names`, or else the most tensors."""
 
     def merit(path: KeyPath, node: dict[str, Any]) -> tuple[int, ...]:
@@ -56,7 +57,7 @@ def find_weights(source: Source, names: Collection[str] | None) -> dict[str, Any
     return nodes[best[0]]
 
 
-def find_optimizer(source: Source) -> dict[str, Any]:
+def find_optimizer(source: StoredTree) -> dict[str, Any]:
     found = {path: node for path, node in _nodes(source.tree) if "param_groups" in node}
     if not found:
         raise ShardpassError(f"{source.path} holds no optimizer state. Load without the optimizer.")
@@ -103,7 +104,7 @@ def _weights_in(folder: Path) -> Path:
     )
 
 
-def _open_weight_map(file: Path) -> Source:
+def _open_weight_map(file: Path) -> StoredTree:
     try:
         weight_map = json.loads(file.read_bytes())["weight_map"]
         shard_files = {name: file.parent / name for name in sorted(set(weight_map.values()))}
@@ -127,4 +128,4 @@ def _open_weight_map(file: Path) -> Source:
             )
         tensors[key] = shards[name].tree[key]
     identity = hashlib.sha256("".join(shard.identity for shard in shards.values()).encode())
-    return Source(file.parent, tensors, identity.hexdigest())
+    return StoredTree(file.parent, tensors, identity.hexdigest())

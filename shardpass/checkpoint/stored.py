@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import tree_map_only
-from .boxes import Box
+from shardpass.compat import tree_map_only
+from shardpass.sharding.boxes import Box
 
 
 class Stored(ABC):
@@ -41,7 +41,7 @@ class StoredTensor(Stored):
 
 
 @dataclass
-class Source:
+class StoredTree:
     path: Path
     #: Nested dicts and lists of `Stored`.
     tree: dict[str, Any]

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from shardpass.api import shard_compile
-from shardpass.explain import explain
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.listing import fold
-from shardpass.passes.memory import format_bytes
-from shardpass.summary import unit_table
+from shardpass.passes.estimates.memory import format_bytes
+from shardpass.passes.ir.listing import fold
+from shardpass.reporting.explain import explain
+from shardpass.reporting.summary import unit_table
 
 from .baseline import fsdp2
 from .launch import Launcher

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from shardpass.passes.budget import RESERVE, required
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.memory import Memory
-from shardpass.report import Report
+from shardpass.passes.estimates.memory import Memory
+from shardpass.passes.planning.budget import RESERVE, required
+from shardpass.reporting.report import Report
 
 from . import limits
 from .job import Job

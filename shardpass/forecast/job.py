@@ -14,15 +14,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from shardpass.api import shard_compile
 from shardpass.capture.planning import Planner
-from shardpass.dry_run import ModelRaised
-from shardpass.explain import explain
-from shardpass.model import state_of
+from shardpass.execution.model import state_of
 from shardpass.options import Settings
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.hardware import Hardware, Machine
-from shardpass.policy import by_size
-from shardpass.report import Report
-from shardpass.structure import ignored_tensors
+from shardpass.passes.estimates.hardware import Hardware, Machine
+from shardpass.reporting.dry_run import ModelRaised
+from shardpass.reporting.explain import explain
+from shardpass.reporting.report import Report
+from shardpass.sharding.policy import by_size
+from shardpass.sharding.structure import ignored_tensors
 
 from .compat import fake_world
 from .models import Blueprint, is_reference, resolve

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardpass.checkpoint.names import listed
-from shardpass.passes import ops
-from shardpass.passes.budget import RESERVE, BudgetTooSmall, required
-from shardpass.passes.memory import format_bytes
-from shardpass.passes.plan import unit_label
-from shardpass.report import Report
-from shardpass.summary import format_seconds, section, sections
+from shardpass.passes.estimates.memory import format_bytes
+from shardpass.passes.ir import ops
+from shardpass.passes.ir.plan import unit_label
+from shardpass.passes.planning.budget import RESERVE, BudgetTooSmall, required
+from shardpass.reporting.report import Report
+from shardpass.reporting.summary import format_seconds, section, sections
 
 from .advice import Advice, advise
 from .job import Job

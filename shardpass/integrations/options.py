@@ -14,12 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..api import shard_compile
-from ..entries import STATE
-from ..mesh import resolve_mesh
-from ..options import checked
-from ..passes.errors import ShardpassError
-from ..structure import ignored_tensors
+from shardpass.api import shard_compile
+from shardpass.options import checked
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.mesh import resolve_mesh
+from shardpass.sharding.slots import STATE
+from shardpass.sharding.structure import ignored_tensors
+
 from .splitting import point_at_shards
 
 NAMES = tuple(inspect.signature(shard_compile).parameters)[1:]

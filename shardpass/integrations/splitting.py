@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..checkpoint.boxes import local_box, local_part
-from ..checkpoint.optimizers import COUNTERS
-from ..compat import dtensor_like, tree_map_only
-from ..passes.errors import ShardpassError
+from shardpass.checkpoint.optimizers import COUNTERS
+from shardpass.compat import dtensor_like, tree_map_only
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import local_box, local_part
 
 
 def split_like(value: Tensor, param: Tensor) -> Tensor:

@@ -17,18 +17,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..checkpoint.folder import as_path
-from ..checkpoint.index import INDEX_FILE
-from ..checkpoint.objects import from_bytes
-from ..checkpoint.optimizers import read_sharded
-from ..checkpoint.saving import plan_save
-from ..checkpoint.shares import object_part, part_of
-from ..checkpoint.sources import open_source
-from ..checkpoint.stored import StoredTensor, read_all
-from ..checkpoint.team import Team, operation
-from ..checkpoint.tree import EXTRA, MODEL, flatten
-from ..compat import tree_map_only
-from ..passes.errors import ShardpassError
+from shardpass.checkpoint.coordinator import Coordinator, operation
+from shardpass.checkpoint.folder import as_path
+from shardpass.checkpoint.index import INDEX_FILE
+from shardpass.checkpoint.objects import from_bytes
+from shardpass.checkpoint.optimizers import read_sharded
+from shardpass.checkpoint.saving import plan_save
+from shardpass.checkpoint.shares import object_part, part_of
+from shardpass.checkpoint.sources import open_source
+from shardpass.checkpoint.stored import StoredTensor, read_all
+from shardpass.checkpoint.tree import EXTRA, MODEL, flatten
+from shardpass.compat import tree_map_only
+from shardpass.passes.errors import ShardpassError
 
 #: The top-level key of the DTensors that were taken out of the state, and their mark in it.
 _SHARDED, _MARK = "sharded", "\0shardpass:"
@@ -52,8 +52,10 @@ def save_state(
     `state[weights_key]` is a model's `state_dict()`. Each other DTensor is noted with the name of
     one of `params` that is split as it is, which tells how to split it on any number of ranks.
     """
-    with operation(model, "Saving", "Any earlier checkpoint at this path is still whole.") as team:
-        target, is_in_the_way = _first_ranks(team, path)
+    with operation(
+        model, "Saving", "Any earlier checkpoint at this path is still whole."
+    ) as coordinator:
+        target, is_in_the_way = _first_ranks(coordinator, path)
         # A folder cannot replace a file in one step, so the file stays until the folder is whole.
         folder = target.with_name(f"{target.name}.partial") if is_in_the_way else target
         rest, sharded, like = dict(state), [], []
@@ -70,8 +72,8 @@ def save_state(
         leaves = [] if not weights else list(flatten(dict(weights), (MODEL,)))
         leaves += [((_SHARDED, str(number)), value) for number, value in enumerate(sharded)]
         parts = [part_of(key, value) for key, value in leaves]
-        plan_save(team, folder, [*parts, object_part((EXTRA,), extra)]).run()
-        if is_in_the_way and team.is_leader:
+        plan_save(coordinator, folder, [*parts, object_part((EXTRA,), extra)]).run()
+        if is_in_the_way and coordinator.is_leader:
             target.unlink()
             if folder.is_dir():
                 os.replace(folder, target)
@@ -86,13 +88,15 @@ def load_state(
     or whole if it has none. Without a `model`, this process reads on its own.
     """
     together = nullcontext() if model is None else operation(model, "Loading", "Nothing changed.")
-    with together as team:
-        path = _first_ranks(team, path)[0] if team else as_path(path)
+    with together as coordinator:
+        path = _first_ranks(coordinator, path)[0] if coordinator else as_path(path)
         if path.is_file():
             return _read_file(path)
-        source = open_source(path, *((team.index, team.size) if team else ()))
-        if team:
-            team.require_same(source.identity[:16], f"the checksum of what they find at {path}")
+        source = open_source(path, *((coordinator.index, coordinator.size) if coordinator else ()))
+        if coordinator:
+            coordinator.require_same(
+                source.identity[:16], f"the checksum of what they find at {path}"
+            )
         extra = read_all(source.tree.get(EXTRA))
         if not isinstance(extra, dict) or extra.get(_FORMAT) != 1:
             raise ShardpassError(
@@ -133,11 +137,11 @@ def named_parameters(models: Iterable[tuple[str, nn.Module]]) -> dict[str, Tenso
     }
 
 
-def _first_ranks(team: Team, path: Any) -> tuple[Path, bool]:
+def _first_ranks(coordinator: Coordinator, path: Any) -> tuple[Path, bool]:
     """The path and whether it is a file or link. Names made from a metric differ by rank."""
     path = as_path(path)
     report = str(path), path.is_file() or path.is_symlink()
-    text, is_file = team.decide(report, lambda reports: reports[:1] * team.size)
+    text, is_file = coordinator.decide(report, lambda reports: reports[:1] * coordinator.size)
     return Path(text), is_file
 
 

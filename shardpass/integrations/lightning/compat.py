@@ -14,12 +14,12 @@ from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as _TrainerLauncher
 from torch import nn
 
-from ...entries import Entry
+from shardpass.execution.entries import Entry
 
-__all__ = ["Hooks", "all_reduce", "is_redirection", "pass_for_method"]
+__all__ = ["StrategyHooks", "all_reduce", "is_redirection", "pass_for_method"]
 
 
-class Hooks(ABC):
+class StrategyHooks(ABC):
     """What the connectors read and set on a strategy, under names that are not public."""
 
     _precision: Any
@@ -72,7 +72,7 @@ class Hooks(ABC):
 class _NoSync(_BackwardSyncControl):
     """The only way to take part in `fabric.no_backward_sync`."""
 
-    def __init__(self, strategy: Hooks) -> None:
+    def __init__(self, strategy: StrategyHooks) -> None:
         self._strategy = strategy
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[Any]:

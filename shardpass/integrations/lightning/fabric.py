@@ -12,15 +12,16 @@ from lightning.fabric.strategies import ParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...checkpoint.folder import as_path
-from ...checkpoint.loading import load
-from ...checkpoint.meta import sharded_models_in
-from ...checkpoint.names import listed
-from ...clip import clip_grad_norm_
-from ...entries import CALLS
-from ...passes.errors import ShardpassError
-from .. import states
-from ..splitting import accepting_whole_tensors, load_optimizer
+from shardpass.checkpoint.folder import as_path
+from shardpass.checkpoint.loading import load
+from shardpass.checkpoint.meta import sharded_models_in
+from shardpass.checkpoint.names import listed
+from shardpass.execution.entries import CALLS
+from shardpass.integrations import states
+from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.clip import clip_grad_norm_
+
 from . import compat
 from .ranks import Ranks, clip_by_value
 from .steps import Spans

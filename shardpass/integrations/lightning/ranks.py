@@ -17,17 +17,18 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from ...checkpoint.boxes import local_part
-from ...checkpoint.initialize import Init, materialize
-from ...checkpoint.meta import sharded_models_in
-from ...mesh import join_process_group
-from ...passes.errors import ShardpassError
-from ..options import Options
+from shardpass.checkpoint.initialize import Init, materialize
+from shardpass.checkpoint.meta import sharded_models_in
+from shardpass.integrations.options import Options
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.boxes import local_part
+from shardpass.sharding.mesh import join_process_group
+
 from . import compat
 from .steps import Spans, free_hooks
 
 
-class Ranks(compat.Hooks):
+class Ranks(compat.StrategyHooks):
     #: Without it the Trainer adds no distributed sampler, and every rank gets all the data.
     is_distributed = True
 

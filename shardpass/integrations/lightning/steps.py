@@ -10,10 +10,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import nn
 
-from ...checkpoint.meta import sharded_models_in
-from ...entries import CALLS
-from ...model import ShardedModel
-from ...runtime.agreement import SETTLE, Request
+from shardpass.checkpoint.meta import sharded_models_in
+from shardpass.execution.entries import CALLS
+from shardpass.execution.model import ShardedModel
+from shardpass.runtime.consensus.agreement import SETTLE, Request
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 

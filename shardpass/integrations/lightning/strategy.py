@@ -8,9 +8,10 @@ from weakref import WeakValueDictionary
 from lightning.fabric.strategies import ParallelStrategy as FabricBase
 from lightning.pytorch.strategies import ParallelStrategy as TrainerBase
 
-from ...checkpoint.initialize import Init
-from .. import states
-from ..options import Options
+from shardpass.checkpoint.initialize import Init
+from shardpass.integrations import states
+from shardpass.integrations.options import Options
+
 from .fabric import ForFabric
 from .ranks import Ranks
 from .trainer import ForTrainer

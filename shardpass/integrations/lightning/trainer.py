@@ -15,14 +15,15 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
-from ...checkpoint.loading import load
-from ...checkpoint.meta import sharded_models_in
-from ...checkpoint.objects import to_bytes
-from ...clip import clip_grad_norm_
-from ...model import ShardedModel
-from ...passes.errors import ShardpassError
-from .. import states
-from ..splitting import accepting_whole_tensors, load_optimizer
+from shardpass.checkpoint.loading import load
+from shardpass.checkpoint.meta import sharded_models_in
+from shardpass.checkpoint.objects import to_bytes
+from shardpass.execution.model import ShardedModel
+from shardpass.integrations import states
+from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.clip import clip_grad_norm_
+
 from .ranks import Ranks, clip_by_value, is_on_meta
 from .steps import UnevenBatches
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ...passes.errors import ShardpassError
+from shardpass.passes.errors import ShardpassError
 
 # Their kernels read a parameter's memory, they step on whole gradients during backward, or they
 # keep plain tensors as state.

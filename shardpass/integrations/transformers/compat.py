@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer import _is_peft_model
 
-from ...entries import Entry
-from ...passes.errors import ShardpassError
+from shardpass.execution.entries import Entry
+from shardpass.passes.errors import ShardpassError
 
 
-class Hooks(Trainer, ABC):
+class TrainerHooks(Trainer, ABC):
     @abstractmethod
     def shard(self, model: nn.Module) -> nn.Module: ...
 
@@ -78,7 +78,7 @@ def check_hooks() -> None:
     """An override of a method that was renamed would silently never run."""
     # Releases without these two clip through Accelerate, which is right for plain shards.
     optional = ("_clip_grad_norm", "_get_grad_norm", "_abc_impl")
-    for name in vars(Hooks):
+    for name in vars(TrainerHooks):
         is_hook = name.startswith("_") and not name.startswith("__") and name not in optional
         if is_hook and not hasattr(Trainer, name):
             raise ShardpassError(

@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ...checkpoint.gathering import full_state_dict
-from ...checkpoint.team import operation
-from ...whole import gathered
+from shardpass.checkpoint.coordinator import operation
+from shardpass.checkpoint.gathering import full_state_dict
+from shardpass.execution.whole import gathered
+
 from . import compat
 
 

@@ -12,13 +12,14 @@ from transformers import Seq2SeqTrainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ...checkpoint.loading import load
-from ...checkpoint.meta import sharded_models_in
-from ...clip import clip_grad_norm_
-from ...mesh import start_process_group
-from ...passes.errors import ShardpassError
-from .. import splitting, states
-from ..options import NAMES, Options
+from shardpass.checkpoint.loading import load
+from shardpass.checkpoint.meta import sharded_models_in
+from shardpass.integrations import splitting, states
+from shardpass.integrations.options import NAMES, Options
+from shardpass.passes.errors import ShardpassError
+from shardpass.sharding.clip import clip_grad_norm_
+from shardpass.sharding.mesh import start_process_group
+
 from . import compat
 from .checks import check_arguments, check_model
 from .pretrained import gather_on_save, write_whole
@@ -27,7 +28,7 @@ from .pretrained import gather_on_save, write_whole
 OPTIMIZER_FOLDER = "optimizer_shards"
 
 
-class ShardpassTrainer(compat.Hooks):
+class ShardpassTrainer(compat.TrainerHooks):
     """A `Trainer` that shards its model. It also takes the options of `shard_compile`.
 
     `mesh` may also be a shape, (replicas, shards), and `ignore` a function that takes the model.

@@ -1,0 +1,61 @@
+"""The cost model: how long one operator takes."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch import Tensor, fx
+
+from shardpass.passes.compat import schema_of
+from shardpass.passes.ir.aliasing import aliased_input, written_by
+from shardpass.passes.ir.sizes import Sizes, tensors_of
+
+from .hardware import Hardware
+
+aten = torch.ops.aten
+_MATRIX_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+# What it takes Python and the dispatcher to issue one operator.
+_SECONDS_PER_OPERATOR = 5e-6
+
+
+def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
+    """An operator is bound by its arithmetic or by the memory that it touches."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return 0.0
+    outputs = tensors_of(node)
+    if not outputs or (aliased_input(node) and not written_by(node)):
+        return _SECONDS_PER_OPERATOR
+    inputs = [t for arg in node.args if isinstance(arg, fx.Node) for t in tensors_of(arg)]
+    touched = sum(sizes.numel(tensor) * tensor.itemsize for tensor in (*inputs, *outputs))
+    speedup = hardware.narrow_speedup if inputs and inputs[0].itemsize <= 2 else 1.0
+    return _SECONDS_PER_OPERATOR + max(
+        _flops(node, inputs, outputs[0], sizes) / (hardware.flops_per_second * speedup),
+        touched / hardware.memory_bytes_per_second,
+    )
+
+
+def _flops(node: fx.Node, inputs: list[Tensor], output: Tensor, sizes: Sizes) -> int:
+    if node.target in _MATRIX_PRODUCTS:
+        return 2 * sizes.numel(output) * sizes.shape(inputs[-1])[-2]
+    if node.target is aten.convolution.default:
+        return 2 * sizes.numel(output) * math.prod(sizes.shape(inputs[1])[1:])
+    if node.target is aten.convolution_backward.default:
+        return 4 * sizes.numel(inputs[0]) * math.prod(sizes.shape(inputs[2])[1:])
+    name = str(node.target)
+    if "grouped_mm" in name:  # each row meets one expert's matrix; a fused backward does two
+        products = 2 if "backward" in name else 1
+        return 2 * products * sizes.numel(inputs[0]) * sizes.shape(inputs[1])[-1]
+    if name.startswith("aten._scaled_dot_product"):
+        # Forward is two products of queries by keys. Backward, which takes a gradient first, five.
+        products, (query, key) = (5, inputs[1:3]) if "backward" in name else (2, inputs[:2])
+        flops = 2 * products * sizes.numel(query) * sizes.shape(key)[-2]
+        return flops // 2 if _is_causal(node) else flops
+    return 0
+
+
+def _is_causal(attention: fx.Node) -> bool:
+    names = (argument.name for argument in schema_of(attention.target).arguments)
+    given = dict(zip(names, attention.args, strict=False), **attention.kwargs)
+    return bool(given.get("is_causal"))

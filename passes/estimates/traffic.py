@@ -1,0 +1,131 @@
+"""What a collective moves, and the buffers that it takes from the runtime's pool."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from shardpass.passes.ir import ops
+from shardpass.passes.ir.plan import Plan, Unit, Weight
+from shardpass.passes.ir.sizes import Sizes
+from shardpass.passes.transforms.transfer import PackedWeight
+
+_SMALL_CHUNK_BYTES = 64 * 1024
+_SMALL_WEIGHT_BYTES = 1024 * 1024
+_SCALE_BYTES = 4
+
+
+def is_small(chunk_bytes: int, world_size: int) -> bool:
+    """Whether to copy a weight into a shared message costs less than a message of its own."""
+    return chunk_bytes < _SMALL_CHUNK_BYTES or chunk_bytes * world_size < _SMALL_WEIGHT_BYTES
+
+
+class Traffic(NamedTuple):
+    #: The bytes of one rank's share.
+    chunk: int
+    #: The sizes of the buffers that it holds: a gather until its free, a reduce until its wait.
+    buffers: tuple[int, ...]
+    #: Whole gradients that are sent from where they lie, and so live until the wait.
+    sent_in_place: tuple[Tensor, ...] = ()
+    #: The bytes of gradient shards that share a message, and are copied apart when it arrives.
+    unpacked: int = 0
+    #: For float8 weights: the buffer that they arrive in, which is held only until the wait,
+    #: and the bytes of one rank's scales, which go first in a collective of their own.
+    wire: int = 0
+    scales: int = 0
+
+    @property
+    def pooled(self) -> int:
+        return sum(self.buffers) + self.wire
+
+
+def chunk_numel(shape: Sequence[int], world_size: int) -> int:
+    """The elements of a weight that the first rank keeps. No rank keeps more."""
+    return -(-shape[0] // world_size) * math.prod(shape[1:]) if shape else 1
+
+
+def shard_bytes(weight: Weight, world_size: int) -> int:
+    return chunk_numel(weight.shape, world_size) * weight.dtype.itemsize
+
+
+def of_gather(handle: fx.Node, plan: Plan) -> Traffic:
+    weights = {weight.name: weight for weight in plan.by_name[ops.unit_of(handle)].weights}
+    wholes = [whole.meta for done in ops.users(handle, ops.wait) for whole in done.users]
+    return _gather({weights[w["weight"]]: w["val"].itemsize for w in wholes}, plan.world_size)
+
+
+def of_eager_gather(unit: Unit, plan: Plan) -> Traffic:
+    """For a unit that code outside any graph reads, where there are no traced values."""
+    dtype = getattr(unit.options.mixed_precision, "param_dtype", None)
+    return _gather({w: (dtype or w.dtype).itemsize for w in unit.weights}, plan.world_size)
+
+
+def _gather(itemsizes: Mapping[Weight, int], world_size: int) -> Traffic:
+    """`itemsizes` are those of the whole weights, as modules see them."""
+    float8 = {w for w in itemsizes if isinstance(w, PackedWeight) and w.is_float8}
+    chunks = [chunk_numel(w.shape, world_size) * n for w, n in itemsizes.items() if w not in float8]
+    # Small weights arrive interleaved by rank, and are copied apart within the same buffer.
+    small = [chunk for chunk in chunks if is_small(chunk, world_size)]
+    plain = world_size * (sum(chunks) + (sum(small) if len(small) > 1 else 0))
+    narrow = sum(chunk_numel(weight.shape, world_size) for weight in float8)
+    widened = sum(weight.numel * itemsizes[weight] for weight in float8)
+    return Traffic(
+        sum(chunks) + narrow,
+        tuple(size for size in (plain, widened) if size),
+        wire=world_size * narrow,
+        scales=_SCALE_BYTES * len(float8),
+    )
+
+
+def of_reduce(handle: fx.Node, plan: Plan, sizes: Sizes, device_type: str) -> Traffic:
+    world_size = plan.world_size
+    nodes: Any = handle.args[3]
+    grads = [node.meta["val"] for node in nodes]
+    precision = plan.by_name[ops.unit_of(handle)].options.mixed_precision
+    total, staged, unpacked, in_place = 0, 0, 0, []
+    for grad in grads:
+        dtype = getattr(precision, "reduce_dtype", None) or grad.dtype
+        numel = chunk_numel(sizes.shape(grad), world_size)
+        chunk = numel * dtype.itemsize
+        total += chunk
+        is_ready = numel * world_size == sizes.numel(grad) and sizes.is_contiguous(grad)
+        is_alone = len(grads) == 1 or not is_small(chunk, world_size)
+        unpacked += 0 if is_alone else chunk
+        if is_ready and is_alone and dtype == grad.dtype:
+            in_place.append(grad)
+        else:
+            staged += chunk * world_size
+    received = received_apart(total, world_size, device_type)
+    buffers = tuple(size for size in (staged, received) if size)
+    return Traffic(total, buffers, tuple(in_place), unpacked)
+
+
+def received_apart(chunk: int, ranks: int, device_type: str) -> int:
+    """The host's transport receives each other rank's term apart, the first into the sum itself."""
+    return chunk * max(ranks - 2, 0) if device_type == "cpu" else 0
+
+
+def pool_bytes(events: Iterable[tuple[object, int]]) -> int:
+    """The size at which the runtime's pool settles, if every step repeats these events.
+
+    An event is an owner with the size that it takes, or with zero when it gives all back. The pool
+    hands out its smallest idle buffer that fits, or else outgrows its largest, and never shrinks.
+    """
+    events = list(events)
+    idle: list[int] = []
+    while True:
+        before, taken = sorted(idle), dict[object, list[int]]()
+        for owner, size in events:
+            if not size:
+                idle += taken.pop(owner, ())
+                continue
+            found = min((b for b in idle if b >= size), default=max(idle, default=0))
+            if idle:
+                idle.remove(found)
+            taken.setdefault(owner, []).append(max(found, size))
+        idle += [size for sizes in taken.values() for size in sizes]
+        if sorted(idle) == before:
+            return sum(idle)

@@ -1,0 +1,139 @@
+"""Which nodes share memory, which write to it, and what therefore depends on what.
+
+Graphs keep the model's in-place ops, so data edges alone do not tell.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import fx
+
+from shardpass.passes.compat import schema_of, storage_id, tree_leaves
+
+# These update running statistics although their schemas do not say so.
+_UNDECLARED_WRITERS = {
+    "aten::native_batch_norm",
+    "aten::cudnn_batch_norm",
+    "aten::miopen_batch_norm",
+}
+
+
+def _arguments(node: fx.Node) -> Iterable[tuple[Any, list[fx.Node]]]:
+    schema = schema_of(node.target)
+    for position, argument in enumerate(schema.arguments if schema else ()):
+        value = node.args[position] if position < len(node.args) else node.kwargs.get(argument.name)
+        yield argument, [leaf for leaf in tree_leaves(value) if isinstance(leaf, fx.Node)]
+
+
+def running_statistics(node: fx.Node) -> list[fx.Node]:
+    """The running statistics that a batch norm in training mode updates."""
+    schema = schema_of(node.target)
+    if schema is None or schema.name not in _UNDECLARED_WRITERS:
+        return []
+    _, _, _, mean, variance, is_training, *_ = node.args
+    return [n for n in (mean, variance) if is_training and isinstance(n, fx.Node)]
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs that a node changes in place."""
+    schema = schema_of(node.target)
+    if schema is None:
+        return []
+    if schema.name in _UNDECLARED_WRITERS:
+        return running_statistics(node)
+    if not schema.is_mutable:
+        return []
+    return [
+        written
+        for argument, nodes in _arguments(node)
+        if argument.alias_info and argument.alias_info.is_write
+        for written in nodes
+    ]
+
+
+def _storages(node: fx.Node) -> set[int]:
+    value = node.meta.get("val")
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    return {storage_id(v) for v in values if isinstance(v, torch.Tensor) and not v.is_sparse}
+
+
+def aliased_input(node: fx.Node) -> fx.Node | None:
+    """The input whose memory a node's result shares, if any."""
+    if node.target is operator.getitem:
+        source = node.all_input_nodes[0]
+        return source if aliased_input(source) else None
+    schema = schema_of(node.target)
+    if schema is None:
+        return None
+    if any(result.alias_info for result in schema.returns):
+        return next((n for arg, nodes in _arguments(node) if arg.alias_info for n in nodes), None)
+    # Ops such as _unsafe_view hide the alias from their schema, but not from the traced values.
+    storages = _storages(node)
+    return next((n for n in node.all_input_nodes if storages & _storages(n)), None)
+
+
+def memory_roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the node that allocated the memory that it refers to."""
+    roots: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        source = aliased_input(node)
+        roots[node] = roots.get(source, source) if source else node
+    return roots
+
+
+def readers(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes that use a value or a view of it."""
+    for user in node.users:
+        yield user
+        if aliased_input(user) is node:
+            yield from readers(user)
+
+
+def dependence(graph: fx.Graph) -> nx.DiGraph:
+    """An edge to each node from all that give it a value, by argument or by an earlier write."""
+    roots = memory_roots(graph)
+    last_write: dict[fx.Node, fx.Node] = {}
+    edges: nx.DiGraph = nx.DiGraph()
+    for node in graph.nodes:
+        edges.add_node(node)
+        for source in node.all_input_nodes:
+            edges.add_edge(source, node)
+            if roots[source] in last_write:
+                edges.add_edge(last_write[roots[source]], node)
+        for written in written_by(node):
+            last_write[roots[written]] = node
+    return edges
+
+
+def is_random(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    # Fused attention carries the tag whether or not it drops anything.
+    for position, argument in enumerate(schema_of(node.target).arguments):
+        if argument.name == "dropout_p":
+            given = node.args[position : position + 1]
+            return bool(given[0] if given else node.kwargs.get("dropout_p", argument.default_value))
+    return True
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether a node must run although nothing uses its result."""
+    if node.op != "call_function":
+        return node.op != "get_attr"
+    schema = schema_of(node.target)
+    if schema is None:
+        is_arithmetic = isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
+        return not (is_arithmetic or node.target is operator.getitem)
+    is_foreign = not schema.name.startswith(("aten::", "prims::"))
+    return is_foreign or not schema.returns or is_random(node) or bool(written_by(node))
+
+
+def remove_dead_nodes(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and not has_effect(node):
+            graph.erase_node(node)

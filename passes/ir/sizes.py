@@ -1,0 +1,68 @@
+"""The sizes of a graph's values in one call. A graph that serves many shapes has symbols."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardpass.passes.compat import expression_of, hint_of, storage_bytes
+
+
+def size_inputs(graph: fx.Graph) -> dict[int, torch.SymInt]:
+    """The inputs of a captured forward that are symbolic sizes, by position."""
+    return {
+        node.meta["input"]: node.meta["val"]
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(node.meta.get("val"), torch.SymInt)
+    }
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    """The dense tensors that a node produced while tracing."""
+    value = node.meta.get("val")
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    return [v for v in values if isinstance(v, Tensor) and v.layout == torch.strided]
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+class Sizes:
+    def __init__(self, forward: fx.Graph, inputs: Mapping[int, int]) -> None:
+        """`inputs` has the call's value for each of the graph's `size_inputs`."""
+        symbols = size_inputs(forward)
+        self._symbols = {expression_of(symbols[index]): value for index, value in inputs.items()}
+        self._known: dict[Any, int] = {}
+
+    def of(self, number: int | torch.SymInt) -> int:
+        if not isinstance(number, torch.SymInt):
+            return number
+        expression = expression_of(number)
+        if expression not in self._known:
+            value = expression if expression.is_number else expression.xreplace(self._symbols)
+            is_solved = isinstance(value, int) or value.is_number
+            self._known[expression] = int(value) if is_solved else hint_of(number)
+        return self._known[expression]
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tuple(map(self.of, tensor.shape))
+
+    def numel(self, tensor: Tensor) -> int:
+        return math.prod(self.shape(tensor))
+
+    def allocated(self, tensor: Tensor) -> int:
+        """The bytes that stay allocated while this tensor is alive."""
+        return self.of(storage_bytes(tensor))
+
+    def is_contiguous(self, tensor: Tensor) -> bool:
+        expected = 1
+        for size, stride in zip(self.shape(tensor)[::-1], tensor.stride()[::-1], strict=True):
+            if size > 1 and self.of(stride) != expected:
+                return False
+            expected *= size
+        return True

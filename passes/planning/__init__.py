@@ -1,0 +1,1 @@
+"""Decisions: which weights form a unit, and how a budget is spent."""

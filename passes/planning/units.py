@@ -1,0 +1,115 @@
+"""Choose shard units from the module tree, and give each weight one owner."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import networkx as nx
+
+from shardpass.passes.ir.plan import Plan, Unit, UnitOptions, Weight
+
+# Below this share of its largest sibling, a layer is not worth a collective of its own.
+_NEGLIGIBLE_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    name: str
+    parent: str | None
+    #: The weights that the module holds itself. A tied weight appears under each holder.
+    weights: tuple[Weight, ...] = ()
+    is_container: bool = False
+    #: The model lists the module's class in `_no_split_modules`.
+    is_declared_block: bool = False
+
+
+class UnitChoice(NamedTuple):
+    options: UnitOptions
+    reason: str
+
+
+class ModuleTree:
+    """A model's modules, parents before children."""
+
+    def __init__(self, modules: list[ModuleInfo]) -> None:
+        self.modules = {module.name: module for module in modules}
+        self.edges: nx.DiGraph = nx.DiGraph()
+        self.edges.add_nodes_from(self.modules)
+        self.edges.add_edges_from((m.parent, m.name) for m in modules if m.parent is not None)
+
+    @cached_property
+    def size(self) -> dict[str, int]:
+        """The number of elements in and below each module."""
+        sizes: dict[str, int] = {}
+        for name in nx.dfs_postorder_nodes(self.edges, ""):
+            own = sum(weight.numel for weight in self.modules[name].weights)
+            sizes[name] = own + sum(sizes[child] for child in self.edges[name])
+        return sizes
+
+    def common_ancestor(self, first: str, second: str) -> str:
+        return nx.lowest_common_ancestor(self.edges, first, second)
+
+
+def find_units(tree: ModuleTree, options: UnitOptions) -> dict[str, UnitChoice]:
+    """With no policy: the repeated blocks, and the large layers around them."""
+    blocks = dict(_blocks(tree, ""))
+    inside = {name for block in blocks for name in nx.dfs_preorder_nodes(tree.edges, block)}
+    typical = statistics.median(tree.size[b] for b in blocks) if blocks else tree.size[""] / 8
+    large = {
+        name: "large layer outside the blocks"
+        for name, module in tree.modules.items()
+        if name and name not in inside and sum(w.numel for w in module.weights) > typical / 2
+    }
+    return {name: UnitChoice(options, reason) for name, reason in {**blocks, **large}.items()}
+
+
+def _blocks(tree: ModuleTree, name: str) -> Iterator[tuple[str, str]]:
+    children = [child for child in tree.edges[name] if tree.size[child]]
+    is_stack = tree.modules[name].is_container and len(children) > 1
+    largest = max((tree.size[child] for child in children), default=0)
+    for child in children:
+        if tree.modules[child].is_declared_block and _is_small(tree, child):
+            yield child, "listed in _no_split_modules"
+            continue
+        inner = list(_blocks(tree, child))
+        if is_stack and not (inner and _is_stage(tree, child)):
+            if tree.size[child] >= largest * _NEGLIGIBLE_SHARE:
+                yield child, "one of a stack of layers"
+        else:
+            yield from inner
+
+
+def _is_small(tree: ModuleTree, name: str) -> bool:
+    return tree.size[name] < tree.size[""]
+
+
+def _is_stage(tree: ModuleTree, name: str) -> bool:
+    """Whether a member of a stack is so much of the model that its own layers should be units."""
+    return tree.size[name] > tree.size[""] / 2
+
+
+def make_plan(
+    tree: ModuleTree, chosen: Mapping[str, UnitChoice], root_options: UnitOptions, world_size: int
+) -> Plan:
+    """Give each weight to the innermost chosen module that contains all its holders."""
+    chosen = {"": UnitChoice(root_options, "what no other unit owns"), **chosen}
+    holders: dict[Weight, list[str]] = defaultdict(list)
+    for module in tree.modules.values():
+        for weight in module.weights:
+            holders[weight].append(module.name)
+
+    owned: dict[str, list[Weight]] = defaultdict(list)
+    for weight, names in holders.items():
+        owner = reduce(tree.common_ancestor, names)
+        while owner not in chosen:
+            owner = tree.modules[owner].parent or ""
+        owned[owner].append(weight)
+    units = (
+        Unit(name, tuple(owned[name]), *chosen[name]) for name in tree.modules if name in owned
+    )
+    return Plan(tuple(units), world_size)

@@ -1,0 +1,1 @@
+"""The rewrites. `pipeline.py` lists them in order."""

@@ -1,0 +1,1 @@
+"""One gather or reduce of a unit, from shards to whole weights and back."""

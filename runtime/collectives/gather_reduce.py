@@ -1,0 +1,160 @@
+"""One gather or one reduce of a unit.
+
+Small models leave a GPU waiting for the host, so each step here is one call for all weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardpass.runtime import compat
+from shardpass.runtime.shards import Shard
+from shardpass.runtime.transport.backends import Transport
+from shardpass.runtime.transport.buffers import Arena, BufferPool
+from shardpass.runtime.transport.streams import Streams
+
+from .layouts import Table, layout_of
+
+
+@dataclass
+class Link:
+    """What a collective runs on."""
+
+    rank: int
+    size: int
+    transport: Transport
+    pool: BufferPool
+    streams: Streams
+    #: Payload bytes that this rank has received from others, for tests and reports.
+    bytes_gathered: int = 0
+    bytes_reduced: int = 0
+
+
+class Gather:
+    """Whole weights of one unit, in flight until `wait`, and valid until `release`."""
+
+    @torch.no_grad()
+    def __init__(self, link: Link, unit: str, shards: Sequence[Shard]) -> None:
+        self.unit = unit
+        self._link = link
+        layout = layout_of(shards, [shard.dtype for shard in shards], link.size)
+        self._arena = Arena(link.pool, layout.gather_pieces)
+        views = self._arena.views(
+            (layout, link.rank), lambda: layout.gather_views(self._arena.pieces, link.rank)
+        )
+        ours = [shard.local for shard in shards]
+        with link.streams.communicating() as self._done:
+            compat.copy_all(views.own, ours)
+            self._finish = link.transport.all_gather(views.tables)
+        link.bytes_gathered += layout.received
+        self._unpack = views.unpacked, views.columns
+        self._is_offloaded = any(local.device != link.pool.device for local in ours)
+        self.wholes = {shard.name: whole for shard, whole in zip(shards, views.wholes, strict=True)}
+        self.versions = {shard.name: shard.version for shard in shards}
+        self.has_arrived = False
+
+    def wait(self, timeout: float) -> None:
+        if not self.has_arrived:
+            self._finish(timeout)
+            self._link.streams.compute_after(self._done)
+            compat.copy_all(*self._unpack)
+            self.has_arrived = True
+
+    def release(self) -> None:
+        assert self.has_arrived, "a buffer that the transport still writes to cannot be reused"
+        if self._is_offloaded:  # no stream orders what the host writes to the shards next
+            self._link.streams.host_after(self._done)
+        self._arena.release()
+        self.wholes, self._unpack = {}, ([], [])
+
+
+class Reduce:
+    """Whole gradients of one unit on their way to their owners. A missing one counts as zero."""
+
+    @torch.no_grad()
+    def __init__(
+        self, link: Link, unit: str, shards: Sequence[Shard], grads: Mapping[str, Tensor]
+    ) -> None:
+        self.unit = unit
+        self._link, self._shards = link, shards
+        self._layout = layout_of(shards, [shard.reduce_dtype for shard in shards], link.size)
+        tables, wholes = self._layout.tables, [grads.get(shard.name) for shard in shards]
+        as_is = [self._as_it_lies(table, wholes) for table in tables]
+        staged = [table for table, source in zip(tables, as_is, strict=True) if source is None]
+        self._arena = Arena(link.pool, [(link.size * table.width, table.dtype) for table in staged])
+        pieces = iter(self._arena.pieces)
+        # Held until `wait`: the transport reads the gradients where they lie.
+        self._tables = []
+        for table, source in zip(tables, as_is, strict=True):
+            rows = (next(pieces) if source is None else source).view(link.size, table.width)
+            if source is None:
+                self._stage_table(table, wholes, rows)
+            self._tables.append(rows)
+        self._sums = [table.new_empty(table.shape[1]) for table in self._tables]
+        with link.streams.communicating() as self._done:
+            self._finish = link.transport.reduce_scatter(self._tables, self._sums)
+        link.bytes_reduced += self._layout.received
+
+    def _as_it_lies(self, table: Table, grads: Sequence[Tensor | None]) -> Tensor | None:
+        """The gradient that can itself serve as this table, if there is one."""
+        grad = grads[table.columns[0].position]
+        if table.is_shared or grad is None or grad.numel() != table.width * self._link.size:
+            return None
+        return grad if grad.dtype == table.dtype and grad.is_contiguous() else None
+
+    def _stage_table(self, table: Table, grads: Sequence[Tensor | None], rows: Tensor) -> None:
+        size = self._link.size
+        even = [
+            grad.view(size, column.width)
+            for column in table.columns
+            if (grad := grads[column.position]) is not None
+            and grad.numel() == size * column.width
+            and grad.dtype == table.dtype
+            and grad.is_contiguous()
+        ]
+        if len(even) == len(table.columns):
+            torch.cat(even, dim=1, out=rows)
+            return
+        for column in table.columns:
+            _stage(self._shards[column.position], grads[column.position], column.of(rows))
+
+    @torch.no_grad()
+    def wait(self, timeout: float) -> dict[Shard, Tensor]:
+        """This rank's part of each averaged gradient, in memory that the caller may keep."""
+        self._finish(timeout)
+        self._link.streams.compute_after(self._done)
+        compat.divide_all(self._sums, self._link.size)
+        averaged: dict[Shard, Tensor] = {}
+        for table, total in zip(self._layout.tables, self._sums, strict=True):
+            parts = [column.own_part_of(total) for column in table.columns]
+            if table.is_shared:
+                sources, parts = parts, [torch.empty_like(part) for part in parts]
+                compat.copy_all(parts, sources)
+            else:
+                parts = [parts[0].detach()]
+            shards = (self._shards[column.position] for column in table.columns)
+            averaged.update(zip(shards, parts, strict=True))
+        self._arena.release()
+        self._tables, self._sums = [], []
+        del self._finish
+        return averaged
+
+
+def _stage(shard: Shard, grad: Tensor | None, column: Tensor) -> None:
+    """Copy a whole gradient into a (ranks, chunk) view, padded with zeros."""
+    if grad is None or not shard.numel:
+        column.zero_()
+    elif not shard.shape:
+        column.copy_(grad)
+    elif column.is_contiguous():
+        shard.whole_in(column.view(-1)).copy_(grad)
+        column.view(-1)[shard.numel :].zero_()
+    else:
+        padding = column.numel() - shard.numel
+        flat = grad.reshape(-1)
+        padded = torch.cat([flat, flat.new_zeros(padding)]) if padding else flat
+        column.copy_(padded.view(column.shape))

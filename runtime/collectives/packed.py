@@ -1,0 +1,121 @@
+"""Weights whose tensor subclass packs them for the gather: FSDP2's extension protocol.
+
+`fsdp_pre_all_gather` gives the tensors that travel, and `fsdp_post_all_gather` makes the whole
+weight of them. Modules compute on that as a plain tensor, like on any other weight.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.shards import Shard, rows_per_rank
+from shardpass.runtime.transport.buffers import Arena
+
+from . import float8
+from .gather_reduce import Gather, Link
+
+
+def pack(local: Any, shard: Shard) -> tuple[Sequence[Tensor], Any]:
+    """Call `fsdp_pre_all_gather` in whichever of its two signatures the subclass has."""
+    param: Any = shard.param
+    mesh = param.device_mesh
+    if mesh.ndim > 1 and mesh.mesh_dim_names:
+        mesh = mesh[mesh.mesh_dim_names[-1]]
+    if len(inspect.signature(local.fsdp_pre_all_gather).parameters) == 1:
+        return local.fsdp_pre_all_gather(mesh)
+    module = shard.holder() if shard.holder else None
+    return local.fsdp_pre_all_gather(mesh, param.shape, param.stride(), module, shard.precision)
+
+
+@dataclass
+class _Parcel:
+    shard: Shard
+    local: Any
+    shapes: list[torch.Size]
+    metadata: Any
+
+    def unpack(self, tables: Sequence[Tensor]) -> Tensor:
+        outputs = tuple(t.view(-1, *s[1:]) for t, s in zip(tables, self.shapes, strict=True))
+        whole, _ = self.local.fsdp_post_all_gather(outputs, self.metadata, self.shard.dtype)
+        if float8.is_float8_weight(self.local):
+            whole = float8.widen(whole)
+        if type(whole) is not Tensor:
+            raise ShardpassError(
+                f"fsdp_post_all_gather of parameter {self.shard.name!r} returned a "
+                f"{type(whole).__name__}. Return a plain tensor, or pass the parameter in ignore=."
+            )
+        return self.shard.whole_in(whole.reshape(-1))
+
+
+class PackedGather(Gather):
+    """A gather of a unit that has such weights, and maybe plain ones too."""
+
+    @torch.no_grad()
+    def __init__(self, link: Link, unit: str, shards: Sequence[Shard], timeout: float) -> None:
+        packed = [shard for shard in shards if shard.is_packed]
+        padded = [_padded(shard, link.pool.device) for shard in packed]
+        if scaled := [local for local in padded if float8.is_float8_weight(local)]:
+            float8.set_scales(link, scaled, timeout)
+        self._parcels: list[_Parcel] = []
+        rows: list[Tensor] = []
+        for shard, local in zip(packed, padded, strict=True):
+            tensors, metadata = pack(local, shard)
+            self._parcels.append(_Parcel(shard, local, [t.shape for t in tensors], metadata))
+            rows += tensors
+
+        super().__init__(link, unit, [shard for shard in shards if not shard.is_packed])
+        self._is_offloaded |= any(shard.local.device != link.pool.device for shard in packed)
+        self._wire = Arena(link.pool, [(link.size * row.numel(), row.dtype) for row in rows])
+        tables = [piece.view(link.size, -1) for piece in self._wire.pieces]
+        for table, row in zip(tables, rows, strict=True):
+            table[link.rank].copy_(row.reshape(-1))
+        with link.streams.communicating() as self._packed_done:
+            self._finish_packed = link.transport.all_gather(tables)
+        link.bytes_gathered += sum(table[1:].nbytes for table in tables)
+        self._unpacked = Arena(link.pool, [(shard.numel, shard.dtype) for shard in packed])
+        for shard, piece in zip(packed, self._unpacked.pieces, strict=True):
+            self.wholes[shard.name] = shard.whole_in(piece)
+            self.versions[shard.name] = shard.version
+
+    @torch.no_grad()
+    def wait(self, timeout: float) -> None:
+        super().wait(timeout)
+        if not self._parcels:
+            return
+        self._finish_packed(timeout)
+        self._link.streams.compute_after(self._packed_done)
+        parcels, self._parcels = self._parcels, []
+        tables = iter(self._wire.pieces)
+        try:
+            for parcel in parcels:
+                whole = parcel.unpack([next(tables) for _ in parcel.shapes])
+                self.wholes[parcel.shard.name].copy_(whole)
+        finally:
+            self._wire.release()
+
+    def release(self) -> None:
+        super().release()
+        self._unpacked.release()
+
+
+def _padded(shard: Shard, device: torch.device) -> Any:
+    """The shard on the device, still of its subclass, and with as many rows as on every rank."""
+    local = shard.local.detach()
+    # Without the float8 all-gather, too, the cast comes before the scaling.
+    dtype = shard.dtype if float8.is_float8_weight(local) else local.dtype
+    if (local.device, local.dtype) != (device, dtype):
+        # Below autograd, where eager code fetches weights, `to` would lose the subclass.
+        local = torch.ops.aten._to_copy(local, dtype=dtype, device=device, non_blocking=True)
+    rows = rows_per_rank(shard.shape[0], shard.world_size)
+    if local.shape[0] == rows:
+        return local
+    padded = local.new_zeros((rows, *local.shape[1:]))
+    padded[: local.shape[0]].copy_(local)
+    return padded

@@ -1,0 +1,1 @@
+"""How ranks connect, and agree on each collective before it starts."""

@@ -1,0 +1,116 @@
+"""Small messages between all ranks, on the host, so that agreeing never stalls a device."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardpass.runtime.transport.backends import Messages, PeerLost
+
+#: Up to this many ranks, one hop to each peer is hardly more messages than several in a row.
+DIRECT_LIMIT = 8
+
+
+def digest(payload: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(payload, digest_size=8).digest(), "little", signed=True)
+
+
+class Channel(Protocol):
+    def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
+        """`None` if all ranks sent the same JSON. Else each message, by a rank that sent it."""
+
+
+class DirectChannel:
+    """Each rank talks to each other, so the one that it waits for in vain is the one at fault."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._peers = [peer for peer in range(group.size()) if peer != group.rank()]
+
+    def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
+        payload = json.dumps(message).encode()
+        ours = [digest(payload), len(payload)]
+        header = torch.tensor(ours, device="cpu")
+        headers = self._swap(header, lambda peer: 2, timeout)
+        if all(theirs == ours for theirs in headers):
+            return None
+        bodies = self._swap(_as_tensor(payload), lambda peer: headers[peer][1], timeout)
+        return {rank: json.loads(bytes(body)) for rank, body in enumerate(bodies)}
+
+    def _swap(self, ours: Tensor, length: Callable[[int], int], timeout: float) -> list[list[int]]:
+        received = {peer: ours.new_empty(length(peer)) for peer in self._peers}
+        messages = Messages(self._group)
+        for peer, buffer in received.items():
+            messages.receive(buffer, peer)
+            messages.send(ours, peer)
+        messages.wait(timeout)
+        return [received.get(rank, ours).tolist() for rank in range(self._group.size())]
+
+
+class RelayChannel:
+    """Each rank passes all that it has heard to the ranks 1, 2, 4... places on.
+
+    After log2(ranks) hops everyone has heard of everyone, and of some twice, which changes neither
+    a minimum nor a union.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        rank, size = group.rank(), group.size()
+        distances = [2**hop for hop in range((size - 1).bit_length())]
+        self._hops = [((rank - each) % size, (rank + each) % size) for each in distances]
+
+    def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
+        payload, deadline = json.dumps(message), time.monotonic() + timeout
+        try:
+            return None if self._is_unanimous(payload, deadline) else self._union(payload, deadline)
+        except PeerLost:
+            self._hang_up()
+            raise
+
+    def _is_unanimous(self, payload: str, deadline: float) -> bool:
+        low = high = digest(payload.encode())
+        for hop in self._hops:
+            theirs = self._pass(torch.tensor([low, high], device="cpu"), 2, hop, deadline)
+            low, high = min(low, theirs[0]), max(high, theirs[1])
+        return low == high
+
+    def _union(self, payload: str, deadline: float) -> dict[int, Any]:
+        senders = {payload: self._group.rank()}
+        for hop in self._hops:
+            body = _as_tensor(json.dumps(senders).encode())
+            (length,) = self._pass(torch.tensor([len(body)], device="cpu"), 1, hop, deadline)
+            for text, rank in json.loads(bytes(self._pass(body, length, hop, deadline))).items():
+                senders[text] = min(rank, senders.get(text, rank))
+        # In rank order, so that ties are broken alike everywhere.
+        return {
+            senders[text]: json.loads(text) for text in sorted(senders, key=senders.__getitem__)
+        }
+
+    def _pass(self, ours: Tensor, length: int, hop: tuple[int, int], deadline: float) -> list[int]:
+        theirs = ours.new_empty(length)
+        messages = Messages(self._group)
+        messages.receive(theirs, hop[0])
+        messages.send(ours, hop[1])
+        messages.wait(deadline - time.monotonic())
+        return theirs.tolist()
+
+    def _hang_up(self) -> None:
+        """Or the ranks that hear through this one would wait out their timeout."""
+        for _, peer in self._hops:
+            # gloo has no call for it, but closes its connections when a wait times out.
+            with suppress(RuntimeError):
+                never_sent = self._group.recv([torch.empty(1, device="cpu")], peer, 1)
+                never_sent.wait(timedelta(milliseconds=1))
+
+
+def _as_tensor(payload: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(payload), dtype=torch.uint8)

@@ -1,0 +1,133 @@
+"""The first meeting of the ranks, and the private connections that they then open."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime import compat
+from shardpass.runtime.collectives.gather_reduce import Link
+from shardpass.runtime.transport import vendors
+from shardpass.runtime.transport.backends import (
+    CollectiveTransport,
+    GlooTransport,
+    LocalTransport,
+    Transport,
+)
+from shardpass.runtime.transport.buffers import BufferPool
+from shardpass.runtime.transport.streams import Streams
+
+from . import control
+from .control import DirectChannel, RelayChannel, digest
+from .group import Group
+from .roll_call import RollCall
+from .stores import unused_part, wait_for_ranks
+
+#: Makes a process group from its name, ranks, timeout and backend.
+NewGroup = Callable[[str, list[int], float, str], dist.ProcessGroup]
+_rendezvous_counts: WeakKeyDictionary[dist.ProcessGroup, Counter[str]] = WeakKeyDictionary()
+
+
+class Rendezvous:
+    """One `shard_compile` call on all ranks of a mesh, held in a store that they share."""
+
+    def __init__(
+        self, mesh: DeviceMesh, device: torch.device, timeout: float, new_group: NewGroup
+    ) -> None:
+        self._new_group = new_group
+        self._group = mesh.get_group(mesh.ndim - 1)
+        is_hybrid = mesh.size() > self._group.size()
+        self._across = mesh.get_group(0) if is_hybrid else None
+        #: A group that has all the mesh's ranks, and what tells the mesh from others within it.
+        self.home = (dist.group.WORLD if is_hybrid else None) or self._group
+        self.key = f"{device.type}{digest(str(mesh.mesh.tolist()).encode())}" if is_hybrid else ""
+        counts = _rendezvous_counts.setdefault(self.home, Counter())
+        counts[self.key] += 1
+        self.number = counts[self.key]
+        self.ranks = (
+            mesh.mesh.flatten().tolist() if is_hybrid else dist.get_process_group_ranks(self._group)
+        )
+        self._device, self._timeout = device, timeout
+        self._backend = compat.backend_of(self._group, device.type)
+        prefix = f"shardpass{self.key}/{self.number}"
+        self._store: dist.Store = dist.PrefixStore(prefix, compat.store_of(self.home))
+        # The fake backend stands for a large world in one process: nobody else will come.
+        self._is_alone = len(self.ranks) == 1 or self._backend == "fake"
+        if not self._is_alone:
+            self._store = unused_part(self._store, self.ranks, dist.get_rank(), timeout)
+
+    def exchange(self, topic: str, message: Any) -> dict[int, Any]:
+        """Every rank's message, which must be JSON, by global rank."""
+        if self._is_alone:
+            return {dist.get_rank(): message}
+        keys = {rank: f"{topic}/{rank}" for rank in self.ranks}
+        self._store.set(keys[dist.get_rank()], json.dumps(message))
+        wait_for_ranks(self._store, keys, self._timeout)
+        values = self._store.multi_get(list(keys.values()))
+        return {rank: json.loads(value) for rank, value in zip(keys, values, strict=True)}
+
+    def connect(self) -> Group:
+        """Open connections of our own, where the user's collectives cannot cross ours."""
+        self._require_one_transport()
+        pool = BufferPool(self._device)
+        link = self._link(self._group, "data", pool)
+        replicas = self._link(self._across, "replicas", pool) if self._across else None
+        if self._is_alone:
+            return Group(self.ranks, link, None, replicas)
+        vendors.note_connected(self._backend)
+        gloo = self._gloo_group("control", self.ranks)
+        if len(self.ranks) <= control.DIRECT_LIMIT:
+            return Group(self.ranks, link, DirectChannel(gloo), replicas)
+        roll_call = RollCall(self._store, self.ranks, dist.get_rank())
+        return Group(self.ranks, link, RelayChannel(gloo), replicas, roll_call)
+
+    def _require_one_transport(self) -> None:
+        answers = self.exchange("registered", vendors.factory_for(self._backend) is not None)
+        rank_with = {answer: rank for rank, answer in answers.items()}
+        if len(rank_with) > 1:
+            raise ShardpassError(
+                f"The ranks differ: rank {rank_with[True]} has registered a transport for "
+                f"{self._backend!r}, and rank {rank_with[False]} has not. Call register_transport "
+                "on every rank."
+            )
+
+    def _link(self, group: dist.ProcessGroup, purpose: str, pool: BufferPool) -> Link:
+        transport = self._transport(dist.get_process_group_ranks(group), purpose, pool)
+        streams = Streams(torch.get_device_module(self._device.type), self._device)
+        return Link(group.rank(), group.size(), transport, pool, streams)
+
+    def _transport(self, ranks: list[int], purpose: str, pool: BufferPool) -> Transport:
+        if self._is_alone or len(ranks) == 1:
+            return LocalTransport()
+        factory = vendors.factory_for(self._backend)
+        if factory is None and self._backend == "gloo" and self._device.type == "cpu":
+            return GlooTransport(self._gloo_group(purpose, ranks), pool)
+        identity = repr((self.home.group_name, self.key, self.number, purpose, ranks))
+        name = f"shardpass{abs(digest(identity.encode())):x}"
+        group = self._new_group(name, ranks, self._timeout, self._backend)
+        cause = None
+        try:
+            transport = vendors.Guarded((factory or CollectiveTransport)(group), len(ranks))
+        except Exception as error:
+            cause = error
+        problem = cause and f"{type(cause).__name__}: {cause}"
+        for rank, theirs in self.exchange(f"transport for {purpose}", problem).items():
+            if theirs:
+                raise ShardpassError(
+                    f"Rank {rank} could not make the transport for {self._backend!r}. {theirs}"
+                ) from cause
+        return transport
+
+    def _gloo_group(self, purpose: str, ranks: list[int]) -> Any:
+        store = dist.PrefixStore(f"{purpose}/{ranks[0]}", self._store)
+        # Waits set their own limits. This one also bounds a socket's silence, for later models.
+        timeout = max(self._timeout, compat.timeout_of(self._group, self._device))
+        return compat.private_gloo_group(store, ranks.index(dist.get_rank()), len(ranks), timeout)

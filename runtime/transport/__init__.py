@@ -1,0 +1,1 @@
+"""How bytes move between ranks, and the buffers and streams that they move on."""

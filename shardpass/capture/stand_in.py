@@ -1,0 +1,297 @@
+"""What a module finds in place of a parameter while it runs: a whole weight without its data.
+
+In a captured graph a stand-in is an input that the passes replace with a gather. In eager code
+each operator fetches the data for as long as it runs. Views and casts are recorded, not made, so
+all that autograd can save is another stand-in: whole weights never live until backward, and a
+reused buffer never reaches the user.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from shardpass import compat
+from shardpass.passes.compat import schema_of, storage_id
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.collectives.gather_reduce import Gather
+from shardpass.runtime.shards import Shard
+
+if TYPE_CHECKING:
+    from shardpass.execution.attachment import Uses
+    from shardpass.execution.model import ShardedModel
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Source:
+    """A parameter, as one forward call saw it."""
+
+    model: ShardedModel
+    shard: Shard
+    uses: Uses
+    version: int
+    #: In a dry run, nothing that the model sets may reach the parameter.
+    is_dry: bool = False
+
+    @cached_property
+    def views(self) -> WeakSet[ViewOp]:
+        """The first steps of the views that are alive."""
+        return WeakSet()
+
+    def check_unchanged(self) -> None:
+        if self.shard.version != self.version:
+            raise ShardpassError(
+                f"{self.shard.name!r} is needed for gradient computation, but has been modified "
+                "by an inplace operation since forward. Run backward before the optimizer's step."
+            )
+
+
+@dataclass(eq=False)
+class ViewOp:
+    """One recorded view or cast."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    index: int | None = None  # for ops that return several views
+    #: Set once this is a tensor of its own: a cast that was written to, or a view of old `.data`.
+    written: Tensor | None = None
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        if self.written is not None:
+            return self.written
+        if self.op is aten.as_strided.default:  # a whole weight lies anywhere in a pooled buffer
+            size, stride, offset = self.args
+            return tensor.as_strided(size, stride, tensor.storage_offset() + offset)
+        result = self.op(tensor, *self.args, **self.kwargs)
+        return result if self.index is None else result[self.index]
+
+
+class StandIn(Tensor):
+    #: `None` in the copies that Dynamo traces with.
+    source: Source | None
+    steps: tuple[ViewOp, ...]
+    #: An empty tensor on the weight's device. Dynamo needs an inner tensor to make fake.
+    anchor: Tensor
+
+    __torch_function__ = compat.no_torch_function
+
+    @staticmethod
+    def make(
+        like: Tensor, anchor: Tensor, source: Source | None, steps: tuple[ViewOp, ...] = ()
+    ) -> StandIn:
+        stand_in = _wrapper(anchor, like.shape, like.stride(), like.storage_offset(), like.dtype)
+        vars(stand_in).update(source=source, steps=steps)
+        return stand_in
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["anchor"], (self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Any:
+        dtype, offset = context
+        return _wrapper(inner["anchor"], size, stride, offset, dtype)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        stand_ins = [a for a in compat.tree_leaves((args, kwargs)) if isinstance(a, StandIn)]
+        source = stand_ins[0].source
+        if source is None:
+            return _trace(op, args, kwargs)
+        # Inference mode hands over composite ops, whose schemas only say that they may alias.
+        if (decomposed := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return decomposed
+        if args and isinstance(args[0], StandIn) and (op.is_view or _is_cast(op, args[0], kwargs)):
+            return _record(op, args[0], args[1:], kwargs)
+        with source.model.scope():
+            return _compute(op, args, kwargs)
+
+    # A stand-in lasts for one call, so what the model sets on it has to reach the parameter.
+    @torch.compiler.disable
+    def __setattr__(self, name: str, value: Any) -> None:
+        source = _parameter_behind(self)
+        if source and name == "requires_grad":
+            source.model.set_trainable(source.shard, value)
+            return
+        if source and not hasattr(Tensor, name) and not compat.is_tracing():
+            setattr(source.shard.param, name, value)
+        super().__setattr__(name, value)
+
+    @torch.compiler.disable
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if source := _parameter_behind(self):
+            return source.model.set_trainable(source.shard, requires_grad)
+        return super().requires_grad_(requires_grad)
+
+    @torch.compiler.disable
+    def register_hook(self, hook: Any) -> Any:
+        source = _parameter_behind(self)
+        return Tensor.register_hook(source.shard.param if source else self, hook)
+
+    @torch.compiler.disable
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        source = _parameter_behind(self)
+        return Tensor.register_post_accumulate_grad_hook(
+            source.shard.param if source else self, hook
+        )
+
+    # Code inside a model's methods may reach its parameters' gradients through `parameters()`.
+    @property
+    def grad(self) -> Tensor | None:
+        is_parameter = self.source is not None and not self.steps and not compat.is_tracing()
+        return self.source.shard.param.grad if is_parameter and self.source else None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if self.source is not None and not self.steps:
+            self.source.shard.param.grad = value
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.data.set_(value.detach())  # type: ignore[call-overload]
+
+    @torch.compiler.disable
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    @torch.compiler.disable
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        name = self.source.shard.name if self.source else "a weight"
+        return f"StandIn({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _parameter_behind(stand_in: StandIn) -> Source | None:
+    source = stand_in.source
+    return None if stand_in.steps or source is None or source.is_dry else source
+
+
+def _wrapper(anchor: Tensor, size: Any, stride: Any, offset: Any, dtype: torch.dtype) -> StandIn:
+    stand_in = compat.make_wrapper_subclass(
+        StandIn, size, stride, offset, dtype=dtype, device=anchor.device
+    )
+    vars(stand_in).update(anchor=anchor, source=None, steps=())
+    return stand_in
+
+
+def _hollow(stand_in: StandIn, like: Tensor) -> Tensor:
+    """A tensor with a stand-in's geometry, of the same kind as `like`: fake or meta."""
+    return like.new_empty_strided(stand_in.shape, stand_in.stride(), dtype=stand_in.dtype)
+
+
+def _trace(op: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo only needs the shapes. The graph that runs is traced later, on plain tensors."""
+    if compat.is_recording_graph():
+        raise ShardpassError(
+            "A sharded weight reached a function that has a torch.compile of its own, which "
+            "would not gather it. Remove that torch.compile, and pass backend= to shard_compile."
+        )
+    args, kwargs = compat.tree_map_only(StandIn, lambda s: _hollow(s, s.anchor), (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _is_cast(op: Any, stand_in: StandIn, kwargs: dict[str, Any]) -> bool:
+    """Whether this is a change of dtype that autograd may go on to save, as under autocast."""
+    return (
+        op is aten._to_copy.default
+        and torch.is_grad_enabled()
+        and stand_in.is_floating_point()
+        and kwargs.get("dtype", stand_in.dtype) != stand_in.dtype
+        and kwargs.get("device", stand_in.device) == stand_in.device
+    )
+
+
+def _record(op: Any, base: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kwargs = {key: value for key, value in kwargs.items() if key != "device"}
+    meta = torch.empty(0, dtype=base.dtype, device="meta")  # a meta view may exceed its storage
+    result = op(meta.as_strided(base.shape, base.stride(), base.storage_offset()), *args, **kwargs)
+    if op is aten.as_strided.default:
+        args = (*args[:2], result.storage_offset() - base.storage_offset())
+
+    def derive(like: Tensor, index: int | None) -> StandIn:
+        steps = (*base.steps, ViewOp(op, args, kwargs, index))
+        if source := _parameter_behind(base):
+            source.views.add(steps[0])
+        # As PyTorch requires, a view is an inference tensor only if its base is.
+        with torch.inference_mode(base.is_inference()):
+            return StandIn.make(like, base.anchor, base.source, steps)
+
+    if isinstance(result, Tensor):
+        return derive(result, None)
+    return [derive(like, index) for index, like in enumerate(result)]
+
+
+def _compute(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op is aten.set_.source_Tensor and len({(arg.shape, arg.dtype) for arg in args}) == 1:
+        op = aten.copy_.default  # `weight.data = ...`: the shards keep their memory
+        _keep_old_values(args[0])
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], StandIn):
+        raise ShardpassError(
+            f"{op} would change the shape of {args[0]} in place. Use the out-of-place form."
+        )
+    in_use: list[Gather] = []
+    wholes: dict[Source, Tensor] = {}
+    fetched: dict[int, StandIn] = {}
+    written = _written_stand_ins(op, args, kwargs)
+
+    def fetch(stand_in: StandIn) -> Tensor:
+        source = stand_in.source
+        assert source is not None
+        value = wholes[source] = source.model.read(source, in_use)
+        for step in stand_in.steps:
+            value = step.apply(value)
+            if step.op is aten._to_copy.default and any(stand_in is w for w in written):
+                step.written = value
+        fetched[id(value)] = stand_in
+        return value
+
+    plain_args, plain_kwargs = compat.tree_map_only(StandIn, fetch, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    for stand_in in written:
+        if stand_in.source and all(step.written is None for step in stand_in.steps):
+            stand_in.source.model.write(stand_in.source, wholes[stand_in.source], in_use)
+    buffers = {storage_id(whole) for whole in wholes.values()}
+
+    def own(tensor: Tensor) -> Tensor:
+        if id(tensor) in fetched:
+            return fetched[id(tensor)]
+        is_hidden_view = type(tensor) is Tensor and not tensor.is_sparse
+        return tensor.clone() if is_hidden_view and storage_id(tensor) in buffers else tensor
+
+    return compat.tree_map_only(Tensor, own, result)
+
+
+def _keep_old_values(target: Tensor) -> None:
+    """Views from before `weight.data = ...` go on seeing the old data, as they would unsharded."""
+    if isinstance(target, StandIn) and (source := target.source):
+        views = [v for v in source.views if v.written is None and v not in target.steps]
+        if views:
+            old = source.model.read(source, []).clone()
+            for view in views:
+                view.written = view.apply(old)
+
+
+def _written_stand_ins(op: Any, args: Any, kwargs: dict[str, Any]) -> list[StandIn]:
+    schema = schema_of(op)
+    if not schema.is_mutable:
+        return []
+    values = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+    targets = [
+        values.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
+    ]
+    return [leaf for leaf in compat.tree_leaves(targets) if isinstance(leaf, StandIn)]

@@ -1,0 +1,208 @@
+"""Predict a job's memory, traffic and step time, with no GPU and no weights."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import re
+import sys
+import warnings
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from shardpass.forecast import limits
+from shardpass.forecast.job import Job
+from shardpass.forecast.models import Blueprint
+from shardpass.forecast.verdict import forecast
+from shardpass.options import parse_bytes
+from shardpass.passes.errors import ShardpassError
+from shardpass.passes.estimates.hardware import MACHINES
+from shardpass.reporting.files import check_writable, write_text
+from shardpass.reporting.summary import one_line
+
+_SLOTS = {"adamw": 2, "adam": 2, "amsgrad": 3, "sgd": 0, "momentum": 1, "rmsprop": 1, "adagrad": 1}
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+}
+#: For each flag: the field of `Hardware`, the flag's unit in the field's, and its meaning.
+_RATES = {
+    "tflops": ("flops_per_second", 1e12, "of matrix products, in the dtype that the model uses"),
+    "memory_bandwidth": ("memory_bytes_per_second", 1e9, "in GB/s"),
+    "link_bandwidth": ("link_bytes_per_second", 1e9, "GB/s that a rank receives in a gather"),
+    "link_latency": ("link_latency", 1e-6, "microseconds that the smallest gather takes"),
+    "replica_bandwidth": ("replica_bytes_per_second", 1e9, "GB/s between the replicas of a mesh"),
+    "host_bandwidth": ("host_bytes_per_second", 1e9, "GB/s between host and device, for offload"),
+}
+_MOST_COPIES = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    forms = "a Hugging Face name, a folder, a config.json, or package.module:factory"
+    parser.add_argument("model", metavar="MODEL", help=forms)
+    _add_job(parser.add_argument_group("the job"))
+    _add_options(parser.add_argument_group("the options of shard_compile"))
+    _add_hardware(parser.add_argument_group("hardware", "Rates are those reached, not peaks."))
+    add = parser.add_argument_group("output").add_argument
+    add("--json", nargs="?", const="-", metavar="FILE", help="without FILE, instead of the text")
+    add("--html", metavar="FILE", help="the full report, as one page")
+    add("--dot", metavar="FILE", help="the graphs, for Graphviz")
+    add("--no-advice", action="store_true", help="do not search for what would make it fit")
+
+
+def _add_job(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--world-size", type=partial(_count, 1, limits.RANKS), metavar="N", help="how many ranks")
+    add("--mesh", type=_mesh, metavar="RxS", help="R replicas, each sharded over S ranks")
+    batch, seq = partial(_count, 1, limits.BATCH), partial(_count, 1, limits.SEQUENCE)
+    add("--batch", type=batch, default=1, metavar="B", help="for each rank and call; default: 1")
+    add("--seq", type=seq, metavar="T", help="the length of a sequence")
+    add("--dtype", choices=_DTYPES, help="of the weights; default: float32, or the factory's")
+    add("--optimizer", type=str.lower, choices=_SLOTS, default="adamw", help="default: adamw")
+    add("--accumulate", action="store_true", help="gradients exist already, as in accumulation")
+
+
+def _add_options(group: argparse._ArgumentGroup) -> None:
+    add, few = group.add_argument, partial(_count, 0, _MOST_COPIES)
+    kinds = "a name pattern, a class name, a number of parameters, or package.module:policy"
+    add("--policy", action="append", default=[], help=f"{kinds}; may be repeated")
+    add("--ignore", action="append", default=[], metavar="PATTERN", help="may be repeated")
+    add("--reshard-after-forward", action=argparse.BooleanOptionalAction)
+    add("--recompute", action=argparse.BooleanOptionalAction)
+    add("--prefetch", type=few, metavar="N")
+    add("--memory-budget", type=_size, metavar="SIZE", help="such as 70GiB")
+    add("--optimizer-slots", type=few, metavar="N", help="instead of --optimizer")
+    add("--mixed-precision", choices=_DTYPES, help="the dtype of gathered weights and compute")
+    add("--reduce-dtype", choices=_DTYPES, help="default: that of --mixed-precision")
+    add("--offload", action="store_true")
+    add("--backend", choices=("eager", "inductor"), default="eager")
+    add("--fullgraph", action="store_true")
+
+
+def _add_hardware(group: argparse._ArgumentGroup) -> None:
+    add, presets = group.add_argument, [*MACHINES, "CPU"]
+    add("--hardware", type=str.upper, choices=presets, default="H100", help="default: H100")
+    add("--device-memory", type=_size, metavar="SIZE")
+    add("--devices-per-node", type=partial(_count, 1, limits.RANKS), metavar="N")
+    for name, (_, _, meaning) in _RATES.items():
+        add(f"--{name.replace('_', '-')}", type=_rate, metavar="X", help=meaning)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        _plan(arguments)
+    except ShardpassError as error:
+        raise ShardpassError(one_line(str(error))) from error
+    except SystemExit as error:
+        # With a status of 0, a script would take the missing plan for a success.
+        problem = (
+            f"The code of {arguments.model} or of its policy raised SystemExit({error.code!r}), "
+            "so there is no plan. Remove that exit."
+        )
+        raise ShardpassError(one_line(problem)) from error
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    if "-" in (arguments.html, arguments.dot):
+        raise ShardpassError("--html and --dot take a file. Only --json prints instead.")
+    for path in (arguments.html, arguments.dot, arguments.json):
+        if path not in (None, "-"):
+            check_writable(path)
+    # A model's own prints and warnings must not come between the plan and a program that reads it.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        outcome = forecast(_job(arguments), not arguments.no_advice)
+    if arguments.html:
+        outcome.report.save_html(arguments.html)
+    if arguments.dot:
+        write_text(arguments.dot, outcome.report.to_dot())
+    as_json = json.dumps(outcome.to_dict(), indent=2, default=str)
+    if arguments.json not in (None, "-"):
+        write_text(arguments.json, as_json + "\n")
+    print(as_json if arguments.json == "-" else outcome)
+
+
+def _job(given: argparse.Namespace) -> Job:
+    if not (given.world_size or given.mesh):
+        raise ShardpassError("Give the number of ranks with --world-size, or with --mesh.")
+    replicas, shards = given.mesh or (1, given.world_size)
+    if given.world_size not in (None, replicas * shards):
+        raise ShardpassError(
+            f"--mesh {replicas}x{shards} has {replicas * shards} ranks, and --world-size is "
+            f"{given.world_size}. Leave one of them out."
+        )
+    limits.check("The number of ranks", replicas * shards, limits.RANKS)
+    limits.check("--batch times --seq", given.batch * (given.seq or 1), limits.TOKENS)
+    if given.reduce_dtype and not given.mixed_precision:
+        raise ShardpassError("--reduce-dtype needs --mixed-precision.")
+    machine = MACHINES.get(given.hardware)
+    if machine and given.devices_per_node:
+        machine = replace(machine, devices_per_node=given.devices_per_node)
+    rates = {
+        field: getattr(given, name) * unit
+        for name, (field, unit, _) in _RATES.items()
+        if getattr(given, name)
+    }
+    dtypes = (_DTYPES.get(given.mixed_precision), _DTYPES.get(given.reduce_dtype))
+    slots = _SLOTS[given.optimizer] if given.optimizer_slots is None else given.optimizer_slots
+    passed_on = ("reshard_after_forward", "prefetch", "backend", "fullgraph")
+    return Job(
+        Blueprint(given.model),
+        shards,
+        replicas,
+        given.batch,
+        given.seq,
+        machine,
+        rates | {"narrow_speedup": 1.0} if given.tflops else rates,
+        capacity=given.device_memory or (machine.memory if machine else None),
+        has_mesh=bool(given.mesh),
+        dtype=_DTYPES.get(given.dtype),
+        accumulates=given.accumulate,
+        policy=given.policy,
+        ignore=given.ignore,
+        recompute=given.recompute,
+        mixed_precision=MixedPrecisionPolicy(*dtypes) if given.mixed_precision else None,
+        offload=given.offload,
+        memory_budget=given.memory_budget,
+        options={name: getattr(given, name) for name in passed_on} | {"optimizer_slots": slots},
+    )
+
+
+def _count(least: int, most: int, text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}", text) or not least <= int(text) <= most:
+        raise argparse.ArgumentTypeError(
+            f"{text!r:.40} is no whole number from {least} to {most:,}"
+        )
+    return int(text)
+
+
+def _mesh(text: str) -> tuple[int, int]:
+    sizes = [_count(1, limits.RANKS, size.strip()) for size in re.split("[xX,]", text)]
+    if len(sizes) > 2:
+        raise argparse.ArgumentTypeError("a mesh has replicas and shards, as in 4x8")
+    return math.prod(sizes[:-1]), sizes[-1]
+
+
+def _size(text: str) -> int:
+    size = parse_bytes(text)
+    if size is None or size > limits.MEMORY:
+        raise argparse.ArgumentTypeError(
+            f"{text!r:.40} is no size from 1 B to 1024TiB, as 70GiB is"
+        )
+    return size
+
+
+def _rate(text: str) -> float:
+    try:
+        rate = float(text)
+    except ValueError:
+        rate = math.nan
+    if not 1e-6 <= rate <= 1e9:
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is no number from 1e-6 to 1e9")
+    return rate

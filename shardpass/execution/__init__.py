@@ -1,0 +1,1 @@
+"""A sharded model at work: its entry points, and its place in autograd."""

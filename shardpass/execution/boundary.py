@@ -1,0 +1,223 @@
+"""The autograd boundary of a rewritten graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardpass import compat
+from shardpass.capture.program import Program, Scheduled
+from shardpass.capture.stand_in import Source
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.compat import version_of
+from shardpass.runtime.consensus.agreement import GATHER
+
+from .replay import Replay, Snapshot
+
+
+def run_program(
+    program: Program, module: fx.GraphModule, sources: Mapping[int, Source], inputs: Sequence[Any]
+) -> tuple[Any, ...]:
+    call = _Call(program, sources)
+    trace = program.trace
+    with call.model.scope():
+        if trace.halves.backward is None:
+            with torch.no_grad():
+                results = call.forward(inputs)
+        else:
+            call.prepare_backward(module, inputs)
+            results = list(_Graph.apply(call, *inputs))
+            if any(trace.upstream.values()):
+                call.expose(results)
+        return trace.layout.assemble(inputs, results)
+
+
+class _Call:
+    """One run of a program, from its forward to its last backward."""
+
+    def __init__(self, program: Program, sources: Mapping[int, Source]) -> None:
+        self.program, self._sources = program, sources
+        first = next(iter(sources.values()))
+        self.model, self._uses = first.model, first.uses
+        self._snapshot: Snapshot | None = None
+        self._collectors: dict[int, Any] = {}
+        self._exposed: dict[int, tuple[weakref.ref[Tensor], int, dict[int, Any]]] = {}
+        self._watch: tuple[int, Replay | None] = (-1, None)
+        self._replayed: dict[int, Tensor] = {}
+
+    def forward(self, inputs: Sequence[Any]) -> list[Any]:
+        graph = self.program.forward
+        run = self.model.graph_run(graph.schedule)
+        run.is_recompute = compat.graph_task_id() != -1
+        self._record = None if run.is_recompute else self.model.record
+        if self._record:
+            self._record.programs.setdefault(self.program, None)
+        with compat.without_autocast():
+            return list(run.run(graph.module.forward, [inputs[i] for _, i, _ in graph.arguments]))
+
+    def prepare_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self._snapshot = Snapshot(module, self.program.trace, inputs)
+        self._collectors = {i: inputs[i].grad_fn for i in self._sources if inputs[i].requires_grad}
+        self._uses.graphs.update({self._sources[i].shard.unit for i in self._collectors})
+
+    def backward(self, ctx: Any, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
+        """The gradients of the inputs. Those of weights are here only if they are not reduced."""
+        self.model.session.join_backward(self.model)
+        grads, self._replayed, self._watch = self._replayed, {}, (-1, None)
+        if tangents and torch.is_grad_enabled():
+            grads = Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
+        elif tangents:
+            grads = self._run_backward(ctx, tangents)
+        if not compat.retains_graph():
+            self._snapshot = None
+        return grads
+
+    def _run_backward(self, ctx: Any, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
+        absent = frozenset(self.program.trace.upstream.keys() - tangents.keys())
+        graph = self.program.backward(absent, self._unwanted())
+        if self._record:
+            self._record.programs[self.program] = graph
+        by_name = {source.shard.name: (i, source) for i, source in self._sources.items()}
+        for collective in graph.schedule:
+            for name in collective.names if collective.kind == GATHER else ():
+                by_name[name][1].check_unchanged()
+        args = _backward_arguments(ctx, graph, tangents)
+        shared = {
+            collective.unit
+            for collective in graph.schedule
+            if any(self._uses.is_shared(by_name[name][1].shard.unit) for name in collective.names)
+        }
+        run = self.model.graph_run(graph.schedule, shared)
+        with compat.without_autocast():
+            returned = run.run(graph.module.forward, args)
+        grads = {i: grad for i, grad in enumerate(returned) if grad is not None}
+        return grads | {by_name[name][0]: grad for name, grad in run.unreduced.items()}
+
+    def _unwanted(self) -> frozenset[int]:
+        if compat.is_plain_backward():
+            return frozenset()
+        return frozenset(i for i, node in self._collectors.items() if not compat.will_execute(node))
+
+    def _live_snapshot(self) -> Snapshot:
+        if self._snapshot is None:
+            raise ShardpassError(
+                "Trying to backward through the graph a second time, after its saved tensors "
+                "were freed. Pass retain_graph=True the first time."
+            )
+        return self._snapshot
+
+    def expose(self, results: list[Any]) -> None:
+        """Let autograd see that some results, say a loss, come from others, say logits."""
+        upstream = self.program.trace.upstream
+        interior = {position for positions in upstream.values() for position in positions}
+        for position, before in upstream.items():
+            exposed = _Exposed.apply(
+                self, position, results[position], *(results[p] for p in before)
+            )
+            results[position] = exposed
+            if position in interior:
+                # This creates the table of hooks, which outlives the tensor if the user drops it.
+                exposed.register_hook(_unchanged).remove()
+                hooks = compat.tensor_hooks(exposed)
+                self._exposed[position] = (weakref.ref(exposed), version_of(exposed), hooks)
+
+    def through_replay(self, position: int, grad: Tensor) -> dict[int, Tensor] | None:
+        """If the user watches an interior result: the gradients of those upstream of this one."""
+        if self._watch[0] != compat.graph_task_id():
+            cuts = self._watched()
+            self.model.session.join_backward(self.model)
+            self._replayed = {}
+            self._watch = (
+                compat.graph_task_id(),
+                Replay(self._live_snapshot(), cuts) if cuts else None,
+            )
+        if self._watch[1] is None:
+            return None
+        of_inputs, of_cuts = self._watch[1].gradients({position: grad}, self._unwanted())
+        for index, part in of_inputs.items():
+            self._replayed[index] = (
+                self._replayed[index] + part if index in self._replayed else part
+            )
+        return of_cuts
+
+    def _watched(self) -> dict[int, Tensor | None]:
+        # `autograd.grad` does not tell which tensors it was asked about: any that are alive may be.
+        may_be_asked = not compat.is_plain_backward()
+        watched = {}
+        for position, (reference, version, hooks) in self._exposed.items():
+            tensor = reference()
+            if hooks or (tensor is not None and (may_be_asked or tensor.retains_grad)):
+                is_intact = tensor is not None and version_of(tensor) == version
+                watched[position] = tensor if is_intact else None
+        return watched
+
+
+def _unchanged(grad: Tensor) -> None:
+    """A hook that does nothing."""
+
+
+def _backward_arguments(ctx: Any, graph: Scheduled, tangents: dict[int, Tensor]) -> list[Any]:
+    tensors = iter(ctx.saved_tensors)
+    saved = [next(tensors) if value is Tensor else value for value in ctx.saved_values]
+    ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+
+    def tangent(position: int) -> Tensor:
+        if position in tangents:
+            return tangents[position].contiguous()
+        shape, dtype, device = ctx.result_types[position]
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    return [
+        None if not is_read else saved[position] if kind == "saved" else tangent(position)
+        for kind, position, is_read in graph.arguments
+    ]
+
+
+class _Graph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Any, ...]:
+        trace = call.program.trace
+        values = call.forward(inputs)
+        saved = values[trace.result_count :]
+        # Autograd forbids writes to views that a Function returns. Shared ones are made outside.
+        results = [v.detach() if isinstance(v, Tensor) else v for v in values[: trace.result_count]]
+        ctx.call, ctx.input_count = call, len(inputs)
+        ctx.save_for_backward(*(value for value in saved if isinstance(value, Tensor)))
+        ctx.saved_values = [Tensor if isinstance(value, Tensor) else value for value in saved]
+        ctx.result_types = {
+            p: (results[p].shape, results[p].dtype, results[p].device) for p in trace.upstream
+        }
+        ctx.mark_non_differentiable(
+            *(v for p, v in enumerate(results) if isinstance(v, Tensor) and p not in trace.upstream)
+        )
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads = ctx.call.backward(ctx, {p: t for p, t in enumerate(tangents) if t is not None})
+        return None, *(grads.get(index) for index in range(ctx.input_count))
+
+
+class _Exposed(torch.autograd.Function):
+    """A result, with edges to the results that it came from. They are idle unless watched."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, position: int, result: Tensor, *upstream: Tensor) -> Tensor:
+        ctx.call, ctx.position = call, position
+        ctx.set_materialize_grads(False)
+        return result.detach()
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        upstream = ctx.call.program.trace.upstream[ctx.position]
+        routed = None if grad is None else ctx.call.through_replay(ctx.position, grad)
+        if routed is None:
+            return None, None, grad, *(None for _ in upstream)
+        return None, None, None, *(routed.get(position) for position in upstream)

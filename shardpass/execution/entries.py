@@ -1,0 +1,105 @@
+"""The ways into a model: calls of its modules, and their own methods such as `generate`.
+
+Each is shadowed by an `Entry` in the module's `__dict__`, so classes stay as they are. During a
+call the entries are lifted, and Dynamo traces the model as its author wrote it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from shardpass import compat
+from shardpass.sharding.slots import STATE
+
+#: `__call__` runs `_call_impl`, which unlike a dunder method can be shadowed, and includes hooks.
+CALLS = ("_call_impl", "forward")
+_ABSENT = object()
+
+
+class Callee(Protocol):
+    def enter(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class Entry:
+    def __init__(self, model: Callee, module: nn.Module, name: str) -> None:
+        self.model, self.module, self.name = model, module, name
+        #: What the module's `__dict__` held under this name before, if anything.
+        self.shadowed: Callable[..., Any] | None = vars(module).get(name)
+
+    # A user's own `torch.compile` stops here; the model compiles itself.
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.enter(self, args, kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The method itself. `inspect.signature` follows this."""
+        if self.shadowed is not None:
+            return self.shadowed
+        return getattr(type(self.module), self.name).__get__(self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__self__", "__annotations__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+
+def add_entries(model: Callee, module: nn.Module) -> list[Entry]:
+    cls: type = type(module)
+    entries = [Entry(model, module, name) for name in (*CALLS, *_own_methods(cls))]
+    vars(module).update({entry.name: entry for entry in entries}, **{STATE: model})
+    return entries
+
+
+@cache
+def _own_methods(cls: type) -> list[str]:
+    """The public methods that a model's author added."""
+    return [
+        name
+        for name in dict.fromkeys(
+            name
+            for base in cls.__mro__
+            if not base.__module__.startswith("torch.")
+            for name in vars(base)
+        )
+        if not name.startswith("_")
+        and not hasattr(nn.Module, name)
+        and inspect.isfunction(inspect.getattr_static(cls, name))
+    ]
+
+
+@contextmanager
+def lifted(entries: list[Entry], modules: list[nn.Module]) -> Iterator[None]:
+    """Remove the entries, and bypass the user's `torch.compile` on any of `modules`."""
+    changes: list[tuple[dict[str, Any], str, Any]] = [
+        (vars(entry.module), entry.name, _ABSENT if entry.shadowed is None else entry.shadowed)
+        for entry in entries
+        if vars(entry.module).get(entry.name) is entry
+    ]
+    for module in modules:
+        attributes = vars(module)
+        if attributes.get("_compiled_call_impl"):
+            changes.append((attributes, "_compiled_call_impl", _ABSENT))
+        if isinstance(module, compat.OptimizedModule):
+            changes.append((attributes, "forward", module._orig_mod))
+    undo = [(table, key, table.get(key, _ABSENT)) for table, key, _ in changes]
+    _assign(changes)
+    try:
+        yield
+    finally:
+        _assign(undo)
+
+
+def _assign(changes: list[tuple[dict[str, Any], str, Any]]) -> None:
+    for table, key, value in changes:
+        if value is _ABSENT:
+            table.pop(key, None)
+        else:
+            table[key] = value

@@ -1,0 +1,304 @@
+"""The state behind a sharded model, and what happens when the user's code enters it."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardpass import compat
+from shardpass.capture.compiler import Compiler, not_one_graph
+from shardpass.capture.planning import Planner
+from shardpass.capture.record import CallRecord
+from shardpass.capture.stand_in import Source, StandIn
+from shardpass.options import Settings
+from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.plan import Plan
+from shardpass.runtime.calibration import hardware_of
+from shardpass.runtime.collectives.gather_reduce import Gather
+from shardpass.runtime.engine import Engine
+from shardpass.runtime.graph_run import Collective, GraphRun
+from shardpass.runtime.residency import Residency
+from shardpass.runtime.shards import Shard
+from shardpass.sharding.slots import STATE, Slots
+
+from .attachment import Attacher, Attachment
+from .entries import CALLS, Entry, add_entries, lifted
+from .outputs import tensors_in
+from .session import Session
+
+#: All sharded models that are alive, for functions that are given only a parameter.
+MODELS: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        root: nn.Module,
+        name: str,
+        plan: Plan,
+        settings: Settings,
+        mesh: DeviceMesh,
+        session: Session,
+        shards: Iterable[Shard],
+        ignored: list[Tensor],
+    ) -> None:
+        self.root, self.plan, self.settings, self.mesh = root, plan, settings, mesh
+        self.session, self.ignored = session, ignored
+        self.engine = Engine(session.group, name, shards)
+        self.residency = Residency(self.engine, plan)
+        self.compiler = Compiler(self, root)
+        hardware = hardware_of(session.group) if settings.memory_budget else None
+        self.planner = Planner(hardware, settings.backend)
+        #: What the latest call ran, for `explain`.
+        self.record: CallRecord | None = None
+        self.entries: list[Entry] = []
+        self._slots: Slots | None = None
+        self._attacher = Attacher(self)
+        self._attachment: Attachment | None = None
+        self._scope_depth = 0
+        self._has_begun = False
+        self._is_in_call = False
+        self._copies = 0
+        session.add(name, self)
+        MODELS.add(self)
+
+    @property
+    def slots(self) -> Slots:
+        # Made on first use: in the middle of a deepcopy the modules are still empty.
+        if self._slots is None:
+            self._slots = Slots(self.root, self.engine.shards.values(), self.ignored)
+        return self._slots
+
+    def take_over(self) -> None:
+        """Route the calls of all modules that have shards through `enter`."""
+        for module in self.slots.modules:
+            if module is self.root or self._holds_shards(module):
+                self.entries += add_entries(self, module)
+        if not hasattr(self.root, "no_sync"):
+            vars(self.root)["no_sync"] = self.no_sync
+
+    def _holds_shards(self, module: nn.Module) -> bool:
+        ignored = {id(tensor) for tensor in self.ignored}
+        return STATE not in vars(module) and any(id(p) not in ignored for p in module.parameters())
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """For accumulation. Each backward still reduces, so that no rank holds whole gradients.
+
+        Only the average across replicas waits for the next backward outside.
+        """
+        self.engine.no_sync_depth += 1
+        try:
+            yield
+        finally:
+            self.engine.no_sync_depth -= 1
+
+    def enter(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_in_call or self.slots.is_gathered(entry.module):
+            return entry.__wrapped__(*args, **kwargs)
+        with self.scope():
+            if entry.name in CALLS:
+                return self._hand_out(self._call(entry, args, kwargs))
+            # A method that is given tensors may compute with weights before it calls any module.
+            # Others, such as `save_pretrained`, must go on seeing the parameters themselves.
+            if not self._attachment and any(type(a) is Tensor for a in (*args, *kwargs.values())):
+                self._attach()
+            return self._hand_out(entry.__wrapped__(*args, **kwargs))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The span of an outermost entry. Ranks meet at its end, if it came to need weights."""
+        self._scope_depth += 1
+        error = None
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self._scope_depth -= 1
+            if not self._scope_depth:
+                if not self.session.backward:
+                    self._install(None)
+                if self._has_begun:
+                    self._has_begun = False
+                    self.session.end(error)
+            del error  # its traceback refers to this frame
+
+    def read(self, source: Source, in_use: list[Gather]) -> Tensor:
+        """A whole weight, for one eager operator."""
+        shard = source.shard
+        if self._join():
+            source.check_unchanged()
+        else:
+            if self.settings.fullgraph and self._is_in_call:
+                raise not_one_graph(f"eager code reads {shard.name!r}. Is Dynamo switched off?")
+            if shard.param.requires_grad:
+                source.uses.eager.add(shard.unit)
+            if self.record:
+                self.planner.before_eager_read(self)
+                self.record.note_eager_read(shard.name)
+        return self.residency.read(shard, in_use)
+
+    def write(self, source: Source, whole: Tensor, in_use: list[Gather]) -> None:
+        """An eager operator has changed a whole weight in place."""
+        self.residency.forget(source.shard, but=in_use)
+        self.engine.write(source.shard.unit, {source.shard.name: whole})
+
+    def set_trainable(self, shard: Shard, is_trainable: bool) -> Tensor:
+        """The model has set `requires_grad` during a call. Returns what it finds from now on."""
+        shard.param.requires_grad_(is_trainable)
+        if self._attachment and self._attachment[shard].requires_grad != is_trainable:
+            toggled = self._attacher.toggled(self._attachment[shard])
+            if toggled is None:
+                self._attach()
+            else:
+                self._attachment[shard] = toggled
+                self.refill()
+        return self._attachment[shard] if self._attachment else shard.param
+
+    def graph_run(self, schedule: Sequence[Collective], shared: Iterable[str] = ()) -> GraphRun:
+        self._join()
+        return GraphRun(self.residency, schedule, set(shared))
+
+    def detach(self) -> None:
+        """Backward is done with this model: users' hooks and code see the parameters again."""
+        self._attacher.unlink()
+        if not self._is_in_call:
+            self._install(None)
+
+    def _join(self) -> bool:
+        """Make sure that the other ranks are being met. Returns whether this is backward."""
+        if compat.graph_task_id() != -1:
+            self.session.join_backward(self)
+            return True
+        if not self._has_begun:
+            self.session.begin("forward", self)
+            self._has_begun = True
+            self.residency.begin(None, is_backward=False)
+            self.record = CallRecord()
+            self.engine.waits.clear()
+        return False
+
+    def _call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with compat.outside_transforms():
+            is_recompute = self._join()
+            if not is_recompute:
+                self.residency.begin(id(entry.module), is_backward=False)
+        if not (is_recompute and self._attachment):
+            self._attach()
+        self._is_in_call = True
+        try:
+            with lifted(self.entries, self.slots.modules):
+                if compat.is_transforming():
+                    return getattr(entry.module, entry.name)(*args, **kwargs)
+                call = self.compiler.call_in_backward if is_recompute else self.compiler.call
+                return call(entry, args, kwargs)
+        finally:
+            self._is_in_call = False
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        """A scope in which eager code sees whole weights from the start."""
+        with self.scope():
+            self._join()
+            if not self._attachment:
+                self._attach()
+            yield
+
+    def unshard(self, shard: Shard) -> Tensor:
+        with self.whole_weights():
+            assert self._attachment is not None
+            return self._hand_out(self._attachment[shard])
+
+    def refresh(self, is_strict: bool = True) -> None:
+        """Notice changes to the module tree."""
+        if self._attachment:
+            self.slots.fill(None)
+        try:
+            self.slots.scan(is_strict)
+        finally:
+            self.refill()
+
+    def check_materialized(self) -> None:
+        for shard in self.engine.shards.values():
+            if shard.local.is_meta:
+                raise ShardpassError(
+                    f"Parameter {shard.name!r} is still on the meta device. Give the model values "
+                    "first, with shardpass.materialize(model) or shardpass.load(path, model)."
+                )
+
+    def refill(self) -> None:
+        self.slots.fill(self._attachment)
+
+    def _attach(self) -> None:
+        self._install(None)
+        self.slots.scan()
+        self.check_materialized()
+        with compat.outside_transforms():
+            self._install(self._attacher.attach())
+
+    def _install(self, attachment: Attachment | None) -> None:
+        if attachment is not self._attachment:
+            self._attachment = attachment
+            self.slots.fill(attachment)
+
+    def _hand_out(self, output: Any) -> Any:
+        attachment = self._attachment
+        if attachment is None:
+            return output
+        if any(isinstance(tensor, StandIn) for tensor in tensors_in(output)):
+            output = compat.tree_map_only(StandIn, Tensor.clone, output)
+
+        @torch.compiler.disable
+        def on_backward(grads: tuple[Any, ...]) -> None:
+            # Joins even if this rank used no weight, and lets checkpointed code find stand-ins.
+            self.session.join_backward(self)
+            if self._attachment is None:
+                self._install(attachment)
+
+        for node in {tensor.grad_fn for tensor in tensors_in(output)}:
+            if node is not None:
+                node.register_prehook(on_backward)
+        return output
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:
+        if self._attachment or self.slots.whole:
+            raise ShardpassError(
+                "A sharded model cannot be copied during its own call or inside gathered(). "
+                "Copy it outside, or copy its state_dict() inside."
+            )
+        twin = memo[id(self)] = object.__new__(type(self))
+        root, ignored, entries = copy.deepcopy((self.root, self.ignored, self.entries), memo)
+        shards = [s.with_values(copy.deepcopy(s.param, memo)) for s in self.engine.shards.values()]
+        self._copies += 1
+        name = f"{self.engine.model}.{self._copies}"
+        ShardedModel.__init__(
+            twin, root, name, self.plan, self.settings, self.mesh, self.session, shards, ignored
+        )
+        twin.entries = entries
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise ShardpassError(
+            "A sharded model cannot be pickled, since each rank holds only a part. Save its "
+            "state_dict() inside shardpass.gathered(model), or a sharded checkpoint."
+        )
+
+
+def state_of(module: Any, caller: str) -> ShardedModel:
+    """The sharded model that a module is, is part of, or wraps."""
+    for inner in module.modules() if isinstance(module, nn.Module) else ():
+        if STATE in vars(inner):
+            return vars(inner)[STATE]
+    raise ShardpassError(
+        f"{caller} takes a model that has been through shard_compile, and this "
+        f"{type(module).__name__} has not."
+    )

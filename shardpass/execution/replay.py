@@ -1,0 +1,115 @@
+"""Run a captured forward again under eager autograd, for what a traced backward cannot give.
+
+That is a gradient that is itself differentiable, or one with respect to an output that other
+outputs were computed from. Both are only asked for after forward has run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardpass.capture.checkpointing import get_rng_state, run_checkpointed, set_rng_state
+from shardpass.capture.compat import view_base
+from shardpass.capture.stand_in import StandIn
+from shardpass.capture.trace import Trace
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.compat import version_of
+
+
+class Snapshot:
+    """What forward started from."""
+
+    def __init__(self, module: fx.GraphModule, trace: Trace, inputs: Sequence[Any]) -> None:
+        self.module, self.trace = module, trace
+        self.inputs = [v.clone() if i in trace.written else v for i, v in enumerate(inputs)]
+        self._versions = [version_of(v) for v in self.inputs if type(v) is Tensor]
+        self.rng = get_rng_state(trace.device) if trace.is_random else None
+        kind = trace.device.type
+        self.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+
+    def check_unchanged(self) -> None:
+        if self._versions != [version_of(v) for v in self.inputs if type(v) is Tensor]:
+            raise ShardpassError(
+                "This backward has to run forward again, but one of its inputs has been modified "
+                "by an inplace operation. Change a clone of it instead."
+            )
+
+
+class Replay(fx.Interpreter):
+    def __init__(self, snapshot: Snapshot, cuts: Mapping[int, Tensor | None]) -> None:
+        """Gradients stop at the results in `cuts`, given as the user holds them, if they do."""
+        super().__init__(snapshot.module)
+        self.extra_traceback = False
+        snapshot.check_unchanged()
+        trace = snapshot.trace
+        outputs: Any = snapshot.module.graph.output_node().args[0]
+        origins = trace.layout.origins
+        self._cuts = {outputs[origins[p][0]]: (p, t) for p, t in cuts.items() if not origins[p][1]}
+        self._uncut: dict[int, Tensor] = {}
+        self._stops: dict[int, Tensor] = {}
+        outer_rng = get_rng_state(trace.device)
+        try:
+            if snapshot.rng is not None:
+                set_rng_state(snapshot.rng, trace.device)
+            with torch.enable_grad(), torch.autocast(*snapshot.autocast, cache_enabled=False):
+                # Aliases, so that gradients stop at them and still lead back to the originals.
+                self._inputs = [
+                    v.clone() if i in trace.written else v.view_as(v) if _needs_grad(v) else v
+                    for i, v in enumerate(snapshot.inputs)
+                ]
+                values = self.run(*self._inputs)
+        finally:
+            set_rng_state(outer_rng, trace.device)
+        self._results = {
+            position: view_base(values[index]) if is_base else values[index]
+            for position, (index, is_base) in origins.items()
+        } | self._uncut
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        if n not in self._cuts:
+            return value
+        position, held = self._cuts[n]
+        self._uncut[position] = value
+        stop = value.detach().requires_grad_() if held is None else held.view_as(held)
+        self._stops[position] = stop
+        return stop.clone()
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is run_checkpointed:
+            return args[0](*args[1:])
+        return super().call_function(target, args, kwargs)
+
+    def gradients(
+        self, tangents: Mapping[int, Tensor], skipped: frozenset[int]
+    ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        """The gradients of the inputs, but for `skipped`, and of the cut results."""
+        inputs = {i: v for i, v in enumerate(self._inputs) if _needs_grad(v) and i not in skipped}
+        sources = [*inputs.values(), *self._stops.values()]
+        if not sources:
+            return {}, {}
+        grads = torch.autograd.grad(
+            [self._results[position] for position in tangents],
+            sources,
+            list(tangents.values()),
+            retain_graph=True,
+            create_graph=torch.is_grad_enabled(),
+            allow_unused=True,
+        )
+
+        def present(keys: Any, values: Sequence[Tensor | None]) -> dict[int, Tensor]:
+            return {k: _plain(v) for k, v in zip(keys, values, strict=True) if v is not None}
+
+        return present(inputs, grads[: len(inputs)]), present(self._stops, grads[len(inputs) :])
+
+
+def _plain(grad: Tensor) -> Tensor:
+    return grad.clone() if isinstance(grad, StandIn) else grad
+
+
+def _needs_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad

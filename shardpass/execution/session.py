@@ -1,0 +1,206 @@
+"""The outermost call that is under way on a group of ranks: a forward, a backward or the like.
+
+It ends only when it has ended on all ranks, since until then another may need this one's shards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardpass import compat
+from shardpass.options import Settings
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.consensus.agreement import SETTLE, Request
+from shardpass.runtime.consensus.group import Group
+from shardpass.runtime.engine import Engine
+from shardpass.runtime.residency import Residency
+from shardpass.runtime.shards import Shard
+from shardpass.torch_patches.owners import OWNERS
+
+from .gradients import hand_over
+
+
+class Participant(Protocol):
+    """A sharded model, as its session and its autograd nodes see it."""
+
+    session: Session
+    settings: Settings
+    engine: Engine
+    residency: Residency
+
+    def detach(self) -> None: ...
+
+
+class Session:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.models: weakref.WeakValueDictionary[str, Participant] = weakref.WeakValueDictionary()
+        self.backward: BackwardPass | None = None
+        self._depth = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Session:
+        return self  # a copy of a model lives on the same ranks
+
+    def add(self, name: str, model: Participant) -> None:
+        self.models[name] = model
+        for shard in model.engine.shards.values():
+            OWNERS[hash(compat.spec_of(shard.param).mesh)] = self
+
+    def engines(self) -> list[Engine]:
+        return [model.engine for model in self.models.values()]
+
+    def meet(self, phase: str) -> None:
+        """Before a collective that is not ours: raise if other ranks have gone elsewhere."""
+        self.begin(phase, None)
+        self.end()
+
+    def begin(self, phase: str, model: Participant | None) -> None:
+        if self.backward and compat.graph_task_id() == -1:
+            self.backward.abandon()
+        self.group.check()
+        if not self._depth:
+            self.group.phase = phase
+            if model:
+                self.group.timeout = model.settings.timeout or 0.0
+        self._depth += 1
+
+    @compat.outside_transforms()
+    def end(self, error: BaseException | None = None) -> None:
+        self._depth -= 1
+        if self._depth or self.group.failure:
+            return
+        if error is None:
+            self._end_everywhere(None)
+        elif isinstance(error, Exception) or len(self.group.ranks) == 1:
+            # The user's own exception matters more than any that follows from it.
+            with contextlib.suppress(ShardpassError):
+                self._end_everywhere(error)
+        else:  # Ctrl-C must not wait for the other ranks
+            self.group.failure = f"{self.group.phase} was interrupted by {type(error).__name__}"
+
+    @contextlib.contextmanager
+    def phase(self, name: str, model: Participant) -> Iterator[None]:
+        self.begin(name, model)
+        try:
+            yield
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end()
+
+    @compat.outside_transforms()
+    def join_backward(self, model: Participant) -> BackwardPass:
+        """Called from anything of ours that autograd runs, since any of it may be the first."""
+        if self.backward is None:
+            self.begin("backward", model)
+            self.backward = BackwardPass(self, is_nested=self._depth > 1)
+        self.backward.join(model)
+        return self.backward
+
+    def flush(self, succeeded: bool) -> None:
+        """Hand over gradients that no `Deliver` took, as when this rank's loss used no weight."""
+        for model in list(self.models.values()):
+            model.engine.wait_reduces()
+            parts, model.engine.gradients = model.engine.gradients, {}
+            parts = {shard: part for shard, part in parts.items() if shard.param.requires_grad}
+            if parts and succeeded:
+                hand_over(parts)
+
+    def _end_everywhere(self, error: BaseException | None) -> None:
+        succeeded = False
+        try:
+            self.group.end(error)
+            succeeded = error is None
+        finally:
+            if not self.group.failure:
+                for model in list(self.models.values()):
+                    model.residency.drop(keep_leases=succeeded)
+                self.flush(succeeded)
+
+
+class BackwardPass:
+    def __init__(self, session: Session, is_nested: bool) -> None:
+        self._session = session
+        #: Whether it runs inside a forward call or a model's method, which ends the session.
+        self._is_nested = is_nested
+        self._task = compat.graph_task_id()
+        self._adds_to_grad = compat.is_plain_backward() and not torch.is_grad_enabled()
+        self._models: list[Participant] = []
+        self._muted: list[tuple[dict[int, Any], dict[int, Any]]] = []
+        #: Under `create_graph`, the whole gradients that were reduced.
+        self.differentiable: list[tuple[Shard, Tensor]] = []
+
+        @torch.compiler.disable  # a backward within forward runs under Dynamo
+        def finish() -> None:
+            self._close(None)
+
+        compat.after_backward(finish)
+        # When backward raises, autograd drops its callbacks uncalled: the only sign that it gives.
+        self._on_drop = weakref.finalize(finish, self.abandon)
+        self._on_drop.atexit = False
+
+    def join(self, model: Participant) -> None:
+        if model not in self._models:
+            self._models.append(model)
+            model.engine.returns_gradients = not self._adds_to_grad
+            model.residency.begin(None, is_backward=True)
+            if self._adds_to_grad:
+                model.engine.accumulating = {
+                    shard
+                    for shard in model.engine.shards.values()
+                    if shard.param.grad is not None
+                    and shard.param.requires_grad
+                    and not compat.tensor_hooks(shard.param)
+                    and not compat.accumulation_hooks(shard.param)
+                }
+
+    def is_outermost(self) -> bool:
+        return compat.graph_task_id() == self._task
+
+    def mute_hooks(self, shards: list[Shard]) -> None:
+        """Autograd would call these parameters' hooks with `None`, as it never does unsharded."""
+        self._unmute_hooks()
+        for shard in shards:
+            if hooks := compat.tensor_hooks(shard.param):
+                self._muted.append((hooks, dict(hooks)))
+                hooks.clear()
+
+    def abandon(self) -> None:
+        self._close(ShardpassError("an exception in backward"))
+
+    def _unmute_hooks(self) -> None:
+        while self._muted:
+            hooks, saved = self._muted.pop()
+            hooks.update(saved)
+
+    @compat.outside_transforms()
+    def _close(self, error: Exception | None) -> None:
+        session = self._session
+        self._on_drop.detach()
+        self._unmute_hooks()
+        session.backward, self.differentiable = None, []
+        try:
+            for model in self._models:
+                model.detach()
+            if not session.group.failure:
+                for model in self._models:
+                    model.residency.drop()
+                if self._is_nested:
+                    session.group.agree(Request(SETTLE, model="~all"))  # sorts after every model
+                    session.flush(succeeded=error is None)
+        except ShardpassError:
+            if error is None:
+                raise
+        finally:
+            try:
+                session.end(error)
+            finally:
+                for model in self._models:
+                    model.engine.accumulating = set()
+                    model.engine.returns_gradients = False

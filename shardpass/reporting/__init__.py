@@ -1,0 +1,1 @@
+"""`explain`, and the report as text, HTML, JSON and DOT."""

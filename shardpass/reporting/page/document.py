@@ -1,0 +1,168 @@
+"""A report as one page of HTML."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+from collections.abc import Iterator
+from importlib import resources
+from typing import TYPE_CHECKING
+
+from torch import fx
+
+from shardpass.passes.estimates.memory import format_bytes
+from shardpass.passes.ir import ops
+from shardpass.passes.ir.listing import Line, folded_lines, op_name, statement
+from shardpass.passes.ir.plan import unit_label
+from shardpass.reporting import summary
+from shardpass.reporting.summary import format_seconds
+
+from .charts import charts
+from .markup import Content, Markup, tag
+
+if TYPE_CHECKING:
+    from shardpass.reporting.report import Report, UnitReport
+
+_MOST_GRAPHS_OPEN = 2
+
+
+def render(report: Report) -> str:
+    script = _asset("report.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    title = report.title or "shardpass report"
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", _asset("report.css")),
+    ]
+    body = [
+        tag("header", tag("h1", title), tag("p", summary.headline(report)), _figures(report)),
+        _verdict(report),
+        _step(report),
+        _units(report),
+        _eager_regions(report),
+        _graphs(report),
+        tag("script", script),
+    ]
+    return "<!DOCTYPE html>\n" + tag("html", tag("head", head), tag("body", body), lang="en")
+
+
+def in_frame(page: str) -> str:
+    """For notebooks: the frame keeps the page's styles and script apart from theirs."""
+    style = "width:100%;height:900px;border:0"
+    opening = f'<iframe title="shardpass report" sandbox="allow-scripts" style="{style}"'
+    return f'{opening} srcdoc="{html.escape(page)}"></iframe>'
+
+
+def _asset(name: str) -> Markup:
+    return Markup((resources.files(__package__) / name).read_text(encoding="utf-8"))
+
+
+def _section(title: str, tools: Content, *content: Content) -> Markup:
+    heading = tag("div", tag("h2", title), tools, class_="heading")
+    return tag("section", heading, content, id=title.lower().replace(" ", "-"))
+
+
+def _note(text: str) -> Markup:
+    return tag("p", text, class_="note")
+
+
+def _figures(report: Report) -> Markup:
+    timeline = report.timeline
+    figures = {"predicted peak of a rank": format_bytes(report.peak_bytes)}
+    if report.graphs:
+        figures |= {
+            "estimated step": format_seconds(timeline.seconds),
+            "estimated exposed communication": format_seconds(timeline.exposed),
+            "received by a rank in a step": format_bytes(sum(timeline.bytes_moved.values())),
+        }
+    return tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items()))
+
+
+def _verdict(report: Report) -> Content:
+    if not report.verdict:
+        return ()
+    first, *advice = report.verdict
+    return tag("aside", tag("b", first), tag("ul", (tag("li", line) for line in advice)))
+
+
+def _step(report: Report) -> Markup:
+    notes = list(summary.memory_notes(report))
+    if not report.graphs or not report.timeline.seconds:
+        return _section("Step", (), _note(" ".join([f"At the peak: {report.memory}.", *notes])))
+    zoom = tag("label", "Zoom", tag("input", type="range", id="zoom", max=6, step="any", value=0))
+    notes += [summary.time_note(report), f"A rank receives: {summary.bytes_moved(report)}."]
+    return _section("Step", zoom, charts(report), _note(" ".join(notes)))
+
+
+def _units(report: Report) -> Markup:
+    columns = ["unit", "size", "after forward", "prefetch", "recompute", "planned wait"]
+    columns += ["measured wait"] * report.has_measured_waits
+    longest = max((max(u.planned_wait, u.measured_wait or 0.0) for u in report.units), default=0)
+    table = tag(
+        "table",
+        tag("thead", tag("tr", (tag("th", column) for column in columns))),
+        tag("tbody", (tag("tr", _cells(unit, longest)) for unit in report.units)),
+    )
+    hint = "" if report.has_measured_waits else "Run a step under torch.profiler to measure waits."
+    return _section("Units", tag("small", hint), tag("div", table, class_="frame", tabindex=0))
+
+
+def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
+    name, options, count = unit_label(unit.name), unit.options, len(unit.params)
+    reason = f"{unit.reason}, in bucket {unit.bucket}" if unit.bucket else unit.reason
+    yield tag("td", tag("button", name, data_unit=unit.bucket or name), tag("small", reason))
+    weights = tag("small", f"{count} weight{'s' * (count != 1)}", title="\n".join(unit.params))
+    yield tag("td", format_bytes(unit.nbytes), weights)
+    decisions = {
+        "reshard_after_forward": "free" if options["reshard_after_forward"] else "keep",
+        "prefetch": str(options["prefetch"]),
+        "recompute": "yes" if options["recompute"] else "no",
+    }
+    for option, decision in decisions.items():
+        yield tag("td", decision, tag("small", unit.reasons.get(option, "")))
+    for wait in (unit.planned_wait, unit.measured_wait):
+        if wait is not None and unit.part_of is not None:
+            yield tag("td", tag("small", f"counted in {unit_label(unit.part_of)}"))
+        elif wait is not None:
+            share = tag("div", class_="share", style=f"width:{wait / (longest_wait or 1):.1%}")
+            yield tag("td", format_seconds(wait), share, class_="wait")
+
+
+def _eager_regions(report: Report) -> Markup:
+    items = [
+        tag("li", tag("b", unit_label(region.module)), " ", region.reason)
+        for region in report.eager_regions
+    ]
+    return _section("Eager regions", (), tag("ul", items) if items else _note("None."))
+
+
+def _graphs(report: Report) -> Markup:
+    if not report.graphs:
+        return _section("Graphs", (), _note("None. Call the model, or pass example inputs."))
+    hint = "Search modules, operators and shapes"
+    tools = [
+        tag("output", id="found"),
+        tag("input", type="search", id="search", placeholder=hint, aria_label=hint),
+    ]
+    is_open = len(report.graphs) <= _MOST_GRAPHS_OPEN
+    graphs = (_graph(title, g.graph, is_open) for title, g in report.titled_graphs.items())
+    return _section("Graphs", tools, _note("The coloured lines are the inserted nodes."), graphs)
+
+
+def _graph(title: str, graph: fx.Graph, is_open: bool) -> Markup:
+    units = list(dict.fromkeys(unit_label(ops.unit_of(n)) for n in ops.find(graph, *ops.STARTS)))
+    reach = units[0] if len(units) == 1 else f"{len(units)} units"
+    heading = tag("summary", title, " ", tag("small", reach))
+    lines = map(_line, folded_lines(graph))
+    return tag("details", heading, lines, class_="graph", open="" if is_open else None)
+
+
+def _line(line: Line) -> Markup:
+    classes = f"line inserted {op_name(line.nodes[0])}" if line.is_inserted else "line"
+    code = tag("pre", "\n".join(map(statement, line.nodes)))
+    return tag("details", tag("summary", line.text), code, class_=classes)

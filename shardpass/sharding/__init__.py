@@ -1,0 +1,1 @@
+"""From a model, a policy and a mesh to sharded parameters."""

@@ -1,0 +1,67 @@
+"""Gradient clipping by the norm over all ranks."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
+
+from shardpass.runtime.compat import local_of
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    params: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Like `torch.nn.utils.clip_grad_norm_`, but also for a mix of meshes and plain tensors.
+
+    Returns the total norm before clipping, as a plain tensor. Every rank calls this.
+    """
+    params = [params] if isinstance(params, Tensor) else params
+    grads = [param.grad for param in params if param.grad is not None]
+    total = total_norm(grads, float(norm_type))
+    scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
+    for grad in grads:
+        part = local_of(grad) if isinstance(grad, DTensor) else grad
+        part.mul_(scale.to(part.device))
+    return total
+
+
+@torch.no_grad()
+def total_norm(tensors: list[Tensor], order: float) -> Tensor:
+    """The norm of all `tensors` together, as a plain tensor. Every rank calls this."""
+    if not tensors:
+        return torch.tensor(0.0)
+    by_layout: dict[Any, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if isinstance(tensor, DTensor):
+            by_layout[tensor.device_mesh, tensor.placements].append(local_of(tensor))
+        else:
+            by_layout[None].append(tensor)
+    norms = [_norm(parts, layout, order) for layout, parts in by_layout.items()]
+    return torch.linalg.vector_norm(torch.stack([n.to(norms[0]) for n in norms]), order)
+
+
+def _norm(parts: list[Tensor], layout: Any, order: float) -> Tensor:
+    """The norm of tensors that are all split in the same way, with one collective."""
+    dtype = torch.float64 if any(p.dtype == torch.float64 for p in parts) else torch.float32
+    device = parts[0].device if layout is None else torch.device(layout[0].device_type)
+    norms = [
+        torch.linalg.vector_norm(part, order).to(device, dtype) for part in parts if part.numel()
+    ]
+    zero = torch.zeros((), dtype=dtype, device=device)
+    local = torch.linalg.vector_norm(torch.stack(norms), order) if norms else zero
+    if layout is None:
+        return local
+    mesh, placements = layout
+    is_max = math.isinf(order)
+    across = [p if p.is_replicate() else Partial("max" if is_max else "sum") for p in placements]
+    # A maximum over ranks may drop a NaN, and a scaler relies on seeing one.
+    term = local.nan_to_num(math.inf, math.inf) if is_max else local**order
+    total = DTensor.from_local(term, mesh, across).full_tensor()
+    return total if is_max else total ** (1 / order)

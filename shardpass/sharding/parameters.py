@@ -1,0 +1,137 @@
+"""Replace a model's parameters with DTensor shards of the first rank's values."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import Shard as Split
+
+from shardpass import compat
+from shardpass.passes.ir.plan import Plan
+from shardpass.runtime.consensus.agreement import WRITE, Request
+from shardpass.runtime.consensus.group import Group
+from shardpass.runtime.shards import Shard, own_rows
+
+from .mesh import shard_dim
+from .subclasses import plain_parts
+from .tensor_parallel import own_part, placement_over
+
+Slot = tuple[Any, Any]  # a dict or a list, and the key under which it holds a parameter
+
+
+def as_dtensor(local: Tensor, shape: tuple[int, ...], mesh: DeviceMesh) -> DTensor:
+    """This rank's rows as its part of a whole tensor of `shape`. Differentiable."""
+    return _from_local(local, shape, mesh, _placements(len(shape), mesh))
+
+
+def shard_of(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
+    """This rank's shard of a plain tensor, or of one that tensor parallelism has split."""
+    dim = shard_dim(mesh)
+    rows = own_rows(own_part(whole).detach(), mesh.get_local_rank(dim), mesh.size(dim))
+    device = whole.device if whole.is_meta else device
+    local = rows.to(device, copy=True, memory_format=torch.contiguous_format)
+    if local.device.type == "cpu" and mesh.device_type != "cpu":
+        local = local.pin_memory()  # offloaded: only pinned memory is copied in the background
+    placements = _placements(whole.ndim, mesh)
+    if isinstance(whole, DTensor):
+        placements[-1] = placement_over(whole) if whole.ndim else Replicate()
+        placements += whole.placements
+        mesh = compat.joined_mesh(mesh, whole.device_mesh)
+    # Laid out on the meta device, since `from_local` would move an offloaded shard to the mesh's.
+    hollow = torch.empty(local.shape, dtype=local.dtype, device="meta")
+    return compat.dtensor_like(local, _from_local(hollow, whole.shape, mesh, placements))
+
+
+def _placements(ndim: int, mesh: DeviceMesh) -> list[Placement]:
+    return [*[Replicate()] * shard_dim(mesh), Split(0) if ndim else Replicate()]
+
+
+def _from_local(
+    local: Tensor, shape: tuple[int, ...], mesh: DeviceMesh, placements: list[Placement]
+) -> DTensor:
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def slots_of(module: nn.Module) -> Iterator[Slot]:
+    """Where a module itself holds parameters: its table, and plain lists such as an RNN's."""
+    table = compat.parameter_table(module)
+    yield from ((table, key) for key in table)
+    for value in vars(module).values():
+        if type(value) is list:
+            yield from (
+                (value, i) for i, item in enumerate(value) if isinstance(item, nn.Parameter)
+            )
+
+
+@torch.no_grad()
+def shard_parameters(
+    model: nn.Module, plan: Plan, mesh: DeviceMesh, group: Group, ignored: Collection[int]
+) -> dict[nn.Parameter, Shard]:
+    """Shard in place, and return each shard by the parameter that it replaced.
+
+    The model changes only after the last collective, so a failure leaves it as it was.
+    """
+    device = group.link.pool.device
+
+    def from_first_rank(tensor: Tensor, unit: str) -> Tensor:
+        if tensor.is_meta:
+            return tensor
+        value = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        for plain in plain_parts(value):
+            group.broadcast(plain, 0, Request(WRITE, unit=unit))
+        return value
+
+    params = dict(model.named_parameters())
+    shards = {}
+    for name, unit in plan.owner.items():
+        old = params[name]
+        part = from_first_rank(own_part(old), unit.name)
+        spec = compat.spec_of(old) if isinstance(old, DTensor) else None
+        whole = part if spec is None else compat.dtensor_with(part, spec)
+        home = torch.device("cpu") if unit.options.offload else device
+        new = nn.Parameter(shard_of(whole, mesh, home), old.requires_grad)
+        _carry_over(old, new)
+        shards[old] = Shard(name, unit.name, new, group.link.size, spec, tuple(part.shape))
+        if unit.options.mixed_precision:
+            shards[old].precision = unit.options.mixed_precision
+        if hasattr(part, "fsdp_pre_all_gather"):
+            shards[old].holder = weakref.ref(model.get_submodule(name.rpartition(".")[0]))
+    buffers = {b: from_first_rank(b, "") for b in shared_buffers(model, ignored).values()}
+
+    _replace(model, {id(old): shard.param for old, shard in shards.items()})
+    for buffer, value in buffers.items():
+        buffer.data = value
+    return shards
+
+
+def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tensor]:
+    """The buffers that start from the first rank's values."""
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if id(buffer) not in ignored and type(buffer) is Tensor and buffer.layout == torch.strided
+    }
+
+
+def _carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
+    """Keep what users attached to a parameter."""
+    # A tensor subclass keeps its own state, the whole weight included, in the same place.
+    own = vars(old.detach())
+    vars(new).update({key: value for key, value in vars(old).items() if key not in own})
+    for hook in compat.tensor_hooks(old).values():
+        new.register_hook(hook)
+    for hook in compat.accumulation_hooks(old).values():
+        new.register_post_accumulate_grad_hook(hook)
+
+
+def _replace(model: nn.Module, replacements: Mapping[int, nn.Parameter]) -> None:
+    for module in model.modules():
+        for holder, key in slots_of(module):
+            holder[key] = replacements.get(id(holder[key]), holder[key])

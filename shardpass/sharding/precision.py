@@ -1,0 +1,57 @@
+"""Which dtypes a plan asks for: the checks on them, and BatchNorm's exception."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from shardpass import compat
+from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.plan import Plan, UnitOptions
+from shardpass.passes.planning.units import UnitChoice
+
+_HALVES = (torch.bfloat16, torch.float16)
+_SUPPORTED = (*_HALVES, torch.float32, torch.float64)
+
+
+def batch_norm_units(
+    modules: Mapping[str, nn.Module],
+    chosen: Mapping[str, UnitChoice],
+    root: UnitOptions,
+    explicit: Collection[str],
+) -> dict[str, UnitChoice]:
+    """A unit without casts for each BatchNorm, unless a policy chose for that very module."""
+    units = {}
+    for name, module in modules.items():
+        if name in explicit or not isinstance(module, compat.BatchNorm):
+            continue
+        owner = name
+        while owner and owner not in chosen:
+            owner = owner.rpartition(".")[0]
+        options = chosen[owner].options if owner in chosen else root
+        is_halved = getattr(options.mixed_precision, "param_dtype", None) in _HALVES
+        if is_halved and any(p.dtype == torch.float32 for p in module.parameters(recurse=False)):
+            units[name] = UnitChoice(
+                replace(options, mixed_precision=None), "BatchNorm stays in fp32"
+            )
+    return units
+
+
+def check_dtypes(plan: Plan) -> None:
+    for name, unit in plan.owner.items():
+        for field in ("param_dtype", "reduce_dtype", "output_dtype"):
+            dtype = getattr(unit.options.mixed_precision, field, None)
+            if dtype is not None and dtype not in _SUPPORTED:
+                raise ShardpassError(
+                    f"mixed_precision sets {field}={dtype!r} for parameter {name!r}. Use bfloat16, "
+                    "float16, float32 or float64; for float8, convert the model with torchao."
+                )
+    for weight in (weight for unit in plan.units for weight in unit.weights):
+        if weight.trainable and weight.dtype.is_floating_point and weight.dtype not in _SUPPORTED:
+            raise ShardpassError(
+                f"Parameter {weight.name!r} is {weight.dtype}, in which gradients cannot be "
+                "summed. Freeze it, or keep it in a wider dtype."
+            )

@@ -1,0 +1,135 @@
+"""From a model and a policy to a plan, without changing the model."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+
+from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.plan import Plan, UnitOptions, Weight, unit_label
+from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, make_plan
+from shardpass.passes.transforms.transfer import PackedWeight
+from shardpass.runtime.collectives.float8 import is_float8_weight
+
+from .policy import apply_policy
+from .precision import batch_norm_units, check_dtypes
+from .slots import STATE
+from .subclasses import check_subclass
+from .tensor_parallel import check_split, own_part
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def ignored_tensors(model: nn.Module, ignore: Any) -> list[torch.Tensor]:
+    """The parameters and buffers that `ignore` names, itself or through their modules."""
+    is_single = isinstance(ignore, (nn.Module, torch.Tensor, str)) or not isinstance(
+        ignore, Iterable
+    )
+    members = {id(member) for member in (*model.modules(), *model.parameters())}
+    found: list[torch.Tensor] = []
+    for item in () if ignore is None else [ignore] if is_single else ignore:
+        if id(item) not in members:
+            raise ShardpassError(
+                f"ignore holds a {type(item).__name__} that is no part of the model. Pass its "
+                "modules or parameters themselves, as in ignore=[model.head]."
+            )
+        found += [*item.parameters(), *item.buffers()] if isinstance(item, nn.Module) else [item]
+    return found
+
+
+def check_splits(model: nn.Module, ignored: Collection[int], mesh: DeviceMesh) -> None:
+    for name, param in model.named_parameters():
+        if isinstance(param, DTensor) and id(param) not in ignored:
+            check_split(name, param, mesh)
+
+
+def plan_model(
+    model: nn.Module, policy: Any, options: UnitOptions, ignored: Collection[int], world_size: int
+) -> Plan:
+    return plan_with_casts(model, policy, options, ignored, world_size)[0]
+
+
+def plan_with_casts(
+    model: nn.Module, policy: Any, options: UnitOptions, ignored: Collection[int], world_size: int
+) -> tuple[Plan, dict[nn.Module, MixedPrecisionPolicy]]:
+    """The plan, and the modules whose inputs and outputs are cast."""
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        if STATE in vars(module) and any(id(p) not in ignored for p in module.parameters()):
+            raise ShardpassError(
+                f"Module {unit_label(name)!r} has already been through shard_compile. Call it "
+                "once, on the outermost module, and choose inner units with policy=."
+            )
+        params = module.parameters()
+        if isinstance(module, FSDPModule) and any(
+            isinstance(p, DTensor) and id(p) not in ignored for p in params
+        ):
+            raise ShardpassError(
+                f"Module {unit_label(name)!r} has been through fully_shard, which shard_compile "
+                "replaces. Remove that call, or pass the module in ignore=."
+            )
+    weights = {
+        id(param): _describe(name, param)
+        for name, param in model.named_parameters()
+        if id(param) not in ignored
+    }
+    declared = {n for m in modules.values() for n in getattr(m, "_no_split_modules", None) or ()}
+    tree = ModuleTree(
+        [
+            ModuleInfo(
+                name,
+                parent=name.rpartition(".")[0] if name else None,
+                weights=tuple(weights[id(p)] for p in module.parameters(False) if id(p) in weights),
+                is_container=isinstance(module, _CONTAINERS),
+                is_declared_block=type(module).__name__ in declared,
+            )
+            for name, module in modules.items()
+        ]
+    )
+    # A copy, which tells a unit that inherits it from one that was given the same object.
+    inherited = copy.copy(options.mixed_precision)
+    options = replace(options, mixed_precision=inherited)
+    if policy is None:
+        chosen = find_units(tree, options)
+    else:
+        chosen = apply_policy(policy, modules, ignored, options)
+    explicit = {
+        name: choice.options.mixed_precision
+        for name, choice in chosen.items()
+        if choice.options.mixed_precision is not inherited
+    }
+    chosen |= batch_norm_units(modules, chosen, options, explicit)
+    # To run the whole model again would bring all its activations back at once.
+    plan = make_plan(tree, chosen, replace(options, recompute=None), world_size)
+    plan = replace(plan, may_regroup=policy is None)
+    check_dtypes(plan)
+    casts = {"": inherited, **explicit}
+    return plan, {modules[name]: precision for name, precision in casts.items() if precision}
+
+
+def _describe(name: str, param: nn.Parameter) -> Weight:
+    if isinstance(param, nn.UninitializedParameter):
+        raise ShardpassError(
+            f"Parameter {name!r} has no shape yet. Run the lazy module once before shard_compile."
+        )
+    part = own_part(param).data
+    if part.layout != torch.strided:
+        raise ShardpassError(
+            f"Parameter {name!r} has the layout {part.layout}, and only dense tensors can be "
+            "sharded. Pass it in ignore=."
+        )
+    description = (name, tuple(part.shape), param.dtype, param.requires_grad)
+    if type(part) is torch.Tensor:
+        return Weight(*description)
+    check_subclass(name, part, is_split=isinstance(param, DTensor))
+    return PackedWeight(
+        *description, subclass=type(part).__name__, is_float8=is_float8_weight(part)
+    )

@@ -1,0 +1,49 @@
+"""Which tensor subclasses can be sharded: those with FSDP2's all-gather protocol."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpass.passes.errors import ShardpassError
+
+
+def check_subclass(name: str, part: Any, is_split: bool) -> None:
+    if obstacle := _obstacle(part, is_split):
+        raise ShardpassError(
+            f"Parameter {name!r} is a {type(part).__name__}, which cannot be sharded, since "
+            f"{obstacle}. Pass it in ignore=."
+        )
+
+
+def plain_parts(tensor: Any) -> Iterator[Tensor]:
+    """The plain tensors that hold a tensor's values."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for attribute in tensor.__tensor_flatten__()[0]:
+            yield from plain_parts(getattr(tensor, attribute))
+    else:
+        yield tensor
+
+
+def _obstacle(part: Any, is_split: bool) -> str:
+    if not all(hasattr(part, f"fsdp_{when}_all_gather") for when in ("pre", "post")):
+        return "it lacks fsdp_pre_all_gather or fsdp_post_all_gather"
+    if len(inspect.signature(part.fsdp_pre_all_gather).parameters) not in (1, 5):
+        return (
+            "its fsdp_pre_all_gather takes neither (mesh) nor "
+            "(mesh, outer_size, outer_stride, module, mp_policy)"
+        )
+    if not hasattr(part, "__tensor_flatten__"):
+        return "it is no wrapper subclass with __tensor_flatten__"
+    if is_split:
+        return "tensor parallelism has split it"
+    if not part.numel() or not part.ndim:
+        return "it has no rows"
+    row = part[:1].to(copy=True, memory_format=torch.contiguous_format)
+    if {type(row), type(row.new_zeros(row.shape))} != {type(part)}:
+        return "slicing, copying or new_zeros does not keep its class"
+    return ""

@@ -1,0 +1,1 @@
+"""Every process-wide change to PyTorch. Each module gives its reason."""

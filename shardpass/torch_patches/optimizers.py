@@ -1,0 +1,59 @@
+"""References to the parameters that sharding replaced. None may silently train nothing."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.shards import Shard
+
+_replaced = WeakIdKeyDictionary()  # an old parameter -> its name
+
+
+def retire(shards: Mapping[nn.Parameter, Shard]) -> None:
+    """Point unused optimizers at the shards, and make any training of the old parameters raise."""
+    _watch_optimizer_steps()
+    for old, shard in shards.items():
+        _replaced[old] = shard.name
+        if old.requires_grad:
+            old.register_hook(partial(_refuse_gradient, shard.name))
+    # Waiting for the first step would be too late for a `zero_grad` or `unscale_` before it.
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), Optimizer) and vars(candidate).get("state") == {}:
+            for group in vars(candidate).get("param_groups", ()):
+                group["params"][:] = [
+                    shards[p].param if p in shards else p for p in group["params"]
+                ]
+
+
+@cache
+def _watch_optimizer_steps() -> None:
+    register_optimizer_step_pre_hook(_refuse_step)
+
+
+def _refuse_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not _replaced:
+        return
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if param in _replaced:
+                raise ShardpassError(
+                    f"This optimizer holds {_replaced[param]!r} as it was before shard_compile, "
+                    "so it would train nothing. Build the optimizer after shard_compile, from "
+                    "model.parameters()."
+                )
+
+
+def _refuse_gradient(name: str, grad: Tensor) -> None:
+    raise ShardpassError(
+        f"A gradient reached {name!r} as it was before shard_compile, through a reference kept "
+        "from then. Read the parameter from its module each time, or detach the old one."
+    )

@@ -1,0 +1,27 @@
+"""What the patches know of sharded models, to leave all other tensors alone."""
+
+from __future__ import annotations
+
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardpass.runtime.engine import Engine
+
+
+class Owner(Protocol):
+    """The models that are sharded over one group of ranks."""
+
+    def meet(self, phase: str) -> None: ...
+    def engines(self) -> list[Engine]: ...
+
+
+# Not by live models, which each rank collects at a time of its own. A mesh as the key would keep
+# its process groups alive.
+OWNERS: WeakValueDictionary[int, Owner] = WeakValueDictionary()
+
+
+def session_on(mesh: DeviceMesh) -> Owner | None:
+    """The session of the latest model that was sharded on a mesh."""
+    return OWNERS.get(hash(mesh))

@@ -1,0 +1,50 @@
+import torch
+from ranks import on_ranks
+from reference import WIDTH, Stack, assert_trains_alike, data, pair
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import shardpass
+from shardpass.passes.ir import ops
+from shardpass.passes.transforms.outline import find_stretches
+
+
+def communication(report):
+    return [[node.name for node in ops.find(g.graph, *ops.ALL)] for g in report.graphs]
+
+
+@on_ranks(2)
+def test_matches_the_reference_on_changing_lengths_and_keeps_the_schedule():
+    model, reference = pair(Stack(), backend="inductor")
+    assert_trains_alike(model, reference, lambda m, step: m(data(3 + step, WIDTH)).sum(), steps=3)
+    report = shardpass.explain(model)
+    eager = shardpass.shard_compile(Stack())
+    assert communication(report) == communication(shardpass.explain(eager, (data(3, WIDTH),)))
+    forward, backward = report.graphs
+    assert "aten.tanh" not in forward.code + backward.code
+    called = [node.target for node in forward.graph.nodes if node.op == "call_module"]
+    assert len(called) >= 3 > len(set(called))  # like blocks share their code
+
+
+def stretches_of(function):
+    graph = make_fx(function, tracing_mode="fake")(torch.ones(4, 4)).graph
+    return [[node.name for node in nodes] for nodes in find_stretches(graph)]
+
+
+def test_random_operators_stay_outside():
+    found = stretches_of(lambda x: (torch.rand_like(x.sin().cos()) + 1).tanh())
+    assert found == [["sin", "cos"], ["add", "tanh"]]
+
+
+def test_a_write_to_a_stretchs_own_memory_stays_inside():
+    assert stretches_of(lambda x: x.sin().relu_().cos()) == [["sin", "relu_", "cos"]]
+
+
+def test_memory_that_is_written_across_stretches_stays_outside_with_its_views():
+    def function(x):
+        base = x.sin().cos().exp()
+        view = base.t()
+        base.add_(torch.rand_like(x))
+        x.mul_(2)
+        return view.tanh().neg()
+
+    assert stretches_of(function) == [["sin", "cos"], ["tanh", "neg"]]
