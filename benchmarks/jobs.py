@@ -69,8 +69,7 @@ def start_up(workload: Workload, fake_world: int | None, device_type: str) -> St
 def _is_in_a_pass(frame: FrameType | None) -> bool:
     while frame:
         module = frame.f_globals.get("__name__") or ""
-        # The inserted ops are defined among the passes, but run when the graph does.
-        if module.startswith("shardpass.passes.") and module != "shardpass.passes.ops":
+        if module.startswith("shardpass.passes."):
             return True
         frame = frame.f_back
     return False

@@ -86,6 +86,7 @@ def train(case: Case, path: str) -> dict[str, Any]:
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
+    rates = hardware_of(group, state_of(model, "the rates").plan, may_measure=True)
     links = [link for link in (group.link, group.replicas) if link]
     moved = sum(link.bytes_gathered + link.bytes_reduced for link in links) // len(seconds)
     peak = peak_of_step(model, optimizer, step)
@@ -94,7 +95,7 @@ def train(case: Case, path: str) -> dict[str, Any]:
         "moved": moved,
         "seconds": statistics.median(seconds[_WARM_UP_STEPS:]),
         "exposed": sum(unit.measured_wait or 0.0 for unit in shardpass.explain(model).units),
-        "rates": {k: v for k, v in asdict(hardware_of(group)).items() if isinstance(v, float)},
+        "rates": {k: v for k, v in asdict(rates).items() if isinstance(v, float)},
     }
 
 

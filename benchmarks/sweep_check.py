@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 import shardpass
 from shardpass.demo.baseline import fsdp2
 from shardpass.execution.model import state_of
-from shardpass.passes.ir import ops
+from shardpass.passes.ir.recording import GraphCall
 
 from .sweep_models import ARCHITECTURES, Architecture
 
@@ -96,11 +96,10 @@ def _difference(name: str, actual: Tensor | None, expected: Tensor | None) -> st
 
 def _coverage(model: nn.Module) -> dict[str, Any]:
     """How many forward graphs the last step ran, and how much of its weights only graphs read."""
-    graphs = [g for g in shardpass.explain(model).graphs if type(g).__name__.lower() == "forward"]
-    gathers = (node for graph in graphs for node in ops.find(graph.graph, *ops.GATHERS))
-    captured = {name for node in gathers for name in ops.names_of(node)}
-    record = state_of(model, "the sweep").record
-    eager = set(record.eager_reads) if record else set()
+    call = state_of(model, "the sweep").steps.latest
+    graphs = [piece for piece in (call.pieces if call else ()) if isinstance(piece, GraphCall)]
+    captured = {name for graph in graphs for name in graph.weights}
+    eager = set(call.eager_reads if call else ())
     sizes = {name: param.numel() for name, param in model.named_parameters()}
     share = sum(sizes[n] for n in captured - eager) / sum(sizes[n] for n in captured | eager)
-    return {"graphs": len(graphs), "share": share}
+    return {"graphs": len({graph.site for graph in graphs}), "share": share}

@@ -28,6 +28,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=positive, default=2, help="for each rank")
     parser.add_argument("--length", type=positive, default=64, help="tokens in a sequence")
     parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--memory-budget", help="for each rank, such as 2GiB")
+    parser.add_argument("--explain", action="store_true", help="print the step graphs at the end")
     parser.add_argument("--output", type=Path, help="a folder for the tuned model")
     return parser.parse_args()
 
@@ -61,7 +63,7 @@ def main() -> None:
         )
     sequences = tokens.unfold(0, arguments.length, 1)
 
-    shardpass.shard_compile(model.train())
+    shardpass.shard_compile(model.train(), memory_budget=arguments.memory_budget)
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.learning_rate, fused=True)
     is_first = dist.get_rank() == 0
     torch.manual_seed(dist.get_rank())  # other data on each rank
@@ -78,6 +80,8 @@ def main() -> None:
         if is_first:
             print(f"step {step}: loss {total.item() / dist.get_world_size():.3f}", flush=True)
 
+    if arguments.explain and is_first:
+        print(shardpass.explain(model))
     if arguments.output:
         with shardpass.gathered(model):
             if is_first:

@@ -2,90 +2,156 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from . import verify
+from .errors import ShardpassError
+from .ir import ops
+from .ir.modules import is_within
+from .ir.partition import Halves, copy_of
 from .ir.plan import Context, Plan
-from .transforms.gather import insert_frees, insert_gathers, weights_read
-from .transforms.reduce import insert_reduces
+from .ir.recording import GraphCall, Site
+from .ir.region import Half, Program, Region, RegionContext
+from .transforms.cut import cut_regions
+from .transforms.fuse import group_for_fusion
+from .transforms.gather import insert_frees, insert_gathers
+from .transforms.prune import prune_backward
+from .transforms.recompute import recompute, recomputing_unit
+from .transforms.reduce import insert_all_reduces, insert_reduces
 from .transforms.schedule import delay_reduce_waits, prefetch_gathers
 
+StepPass = Callable[[fx.Graph, Context], Any]
 Observer = Callable[[str, fx.Graph], None]
+# A budget's search makes a program for each set of units that it tries to recompute.
+_MOST_PROGRAMS = 12
 
 
 class Pass(NamedTuple):
-    run: Callable[[fx.Graph, Context], None]
+    run: StepPass
     #: Rules that hold once this pass has run. They are checked after it and all later passes.
     provides: tuple[verify.Rule, ...] = ()
 
 
-PIPELINE = [
-    Pass(
-        insert_gathers,
-        (
-            verify.weights_come_from_gathers,
-            verify.collectives_carry_their_own_weights,
-            verify.handles_are_waited_on,
-        ),
-    ),
-    Pass(insert_frees, (verify.uses_lie_between_wait_and_free,)),
-    Pass(insert_reduces, (verify.gradients_are_reduced_once,)),
-    Pass(prefetch_gathers, (verify.collectives_in_flight_are_bounded,)),
+#: On a trace's forward and backward. They run once for all like blocks.
+REGION_PASSES = [recompute, prune_backward, cut_regions, group_for_fusion]
+
+#: On the forward and the backward step graph. The user's passes follow.
+STEP_PASSES = [
+    Pass(insert_gathers, (verify.collectives_are_waited_on_once, verify.weights_come_from_gathers)),
+    Pass(insert_frees, (verify.weights_are_freed_once_after_their_last_reader,)),
+    Pass(insert_reduces, (verify.gradients_are_reduced_once, verify.one_reduce_is_in_flight)),
+    Pass(prefetch_gathers),
     Pass(delay_reduce_waits),
+    Pass(insert_all_reduces, (verify.replicas_are_averaged_once,)),
 ]
 
 
-def run_passes(graph: fx.Graph, context: Context, observe: Observer | None = None) -> None:
-    """Rewrite a bound graph in place. `observe` sees it before the passes and after each."""
-    rules: list[verify.Rule] = [verify.values_precede_uses]
+def run_step_passes(
+    graph: fx.Graph,
+    context: Context,
+    users: Sequence[StepPass] = (),
+    observe: Observer | None = None,
+) -> None:
+    """Rewrite a step graph in place. `observe` sees it before the passes and after each."""
+    rules: list[verify.Rule] = [verify.nodes_are_well_formed, verify.compute_keeps_its_order]
     if observe:
-        observe("captured", graph)
-    for run, provides in PIPELINE:
-        run(graph, context)
+        observe("recorded", graph)
+    for run, provides in (*STEP_PASSES, *map(Pass, users)):
+        name = name_of(run)
+        try:
+            run(graph, context)
+        except Exception as error:
+            raise ShardpassError(
+                f"The pass {name} raised {type(error).__name__} on the {context.phase} step "
+                f"graph: {error}"
+            ) from error
         if observe:
-            observe(run.__name__, graph)
+            observe(name, graph)
         rules += provides
-        verify.verify(graph, context, rules, after=run.__name__)
+        verify.verify(graph, context, rules, after=name)
 
 
-def draft_passes(graph: fx.Graph, context: Context) -> None:
-    """Rewrite a graph that is only measured and never run, and so needs no verifier."""
-    for run, _ in PIPELINE:
-        run(graph, context)
+def name_of(run: Any) -> str:
+    function = getattr(run, "func", run)  # a partial has no name of its own
+    return getattr(function, "__name__", type(function).__name__)
 
 
-def bind(graph: fx.Graph, names: Mapping[int, str], is_backward: bool = False) -> fx.Graph:
-    """A copy of a captured graph that takes a runtime, with weights named by input position.
-
-    One capture serves all like blocks, so only the call tells which weights it has.
-    """
-    bound = fx.Graph()
-    bound.placeholder("runtime")
-    output = bound.output(bound.graph_copy(graph, {}))
-    for node in bound.find_nodes(op="placeholder"):
-        if "weight" in node.meta:
-            node.meta["weight"] = names[node.meta["input"]]
-    if is_backward:
-        output.meta["weights"] = dict(names)
-    return bound
+class BoundRegion(NamedTuple):
+    region: Region
+    compute: ops.Compute
+    #: The weights that the later regions of the same call read.
+    read_later: frozenset[str]
 
 
-def names_read(graph: fx.Graph | None, names: Mapping[int, str]) -> list[str]:
-    """The weights that a captured graph would read once bound, in the order of their first use."""
-    return [names[node.meta["input"]] for node in weights_read(graph).values()] if graph else []
+class Bound(NamedTuple):
+    """A captured call under a plan: its regions, with the weights named."""
+
+    program: Program
+    half: Half
+    regions: list[BoundRegion]
 
 
-def choose_kept(in_forward: list[str], in_backward: list[str], plan: Plan) -> frozenset[str]:
-    """The units that stay gathered between two graphs that read these weights."""
-    order, read_again = list(plan.group(in_forward)), list(plan.group(in_backward))
-    options = {unit: plan.by_name[unit].options.reshard_after_forward for unit in read_again}
-    kept = {unit for unit, reshard in options.items() if reshard is False}
-    # A graph that spans the model ends with the unit that backward needs first: freeing that one
-    # would not lower the peak. A single block's graph cannot know that it is the last.
-    spans_model = len(order) > max(2, len(plan.units) // 2)
-    if spans_model and read_again and options[read_again[0]] is None:
-        kept.add(read_again[0])
-    return frozenset(kept)
+def bind(call: GraphCall, plan: Plan) -> Bound:
+    if call not in plan.bound:
+        program, names = _program(call, plan), call.site.names
+        half = program.backward if call.is_backward else program.forward
+        assert half is not None
+        regions, later = list[BoundRegion](), frozenset[str]()
+        for region in reversed(half.regions):
+            reads = tuple(names[at] for at in sorted(region.reads))
+            gradients = tuple(names[at] for at in region.gradients if names[at] not in call.shared)
+            regions.insert(0, BoundRegion(region, ops.Compute(ops.REGION, reads, gradients), later))
+            later = later.union(reads)
+        plan.bound[replace(call, sizes=())] = Bound(program, half, regions)
+    return plan.bound[call]
+
+
+def recompute_options(
+    site: Site, plan: Plan, only_the_users: bool = False
+) -> dict[str, bool | None]:
+    """Each unit's option, by its name from the traced module. "" stands for the units around it."""
+    options = {
+        unit.name: None
+        if only_the_users and "recompute" in unit.decided
+        else unit.options.recompute
+        for unit in plan.units
+        if is_within(unit.name, site.module) or is_within(site.module, unit.name)
+    }
+    inner = {
+        name[len(site.module) :].lstrip("."): option
+        for name, option in options.items()
+        if is_within(name, site.module)
+    }
+    return {**inner, "": recomputing_unit(site.module, options) is not None or None}
+
+
+def _program(call: GraphCall, plan: Plan) -> Program:
+    captured, numbers = call.site.captured, dict[str, int]()
+    options = recompute_options(call.site, plan, only_the_users=call.is_checkpointed)
+    context = RegionContext(
+        tuple(
+            (at, numbers.setdefault(plan.home[name].name, len(numbers)))
+            for at, name in call.site.names.items()
+        ),
+        tuple(options.items()) if any(options.values()) else (),
+        # Pruning leaves forward as it is, so that shares the program of the likely backward.
+        call.absent if call.is_backward else captured.likely_absent,
+        call.unwanted,
+        captured.random,
+        captured.is_compiled,
+    )
+    program = captured.programs.pop(context, None)
+    if program is None:
+        forward, backward = captured.halves.forward, captured.halves.backward
+        halves = Halves(copy_of(forward), backward and copy_of(backward))
+        for run in REGION_PASSES:
+            run(halves, context)
+        program = Program(halves, call.site.names)
+    captured.programs[context] = program
+    if len(captured.programs) > _MOST_PROGRAMS:
+        del captured.programs[next(iter(captured.programs))]
+    return program

@@ -1,140 +1,126 @@
-"""The rules that a graph must obey. Each yields what it finds wrong."""
+"""The rules that a step graph must obey. Each yields what it finds wrong."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import fx
 
 from .errors import VerificationError
 from .ir import ops
-from .ir.aliasing import memory_roots, readers
 from .ir.plan import Context
-from .transforms.gather import weights_read
-from .transforms.hybrid import HybridPlan
-from .transforms.reduce import returned_gradients
 
 Rule = Callable[[fx.Graph, Context], Iterator[str]]
 
 
-def values_precede_uses(graph: fx.Graph, context: Context) -> Iterator[str]:
+def nodes_are_well_formed(graph: fx.Graph, context: Context) -> Iterator[str]:
     seen: set[fx.Node] = set()
     for node in graph.nodes:
         for source in node.all_input_nodes:
             if source not in seen:
                 yield f"{node} uses {source} before it exists"
         seen.add(node)
+        if node.target in (ops.wait, *ops.RELEASES):
+            allowed = ops.STARTS if node.target is ops.wait else ops.GATHERS
+            if not node.args or getattr(node.args[0], "target", None) not in allowed:
+                yield f"{node} does not take the node that started its collective"
+        elif node.target in ops.ALL:
+            unit = context.plan.by_name.get(str(node.args[0])) if len(node.args) > 1 else None
+            if unit is None or not set(ops.weights_of(node)) <= set(unit.params):
+                yield f"{node} does not name a unit of the plan and weights of that unit"
+        elif node.op not in ("call_function", "output") and "compute" not in node.meta:
+            yield f"{node} is a {node.op} node, and a pass may add only call_function nodes"
+
+
+def compute_keeps_its_order(graph: fx.Graph, context: Context) -> Iterator[str]:
+    expected = graph.output_node().meta["order"]
+    if ops.compute_nodes(graph) != expected:
+        yield "a region or an eager piece was moved, added or removed; the model's code orders them"
 
 
 def weights_come_from_gathers(graph: fx.Graph, context: Context) -> Iterator[str]:
-    for name in weights_read(graph):
-        yield f"{name} is read without a gather"
-    for unit, count in Counter(map(ops.unit_of, ops.find(graph, *ops.GATHERS))).items():
-        if count > 1:
-            yield f"unit {unit!r} is gathered {count} times"
+    for node in ops.compute_nodes(graph):
+        waits = (s for s in node.all_input_nodes if s.target is ops.wait)
+        gathers = (s for s in waits if ops.start_of(s).target in ops.GATHERS)
+        given = {name for source in gathers for name in ops.weights_of(source)}
+        for name in sorted(set(ops.weights_of(node)) - given):
+            yield f"{node} reads {name} without a gather"
     for handle in ops.find(graph, *ops.GATHERS):
-        read = {w.args[1] for done in ops.users(handle, ops.wait) for w in done.users if w.users}
-        for index, name in enumerate(ops.names_of(handle)):
-            if index not in read:
-                yield f"{handle} gathers {name}, which nothing reads"
+        if not any(done.users for done in ops.users(handle, ops.wait)):
+            yield f"{handle} gathers weights that nothing reads"
 
 
-def collectives_carry_their_own_weights(graph: fx.Graph, context: Context) -> Iterator[str]:
-    plan = context.plan
+def collectives_are_waited_on_once(graph: fx.Graph, context: Context) -> Iterator[str]:
     for handle in ops.find(graph, *ops.STARTS):
-        unit = plan.by_name[ops.unit_of(handle)]
-        for name in ops.names_of(handle):
-            if plan.owner[name] is not unit:
-                yield f"{handle} carries {name}, which travels in {plan.owner[name].name!r}"
-        for member in plan.buckets.get(unit.name, ()):
-            if member.options.for_travel != unit.options:
-                yield f"{handle} carries unit {member.name!r} under options that are not its own"
-
-
-def handles_are_waited_on(graph: fx.Graph, context: Context) -> Iterator[str]:
-    for handle in ops.find(graph, *ops.STARTS):
-        allowed = ops.WAITS if handle.target is ops.reduce_scatter else (ops.wait,)
-        if (count := len(ops.users(handle, *allowed))) != 1:
+        if (count := len(ops.users(handle, ops.wait))) != 1:
             yield f"{handle} is waited on {count} times"
 
 
-def uses_lie_between_wait_and_free(graph: fx.Graph, context: Context) -> Iterator[str]:
+def weights_are_freed_once_after_their_last_reader(
+    graph: fx.Graph, context: Context
+) -> Iterator[str]:
     position = {node: index for index, node in enumerate(graph.nodes)}
     for handle in ops.find(graph, *ops.GATHERS):
         releases = ops.users(handle, *ops.RELEASES)
         if len(releases) != 1:
             yield f"{handle} is freed {len(releases)} times"
             continue
-        for whole in (whole for done in ops.users(handle, ops.wait) for whole in done.users):
-            for user in readers(whole):
-                if position[user] > position[releases[0]]:
-                    yield f"{user} uses {whole}, or a view of it, after {releases[0]}"
+        for reader in (r for done in ops.users(handle, ops.wait) for r in _readers(done)):
+            if position[reader] > position[releases[0]]:
+                yield f"{reader} reads unit {ops.unit_of(handle)!r} after {releases[0]}"
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """What a node of the user's returns may be a view of the weights that it took."""
+    for user in node.users:
+        yield user
+        if "compute" not in user.meta:
+            yield from _readers(user)
 
 
 def gradients_are_reduced_once(graph: fx.Graph, context: Context) -> Iterator[str]:
-    for name in returned_gradients(graph):
-        yield f"the gradient of {name} leaves the graph whole"
-    handles = ops.find(graph, ops.reduce_scatter)
-    counts = Counter(name for handle in handles for name in ops.names_of(handle))
-    expected = graph.output_node().meta.get("reduced", frozenset())
-    for name in sorted({*counts, *expected}):
-        if name not in expected:
-            yield f"{name} is reduced, but has no gradient"
-        elif counts[name] != 1:
-            yield f"the gradient of {name} is reduced {counts[name]} times"
-    yield from _replicas_are_averaged_once(graph, context)
-
-
-def _replicas_are_averaged_once(graph: fx.Graph, context: Context) -> Iterator[str]:
-    expected = int(isinstance(context.plan, HybridPlan))
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    all_reduces = ops.find(graph, *ops.ALL_REDUCES)
+    made = {(n, name) for n in ops.compute_nodes(graph) for name in n.meta["compute"].gradients}
+    counts: Counter[tuple[fx.Node, str]] = Counter()
     for handle in ops.find(graph, ops.reduce_scatter):
-        found = [node for node in all_reduces if ops.names_of(node) == ops.names_of(handle)]
-        if len(found) != expected:
-            yield f"{handle} is followed by {len(found)} all-reduces instead of {expected}"
-        elif found and any(position[user] > position[found[0]] for user in handle.users):
-            yield f"{found[0]} starts before {handle} is waited on"
+        for name in ops.weights_of(handle):
+            found = [(s, name) for s in handle.all_input_nodes if (s, name) in made]
+            counts.update(found)
+            if len(found) != 1:
+                yield f"{handle} takes {len(found)} gradients of {name}"
+    for source, name in sorted(made, key=str):
+        if counts[source, name] != 1:
+            yield f"the gradient of {name} is reduced {counts[source, name]} times"
 
 
-def collectives_in_flight_are_bounded(graph: fx.Graph, context: Context) -> Iterator[str]:
-    ahead = max((unit.prefetch for unit in context.plan.units), default=0)
-    # Where units differ in `prefetch`, one that starts late joins those already under way.
-    limits = {ops.all_gather: ahead + 1, ops.reduce_scatter: 1}
-    in_flight: Counter[object] = Counter()
-    for node in ops.find(graph, *ops.STARTS, ops.wait):
-        kind = ops.start_of(node).target
-        in_flight[kind] += -1 if node.target is ops.wait else 1
-        if node.target in limits and in_flight[kind] > limits[node.target]:
-            yield f"{node} puts {in_flight[kind]} collectives of its kind in flight"
+def one_reduce_is_in_flight(graph: fx.Graph, context: Context) -> Iterator[str]:
+    running = None
+    for node in ops.find(graph, ops.reduce_scatter, ops.wait):
+        if node.target is ops.reduce_scatter and running:
+            yield f"{node} starts before {running} is waited on"
+        if ops.start_of(node).target is ops.reduce_scatter:
+            running = node if node.target is ops.reduce_scatter else None
 
 
-def verify(graph: fx.Graph, context: Context, rules: list[Rule], after: str) -> None:
-    _refuse([problem for rule in rules for problem in rule(graph, context)], f"after {after}")
+def replicas_are_averaged_once(graph: fx.Graph, context: Context) -> Iterator[str]:
+    arrived: list[tuple[str, ...]] = []
+    for node in ops.find(graph, ops.wait, ops.all_reduce):
+        if ops.start_of(node).target is ops.reduce_scatter and context.plan.replicas > 1:
+            arrived.append(ops.weights_of(node))
+        elif node.target is ops.all_reduce and ops.weights_of(node) in arrived:
+            arrived.remove(ops.weights_of(node))
+        elif node.target is ops.all_reduce:
+            yield f"{node} does not follow the wait for its reduce"
+    for names in arrived:
+        yield f"the gradient of {names[0]} is not averaged across replicas"
 
 
-def verify_pair(forward: fx.Graph, backward: fx.Graph) -> None:
-    """Check what crosses from forward to backward: no whole weight, and only leases that exist."""
-    roots = memory_roots(forward)
-    problems = [
-        f"{value} carries the whole of {roots[value].meta['weight']} out of forward"
-        for value in forward.output_node().all_input_nodes
-        if "weight" in roots[value].meta
-    ]
-    kept = {name for node in ops.find(forward, ops.keep) for name in ops.names_of(node)}
-    problems += [
-        f"backward reclaims {name}, which forward does not keep"
-        for node in ops.find(backward, ops.reclaim)
-        for name in ops.names_of(node)
-        if name not in kept
-    ]
-    _refuse(problems, "between forward and backward")
-
-
-def _refuse(problems: list[str], where: str) -> None:
-    if problems:
-        raise VerificationError(
-            f"The graph is invalid {where}: {'; '.join(problems[:5])}. This is a fault in a "
-            "shardpass pass. Set SHARDPASS_DUMP to a folder to see the graph after each pass."
-        )
+def verify(graph: fx.Graph, context: Context, rules: Sequence[Rule], after: str) -> None:
+    """Raise for the first rule that is broken, since the later ones rely on it."""
+    for rule in rules:
+        if problems := list(rule(graph, context)):
+            raise VerificationError(
+                f"The pass {after} breaks a rule of the {context.phase} step graph, that "
+                f"{rule.__name__.replace('_', ' ')}: {'; '.join(problems[:3])}. Set "
+                "SHARDPASS_DUMP to a folder to see the graph after each pass."
+            )

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardpass.passes.estimates.hardware import Hardware
+from shardpass.passes.estimates.hardware import MACHINES, Hardware
+from shardpass.passes.ir.plan import Plan
 
 from .consensus.agreement import GATHER, Request
 from .consensus.group import Group
@@ -20,13 +21,17 @@ _REQUEST = Request(GATHER, unit="(timing the link, for memory_budget)")
 _measured: WeakKeyDictionary[Group, Hardware] = WeakKeyDictionary()
 
 
-def hardware_of(group: Group) -> Hardware:
-    """The slowest rank's figures, so that all plan alike. The first call is a collective."""
-    if isinstance(group.link.transport, LocalTransport):
-        return Hardware()
-    if group not in _measured:
-        _measured[group] = _measure(group)
-    return _measured[group]
+def hardware_of(group: Group, plan: Plan, may_measure: bool) -> Hardware:
+    """The slowest rank's figures, so that all plan alike. To measure them is a collective."""
+    if may_measure and not isinstance(group.link.transport, LocalTransport):
+        if group not in _measured:
+            _measured[group] = _measure(group)
+        return _measured[group]
+    device = group.link.pool.device
+    for name, machine in MACHINES.items() if device.type == "cuda" else ():
+        if name in torch.cuda.get_device_name(device):
+            return machine.hardware(plan.world_size, plan.replicas)
+    return Hardware()
 
 
 @torch.no_grad()

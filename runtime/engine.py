@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -91,11 +91,11 @@ class Engine:
         shards = map(self.shards.__getitem__, names)
         is_left = any(shard in self._arrived or shard in self._held for shard in shards)
         # Another rank may have asked first, while this one was waiting for something else.
-        if is_left or self._is_reducing(names) or self.group.has_script:
+        if is_left or self._is_reducing(names) or self.group.due:
             self._all_reduce(self.group.agree(self.request(ALL_REDUCE, unit, names)))
 
     def all_reduce_arrived(self) -> None:
-        """Start the all-reduces that no node of a graph will ask for."""
+        """Start the all-reduces that no node of a step graph will ask for."""
         self._all_reduce_each(self._arrived)
 
     def finish_requests(self) -> None:
@@ -126,10 +126,11 @@ class Engine:
         """Carry changes to whole weights over to the shards."""
         self._write(self.group.agree(self.request(WRITE, unit, wholes)), wholes)
 
-    def release_all(self, but: Sequence[Gather] = ()) -> None:
-        """Return what a graph that raised has left behind."""
-        for gather in [gather for gather in self._gathers if gather not in but]:
-            self.release(gather)
+    def outdate(self, name: str, but: Collection[Gather]) -> None:
+        """Stop handing out copies of a weight that has just been written to."""
+        for gather in self._gathers:
+            if gather not in but:
+                gather.versions.pop(name, None)
 
     def serve(self, request: Request) -> None:
         if request.kind in (GATHER, COPY):

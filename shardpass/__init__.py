@@ -2,6 +2,7 @@
 
 from . import _checkout  # noqa: F401  # isort: skip  # must run before `passes` is imported
 
+from . import ir
 from .api import shard_compile
 from .checkpoint.gathering import full_state_dict
 from .checkpoint.initialize import materialize
@@ -27,6 +28,7 @@ __all__ = [
     "explain",
     "full_state_dict",
     "gathered",
+    "ir",
     "load",
     "materialize",
     "register_transport",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -18,7 +19,7 @@ from .execution.session import Session
 from .options import Settings, checked, parse_bytes
 from .passes.errors import ShardpassError
 from .passes.ir.plan import Plan, UnitOptions, unit_label
-from .passes.transforms.hybrid import replicated
+from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
 from .runtime.consensus.rendezvous import Rendezvous
 from .sharding.casts import add_casts
@@ -52,6 +53,7 @@ def shard_compile(
     backend: str = "eager",
     fullgraph: bool = False,
     timeout: float | None = None,
+    passes: Sequence[StepPass] | None = (),
 ) -> Model:
     """Shard a model's parameters in place, and return it. Every rank of the mesh calls this.
 
@@ -73,6 +75,7 @@ def shard_compile(
         backend: what runs the compute between communication nodes.
         fullgraph: raise instead of running any part eagerly.
         timeout: seconds after which a wait for other ranks is an error. `None`: the group's.
+        passes: functions `fn(graph, context)` that edit each step graph; see `shardpass.ir`.
 
     Raises:
         ShardpassError: on every rank if any has bad input, with the model left as it was.
@@ -91,6 +94,7 @@ def shard_compile(
             "backend": backend,
             "fullgraph": fullgraph,
             "timeout": timeout,
+            "passes": passes,
         }
         for_units = {
             "reshard_after_forward": reshard_after_forward,
@@ -101,14 +105,19 @@ def shard_compile(
         }
         checked(for_model, "shard_compile")
         settings = Settings(
-            fullgraph, optimizer_slots, timeout, parse_bytes(memory_budget), backend
+            fullgraph,
+            optimizer_slots,
+            timeout,
+            parse_bytes(memory_budget),
+            backend,
+            tuple(passes or ()),
         )
         options = UnitOptions(**checked(for_units, "shard_compile"))
         left_alone = ignored_tensors(model, ignore)
         ignored = {id(tensor) for tensor in left_alone}
         plan, casts = plan_with_casts(model, policy, options, ignored, process_group.size())
         check_splits(model, ignored, mesh)
-        plan = replicated(plan, mesh.size() // process_group.size())
+        plan = replace(plan, replicas=mesh.size() // process_group.size())
     except Exception as error:
         rendezvous.exchange("plan", {"error": str(error)})
         raise
@@ -141,6 +150,7 @@ def _summary(model: nn.Module, plan: Plan, settings: Settings, ignored: set[int]
     """What must be the same on all ranks, as lines that an error can quote."""
     # Budgets may differ, but only a model with one measures the link, which is a collective.
     lines = ["a memory_budget" if settings.memory_budget else "no memory_budget"]
+    lines.append(f"the passes {[name_of(run) for run in settings.passes]}")
     for unit in plan.units:
         label = f"unit {unit_label(unit.name)!r}"
         lines.append(f"{label} with {unit.options}")

@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import (
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -31,6 +32,7 @@ __all__ = [
     "FakeTensorMode",
     "OptimizedModule",
     "StridedShard",
+    "compute_local_shape_and_global_offset",
     "dtensor_like",
     "is_fake",
     "tree_leaves",
@@ -115,6 +117,11 @@ def dtensor_with(local: Tensor, spec: Any) -> DTensor:
 def take_contents(tensor: Any, source: Any) -> None:
     """What assigning to a DTensor's `.data` leaves out."""
     tensor._local_tensor, tensor._spec = source._local_tensor, source._spec
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Sparse tensors and those of `torch.func` have none."""
+    return torch._C._has_storage(tensor)
 
 
 def is_view(tensor: Tensor) -> bool:

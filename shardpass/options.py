@@ -23,6 +23,7 @@ class Settings:
     timeout: float | None = None
     memory_budget: int | None = None
     backend: str = "eager"
+    passes: tuple[Callable[..., Any], ...] = ()
 
 
 def parse_bytes(value: Any) -> int | None:
@@ -58,6 +59,10 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "memory_budget": (
         lambda v: v is None or parse_bytes(v) is not None,
         'a positive number of bytes, or text such as "12GiB" or "500 MB"',
+    ),
+    "passes": (
+        lambda v: v is None or (isinstance(v, (list, tuple)) and all(map(callable, v))),
+        "a list of functions, each called as fn(graph, context)",
     ),
     "fullgraph": (lambda v: isinstance(v, bool), "True or False"),
     "optimizer_slots": (_is_count, "a whole number from 0 up"),

@@ -99,7 +99,15 @@ def assert_trains_alike(model, reference, run, steps=3, optimizer=None):
 def assert_no_buffer_is_held(model):
     for module in model.modules():
         if hasattr(module, "_shardpass"):
-            assert not module._shardpass.engine._gathers and not module._shardpass.residency.held
+            assert not module._shardpass.engine._gathers
+
+
+def operators(graph):
+    """What the regions of a step graph run, in order."""
+    regions = (
+        graph.get_submodule(node.target) for node in graph.graph.find_nodes(op="call_module")
+    )
+    return [str(node.target) for region in regions for node in region.graph.nodes]
 
 
 def link_of(model):

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import operator
 
-import torch
 from torch import Tensor, fx
+from torch.utils.flop_counter import flop_registry
 
 from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import aliased_input, written_by
+from shardpass.passes.ir.region import Program, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 
 from .hardware import Hardware
 
-aten = torch.ops.aten
-_MATRIX_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 # What it takes Python and the dispatcher to issue one operator.
 _SECONDS_PER_OPERATOR = 5e-6
+
+
+def region_seconds(
+    program: Program, numbers: tuple[tuple[int, int], ...], hardware: Hardware
+) -> dict[Region, float]:
+    if (numbers, hardware) not in program.estimates:
+        sizes = Sizes(program.halves.forward, dict(numbers))
+        program.estimates[numbers, hardware] = {
+            region: sum(operator_seconds(node, sizes, hardware) for node in region.nodes)
+            for half in (program.forward, program.backward)
+            for region in (half.regions if half else ())
+        }
+    return program.estimates[numbers, hardware]
 
 
 def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
@@ -31,18 +42,13 @@ def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
     touched = sum(sizes.numel(tensor) * tensor.itemsize for tensor in (*inputs, *outputs))
     speedup = hardware.narrow_speedup if inputs and inputs[0].itemsize <= 2 else 1.0
     return _SECONDS_PER_OPERATOR + max(
-        _flops(node, inputs, outputs[0], sizes) / (hardware.flops_per_second * speedup),
+        _flops(node, inputs, sizes) / (hardware.flops_per_second * speedup),
         touched / hardware.memory_bytes_per_second,
     )
 
 
-def _flops(node: fx.Node, inputs: list[Tensor], output: Tensor, sizes: Sizes) -> int:
-    if node.target in _MATRIX_PRODUCTS:
-        return 2 * sizes.numel(output) * sizes.shape(inputs[-1])[-2]
-    if node.target is aten.convolution.default:
-        return 2 * sizes.numel(output) * math.prod(sizes.shape(inputs[1])[1:])
-    if node.target is aten.convolution_backward.default:
-        return 4 * sizes.numel(inputs[0]) * math.prod(sizes.shape(inputs[2])[1:])
+def _flops(node: fx.Node, inputs: list[Tensor], sizes: Sizes) -> int:
+    """By PyTorch's own formulas, which lack grouped products, CPU attention and causal masks."""
     name = str(node.target)
     if "grouped_mm" in name:  # each row meets one expert's matrix; a fused backward does two
         products = 2 if "backward" in name else 1
@@ -52,6 +58,9 @@ def _flops(node: fx.Node, inputs: list[Tensor], output: Tensor, sizes: Sizes) ->
         products, (query, key) = (5, inputs[1:3]) if "backward" in name else (2, inputs[:2])
         flops = 2 * products * sizes.numel(query) * sizes.shape(key)[-2]
         return flops // 2 if _is_causal(node) else flops
+    if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
+        args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), sizes.example)
+        return formula(*args, **kwargs, out_val=result)
     return 0
 
 

@@ -1,27 +1,19 @@
-"""The memory model: what one rank holds at the peak of a step, by liveness over its graphs."""
+"""The memory model: what one rank holds at each node of a step's graphs."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
-from shardpass.passes.compat import storage_id
 from shardpass.passes.ir import ops
-from shardpass.passes.ir.plan import Plan, Unit
-from shardpass.passes.ir.sizes import Sizes, tensors_of
-from shardpass.passes.transforms.hybrid import replicas_of
-from shardpass.passes.transforms.outline import find_stretches
+from shardpass.passes.ir.recording import Collect, GraphCall, Piece, Recording
+from shardpass.passes.step import Step, undone_pieces
 
 from . import traffic
-
-#: How many units stay gathered for eager code. Two, so that code that alternates between a block
-#: and its parent's weights does not thrash.
-EAGER_UNITS = 2
+from .footprint import footprint_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ class Memory:
     optimizer: int = 0
     #: The pool that holds gathered weights and staged gradients. It stays allocated.
     gathered: int = 0
-    #: All else that the graphs read or make, with the call's inputs and outputs.
+    #: All else that the step reads or makes, with the call's inputs and outputs.
     activations: int = 0
 
     @property
@@ -53,296 +45,203 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """What memory depends on beside the plan and the graphs."""
-
-    trainable: frozenset[str]
-    optimizer_slots: int = 2
-    #: Gradients of an earlier backward exist from the start, as in accumulation.
-    has_gradients: bool = False
-    device_type: str = "cpu"
-    #: A backend compiles the stretches between communication nodes.
-    is_compiled: bool = False
-
-
-class Run(NamedTuple):
-    """A scheduled pair of graphs, with the sizes of one call."""
-
-    forward: fx.Graph
-    backward: fx.Graph | None
-    #: How many of forward's outputs are results. The others are saved for backward.
-    result_count: int
-    sizes: Sizes
-
-
-def predict_peak(
-    plan: Plan, runs: Sequence[Run], conditions: Conditions, eager: Collection[str] = ()
-) -> Memory:
-    return peak_of(predict_course(plan, runs, conditions, eager))
+def predict_peak(step: Step, recording: Recording) -> Memory:
+    return peak_of(predict_course(step, recording))
 
 
 def peak_of(course: Sequence[Memory]) -> Memory:
     return max(course, key=lambda memory: memory.total)
 
 
-def predict_course(
-    plan: Plan, runs: Sequence[Run], conditions: Conditions, eager: Collection[str] = ()
-) -> list[Memory]:
-    """The most that is held up to each of `Timeline.ticks`, since the one before.
+def predict_course(step: Step, recording: Recording) -> list[Memory]:
+    """The most that is held during each node of the graphs, and last in the optimizer.
 
-    The step is like the one before it: forwards, backwards, and the optimizer. The caller is taken
-    to hold the last run's results to the end. Of code outside the graphs, only the weights and
-    gradients of the units in `eager` are known.
+    The step is like the one before it, with the sizes of `recording`. The caller is taken to hold
+    the call's outputs to the end.
     """
-    step = _Step(plan, conditions)
-    eager_units = [plan.by_name[name] for name in eager]
-    step.reserve_for_eager(eager_units)
-    step.reserve_for_prefetch([run.forward for run in runs[1:]])
-    values = [_Values(step, run.sizes) for run in runs]
-    saved = [v.forward(run, run is runs[-1]) for v, run in zip(values, runs, strict=True)]
-    step.backward_of_eager(eager_units)
-    for v, run, held in reversed(list(zip(values, runs, saved, strict=True))):
-        v.backward(run, held)
-    step.finish_backward()
-    step.optimize()
-    step.tick()
-    pool = traffic.pool_bytes(step.pool_events)
-    return [Memory(**high, gathered=pool) for high in step.highs]
+    rank = _Rank(step, recording)
+    for graph in step.graphs:
+        for node in graph.nodes:
+            if node.target in ops.ALL:
+                rank.communicate(node)
+            elif "compute" in node.meta:
+                (rank.forward if graph is step.forward else rank.backward)(node)
+            rank.tick()
+    rank.optimize()
+    pool = traffic.pool_bytes(rank.pool_events)
+    return [Memory(**high, gathered=pool) for high in rank.highs]
 
 
-class _Step:
+class _Rank:
     """The running count of bytes outside the pool, and the requests that the pool gets."""
 
-    def __init__(self, plan: Plan, conditions: Conditions) -> None:
-        self.plan, self.conditions = plan, conditions
-        on_host = conditions.device_type == "cpu"
+    def __init__(self, step: Step, recording: Recording) -> None:
+        self._step, self._plan, self._recording = step, step.plan, recording
+        self._conditions = conditions = recording.conditions
         shards = {
-            weight.name: traffic.shard_bytes(weight, plan.world_size)
-            for unit in plan.units
+            weight.name: traffic.shard_bytes(weight, step.plan.world_size)
+            for unit in step.plan.units
             for weight in unit.weights
-            if on_host or not unit.options.offload
+            if conditions.device_type == "cpu" or not unit.options.offload
         }
         self._trainable = {n: size for n, size in shards.items() if n in conditions.trainable}
         self._with_gradient: set[str] = set()
-        self.now = Counter(
+        self._now = Counter(
             shards=sum(shards.values()),
             optimizer=conditions.optimizer_slots * sum(self._trainable.values()),
         )
         self._add_gradients(self._trainable if conditions.has_gradients else ())
         self.highs: list[Counter[str]] = []
-        self._high = self.now.copy()
+        self._high: Counter[str] = Counter()
         self.pool_events: list[tuple[object, int]] = []
-        self._reduce: tuple[fx.Node, traffic.Traffic, _Values] | None = None
-        # On a hybrid mesh: the reduce that awaits its all-reduce, and the one that is in it.
-        self._arrived: tuple[fx.Node, int] | None = None
-        self._all_reduce: tuple[fx.Node, int] | None = None
-
-    def observe(self, kind: str = "activations", transient: int = 0) -> None:
-        if self.now.total() + transient > self._high.total():
-            self._high = self.now.copy()
-            self._high[kind] += transient
+        # What the regions have saved for backward, and what outlasts the step.
+        self._saved, self._lasting = 0, recording.outside.lasting
+        #: Whole gradients that await their reduce: their bytes, and whether they are contiguous.
+        self._whole: dict[str, tuple[int, bool]] = {}
+        self._reduces: dict[fx.Node, tuple[traffic.Traffic, int]] = {}
+        self._arrived: dict[tuple[str, ...], int] = {}
+        self._all_reduce: tuple[tuple[str, ...], int] | None = None
+        pieces = step.backward_pieces
+        self._moments = [2 * at + 1 for at in undone_pieces(recording.pieces, pieces)]
+        self._collected = {n for p in pieces if isinstance(p, Collect) for n in p.weights}
+        self._sizes = {p.site: p.sizes for p in recording.pieces if isinstance(p, GraphCall)}
 
     def tick(self) -> None:
-        self.observe()
+        self._observe()
         self.highs.append(self._high)
         self._high = Counter()
+
+    def forward(self, node: fx.Node) -> None:
+        moment = 2 * node.meta["piece"] + (node.meta["compute"].kind != ops.BETWEEN)
+        outside = self._recording.outside.peaks[moment]
+        if node.op == "call_module":
+            self._run_region(node, self._recording.pieces[node.meta["piece"]], outside, True)
+        else:
+            self._now["activations"] = self._saved + outside
+
+    def backward(self, node: fx.Node) -> None:
+        outside, pieces, index = (
+            self._recording.outside,
+            self._step.backward_pieces,
+            node.meta["piece"],
+        )
+        if node.op == "call_module":
+            self._run_region(node, pieces[index], self._held(self._moments[index] - 1), False)
+            return
+        # The moments of forward that eager backward may be undoing, until the next piece begins.
+        first = index - (node.meta["compute"].kind == ops.BETWEEN)
+        latest = self._moments[first] if first >= 0 else len(outside.held) - 1
+        earliest = self._moments[first + 1] if first + 1 < len(pieces) else 0
+        self._now["activations"] = self._saved + self._held(latest)
+        if index < len(pieces) and not isinstance(pieces[index], GraphCall):
+            for name in self._collected.intersection(pieces[index].weights):
+                self._hold_whole(name, traffic.whole_bytes(name, self._plan), True)
+        self._observe(activations=max(outside.temporary[earliest : latest + 1], default=0))
+
+    def _held(self, moment: int) -> int:
+        return (
+            self._lasting if self._recording.is_one_graph else self._recording.outside.held[moment]
+        )
+
+    def _run_region(self, node: fx.Node, call: Piece, outside: int, in_forward: bool) -> None:
+        assert isinstance(call, GraphCall)
+        sizes = call.sizes if in_forward else self._sizes.get(call.site, call.sizes)
+        footprint, number = footprint_of(node.meta["program"], sizes), node.meta["number"]
+        regions = footprint.backward if call.is_backward else footprint.forward
+        if call.is_backward and not number:
+            self._saved = max(self._saved - footprint.saved, 0)
+        if call.is_backward and footprint.saves_a_result:
+            outside = self._held(self._moments[node.meta["piece"]])
+        self._now["activations"] = self._saved + outside
+        self._observe(activations=regions[number].activations, gradients=regions[number].gradients)
+        self._now["activations"] += regions[number].left
+        for at, (nbytes, is_contiguous) in regions[number].handed_on.items():
+            self._hold_whole(call.site.names[at], nbytes, is_contiguous)
+        if not call.is_backward and number == len(regions) - 1:
+            self._saved += 0 if in_forward and call.is_checkpointed else footprint.saved
+            if in_forward and self._recording.is_one_graph:
+                self._lasting = outside + footprint.results
+
+    def _hold_whole(self, name: str, nbytes: int, is_contiguous: bool) -> None:
+        if name not in self._whole:
+            self._whole[name] = nbytes, is_contiguous
+            self._now["gradients"] += nbytes
+
+    def communicate(self, node: fx.Node) -> None:
+        start, unit = ops.start_of(node), ops.unit_of(node)
+        # Backward frees a kept unit under another node than the one that gathered it.
+        is_kept = start.target is ops.reclaim or ops.users(start, ops.keep)
+        owner = unit if is_kept else start
+        if node.target is ops.all_gather:
+            sent = traffic.of_gather(node, self._plan)
+            self.pool_events += [(owner, size) for size in sent.buffers]
+            self.pool_events += [((node, "wire"), sent.wire)] if sent.wire else []
+        elif node.target is ops.wait and start.target is ops.all_gather:
+            self.pool_events.append(((start, "wire"), 0))
+        elif node.target is ops.free and not (node.kwargs and self._conditions.has_gradients):
+            self.pool_events.append((owner, 0))
+        elif node.target is ops.reduce_scatter:
+            self._start_reduce(node)
+        elif node.target is ops.wait and start.target is ops.reduce_scatter:
+            self._finish_reduce(start)
+        elif node.target is ops.all_reduce:
+            self._start_all_reduce(ops.weights_of(node))
+
+    def _start_reduce(self, node: fx.Node) -> None:
+        wholes = {name: self._whole.pop(name, (0, True)) for name in ops.weights_of(node)}
+        strided = [name for name, (_, is_contiguous) in wholes.items() if not is_contiguous]
+        sent = traffic.of_reduce(node, self._plan, strided, self._conditions.device_type)
+        self.pool_events += [(node, size) for size in sent.buffers]
+        self._now["gradients"] += sent.chunk
+        self._observe()
+        in_place = sum(wholes[name][0] for name in sent.sent_in_place)
+        self._now["gradients"] -= sum(nbytes for nbytes, _ in wholes.values()) - in_place
+        self._reduces[node] = sent, in_place
+
+    def _finish_reduce(self, node: fx.Node) -> None:
+        sent, in_place = self._reduces.pop(node)
+        self.pool_events.append((node, 0))
+        self._observe(gradients=sent.unpacked)
+        self._now["gradients"] -= in_place
+        if self._plan.replicas > 1:
+            self._arrived[ops.weights_of(node)] = sent.chunk
+        else:
+            self._now["gradients"] -= sent.chunk
+            self._add_gradients(ops.weights_of(node))
+
+    def _start_all_reduce(self, names: tuple[str, ...]) -> None:
+        """It holds this replica's shards and their sums, until the next one starts."""
+        self._observe()
+        self._finish_all_reduce()
+        chunk = self._arrived[names]
+        self._all_reduce = names, chunk
+        self._now["gradients"] += chunk
+        received = traffic.received_apart(chunk, self._plan.replicas, self._conditions.device_type)
+        self.pool_events += [(ops.all_reduce, received)] if received else []
+
+    def _finish_all_reduce(self) -> None:
+        if self._all_reduce:
+            (names, chunk), self._all_reduce = self._all_reduce, None
+            self.pool_events.append((ops.all_reduce, 0))
+            self._now["gradients"] -= 2 * chunk
+            self._add_gradients(names)
+
+    def optimize(self) -> None:
+        """Adam's temporaries. On the host it takes one weight at a time, elsewhere all at once."""
+        self._finish_all_reduce()
+        self._now["activations"] = self._lasting
+        sizes = [self._trainable.get(name, 0) for name in self._with_gradient]
+        if sizes and self._conditions.optimizer_slots > 1:
+            on_host = self._conditions.device_type == "cpu"
+            self._observe(optimizer=2 * max(sizes) if on_host else sum(sizes))
+        self.tick()
+
+    def _observe(self, **temporary: int) -> None:
+        if self._now.total() + sum(temporary.values()) > self._high.total():
+            self._high = self._now.copy()
+            self._high.update(temporary)
 
     def _add_gradients(self, names: Iterable[str]) -> None:
         new = set(names) - self._with_gradient
         self._with_gradient |= new
-        self.now["gradients"] += sum(self._trainable.get(name, 0) for name in new)
-
-    def communicate(self, node: fx.Node, values: _Values) -> None:
-        unit = ops.unit_of(node)
-        if node.target is ops.all_gather:
-            sent = traffic.of_gather(node, self.plan)
-            self.pool_events += [(unit, size) for size in sent.buffers]
-            self.pool_events += [(node, sent.wire)] if sent.wire else []
-        elif node.target is ops.wait and ops.start_of(node).target is ops.all_gather:
-            self.pool_events.append((ops.start_of(node), 0))
-        elif node.target is ops.free:
-            if not (self.conditions.has_gradients and unit in self.plan.carried):
-                self.pool_events.append((unit, 0))
-        elif node.target is ops.reduce_scatter:
-            self._finish_reduce()
-            sent = traffic.of_reduce(node, self.plan, values.sizes, self.conditions.device_type)
-            self._reduce = (node, sent, values)
-            self.pool_events += [(node, size) for size in sent.buffers]
-            self.now["gradients"] += sent.chunk
-            values.hold(sent.sent_in_place)
-            self._start_all_reduce()
-        elif node.target is ops.wait and ops.start_of(node).target is ops.reduce_scatter:
-            self._finish_reduce()
-
-    def finish_backward(self) -> None:
-        self._finish_reduce()
-        self._start_all_reduce()
-        self._finish_all_reduce()
-
-    def _finish_reduce(self) -> None:
-        if self._reduce:
-            (node, sent, values), self._reduce = self._reduce, None
-            self.pool_events.append((node, 0))
-            self.observe("gradients", sent.unpacked)
-            if replicas_of(self.plan) > 1:
-                self._arrived = (node, sent.chunk)
-            else:
-                self.now["gradients"] -= sent.chunk
-                self._add_gradients(ops.names_of(node))
-            self.observe()
-            values.drop(sent.sent_in_place)
-
-    def _start_all_reduce(self) -> None:
-        """It holds this replica's shards and their sums, until the next one starts."""
-        if self._arrived:
-            self.observe()
-            self._finish_all_reduce()
-            self._all_reduce, self._arrived = self._arrived, None
-            _, chunk = self._all_reduce
-            self.now["gradients"] += chunk
-            replicas, device_type = replicas_of(self.plan), self.conditions.device_type
-            if received := traffic.received_apart(chunk, replicas, device_type):
-                self.pool_events.append((ops.all_reduce, received))
-            self.observe()
-
-    def _finish_all_reduce(self) -> None:
-        if self._all_reduce:
-            (node, chunk), self._all_reduce = self._all_reduce, None
-            self.pool_events.append((ops.all_reduce, 0))
-            self.now["gradients"] -= 2 * chunk
-            self._add_gradients(ops.names_of(node))
-
-    def reserve_for_eager(self, units: list[Unit]) -> None:
-        """Eager code may read its units in any order, so each buffer may grow to the largest."""
-        sizes = {u.name: traffic.of_eager_gather(u, self.plan).pooled for u in units}
-        kept = [u.name for u in units if u.options.reshard_after_forward is False]
-        freed = [u for u in units if u.options.reshard_after_forward is not False]
-        ahead = max((unit.prefetch for unit in freed), default=0)
-        rotating = min(len(freed), EAGER_UNITS + ahead)
-        largest = max((sizes[unit.name] for unit in freed), default=0)
-        staging = [max(sizes.values())] if units else []
-        buffers = [*(sizes[name] for name in kept), *[largest] * rotating, *staging]
-        self.pool_events += [(None, size) for size in buffers if size]
-
-    def reserve_for_prefetch(self, later_graphs: list[fx.Graph]) -> None:
-        """Between graphs the runtime prefetches by itself, where no node shows it."""
-        handles = [handle for graph in later_graphs for handle in ops.find(graph, ops.all_gather)]
-        if handles:
-            ahead = max(self.plan.by_name[ops.unit_of(handle)].prefetch for handle in handles)
-            largest = max(traffic.of_gather(handle, self.plan).pooled for handle in handles)
-            self.pool_events += [(None, largest)] * min(ahead, len(handles))
-
-    def backward_of_eager(self, units: list[Unit]) -> None:
-        self._add_gradients(name for unit in units for name in unit.params)
-        wholes = (sum(w.nbytes for w in u.weights if w.name in self._trainable) for u in units)
-        # One unit's gradients are made while those of the one before are reduced.
-        self.observe("gradients", sum(sorted(wholes)[-2:]))
-
-    def optimize(self) -> None:
-        """Adam's temporaries. On the host it takes one weight at a time, elsewhere all at once."""
-        sizes = [self._trainable.get(name, 0) for name in self._with_gradient]
-        if sizes and self.conditions.optimizer_slots > 1:
-            on_host = self.conditions.device_type == "cpu"
-            self.observe("optimizer", 2 * max(sizes) if on_host else sum(sizes))
-
-
-class _Values:
-    """The allocations of one run. Each lives while any name refers to it or to a view of it."""
-
-    def __init__(self, step: _Step, sizes: Sizes) -> None:
-        self._step, self.sizes = step, sizes
-        self._references: Counter[int] = Counter()
-        self._allocations: dict[int, tuple[str, int]] = {}
-        self._weights: set[int] = set()
-        self._gradients: set[int] = set()
-
-    def hold(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            key = storage_id(tensor)
-            self._references[key] += 1
-            if self._references[key] == 1 and key not in self._weights:
-                kind = "gradients" if key in self._gradients else "activations"
-                self._allocations[key] = (kind, self.sizes.allocated(tensor))
-                self._step.now[kind] += self._allocations[key][1]
-
-    def drop(self, tensors: Iterable[Tensor]) -> None:
-        for key in map(storage_id, tensors):
-            self._references[key] -= 1
-            if not self._references[key] and key in self._allocations:
-                kind, size = self._allocations.pop(key)
-                self._step.now[kind] -= size
-
-    def forward(self, run: Run, holds_results: bool) -> list[Tensor]:
-        """Returns what is saved, which stays held."""
-        self.hold(_tensors(run.forward.find_nodes(op="placeholder")))
-        outputs: Any = run.forward.output_node().args[0]
-        results, saved = _tensors(outputs[: run.result_count]), outputs[run.result_count :]
-        # An earlier graph's results count as the inputs of a later one.
-        self._walk(run.forward, [*_tensors(saved), *(results if holds_results else ())])
-        if run.backward is None and not holds_results:
-            self.drop(_tensors(run.forward.find_nodes(op="placeholder")))
-        return _tensors(saved)
-
-    def backward(self, run: Run, saved: list[Tensor]) -> None:
-        if run.backward is None:
-            return
-        for handle in ops.find(run.backward, ops.reduce_scatter):
-            self._gradients.update(map(storage_id, _tensors(handle.all_input_nodes)))
-        inputs = [node for node in run.backward.find_nodes(op="placeholder") if node.users]
-        tangents = _tensors(node for node in inputs if "tangent" in node.meta)
-        self.hold(tangents)  # autograd has them until the graph returns
-        self._walk(run.backward, outlasting=[], handed_over=saved)
-        self.drop([*tangents, *_tensors(run.forward.find_nodes(op="placeholder"))])
-
-    def _walk(
-        self, graph: fx.Graph, outlasting: list[Tensor], handed_over: Sequence[Tensor] = ()
-    ) -> None:
-        """Generated code deletes each name after its last use."""
-        self._weights.update(
-            map(storage_id, _tensors(n for n in graph.nodes if "weight" in n.meta))
-        )
-        dying = _dying_after(graph, self._step.conditions.is_compiled)
-        self.hold(_tensors(node for node in graph.find_nodes(op="placeholder") if node.users))
-        self.drop(handed_over)
-        for node in graph.nodes:
-            if node.op == "placeholder":
-                continue
-            if node.op == "output":
-                self.hold(outlasting)
-            elif node.target in ops.ALL:
-                self._step.communicate(node, self)
-            made = tensors_of(node) if node.op != "output" else []
-            self.hold(made)
-            self._step.observe(transient=self._workspace(node))
-            self._step.tick()
-            self.drop(_tensors(dying[node]))
-            if not node.users:
-                self.drop(made)
-
-    def _workspace(self, node: fx.Node) -> int:
-        """A convolution copies its operands into the layout that its kernel prefers."""
-        aten = torch.ops.aten
-        if node.target not in (aten.convolution.default, aten.convolution_backward.default):
-            return 0
-        result = [node] if node.target is aten.convolution.default else []
-        operands = _tensors([*node.all_input_nodes, *result])
-        return sum(self.sizes.numel(tensor) * tensor.itemsize for tensor in operands)
-
-
-def _dying_after(graph: fx.Graph, is_compiled: bool) -> dict[fx.Node, list[fx.Node]]:
-    last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
-    # The outer graph holds a stretch's arguments until the whole stretch has run.
-    for stretch in find_stretches(graph) if is_compiled else ():
-        inside = set(stretch)
-        for source in (source for node in stretch for source in node.all_input_nodes):
-            if source not in inside and last_use[source] in inside:
-                last_use[source] = stretch[-1]
-    dying: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-    for source, node in last_use.items():
-        dying[node].append(source)
-    return dying
-
-
-def _tensors(nodes: Iterable[object]) -> list[Tensor]:
-    return [tensor for node in nodes if isinstance(node, fx.Node) for tensor in tensors_of(node)]
+        self._now["gradients"] += sum(self._trainable.get(name, 0) for name in new)

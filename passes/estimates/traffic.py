@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from torch import Tensor, fx
+from torch import fx
 
 from shardpass.passes.ir import ops
-from shardpass.passes.ir.plan import Plan, Unit, Weight
-from shardpass.passes.ir.sizes import Sizes
-from shardpass.passes.transforms.transfer import PackedWeight
+from shardpass.passes.ir.plan import PackedWeight, Plan, Unit, Weight
 
 _SMALL_CHUNK_BYTES = 64 * 1024
 _SMALL_WEIGHT_BYTES = 1024 * 1024
@@ -29,17 +27,13 @@ class Traffic(NamedTuple):
     #: The sizes of the buffers that it holds: a gather until its free, a reduce until its wait.
     buffers: tuple[int, ...]
     #: Whole gradients that are sent from where they lie, and so live until the wait.
-    sent_in_place: tuple[Tensor, ...] = ()
+    sent_in_place: tuple[str, ...] = ()
     #: The bytes of gradient shards that share a message, and are copied apart when it arrives.
     unpacked: int = 0
     #: For float8 weights: the buffer that they arrive in, which is held only until the wait,
     #: and the bytes of one rank's scales, which go first in a collective of their own.
     wire: int = 0
     scales: int = 0
-
-    @property
-    def pooled(self) -> int:
-        return sum(self.buffers) + self.wire
 
 
 def chunk_numel(shape: Sequence[int], world_size: int) -> int:
@@ -51,20 +45,17 @@ def shard_bytes(weight: Weight, world_size: int) -> int:
     return chunk_numel(weight.shape, world_size) * weight.dtype.itemsize
 
 
+def whole_bytes(name: str, plan: Plan) -> int:
+    unit = plan.home[name]
+    return next(w.numel * unit.dtype_of(w).itemsize for w in unit.weights if w.name == name)
+
+
 def of_gather(handle: fx.Node, plan: Plan) -> Traffic:
-    weights = {weight.name: weight for weight in plan.by_name[ops.unit_of(handle)].weights}
-    wholes = [whole.meta for done in ops.users(handle, ops.wait) for whole in done.users]
-    return _gather({weights[w["weight"]]: w["val"].itemsize for w in wholes}, plan.world_size)
+    return of_weights(plan.by_name[ops.unit_of(handle)], ops.weights_of(handle), plan.world_size)
 
 
-def of_eager_gather(unit: Unit, plan: Plan) -> Traffic:
-    """For a unit that code outside any graph reads, where there are no traced values."""
-    dtype = getattr(unit.options.mixed_precision, "param_dtype", None)
-    return _gather({w: (dtype or w.dtype).itemsize for w in unit.weights}, plan.world_size)
-
-
-def _gather(itemsizes: Mapping[Weight, int], world_size: int) -> Traffic:
-    """`itemsizes` are those of the whole weights, as modules see them."""
+def of_weights(unit: Unit, names: Collection[str], world_size: int) -> Traffic:
+    itemsizes = {w: unit.dtype_of(w).itemsize for w in unit.weights if w.name in names}
     float8 = {w for w in itemsizes if isinstance(w, PackedWeight) and w.is_float8}
     chunks = [chunk_numel(w.shape, world_size) * n for w, n in itemsizes.items() if w not in float8]
     # Small weights arrive interleaved by rank, and are copied apart within the same buffer.
@@ -80,22 +71,24 @@ def _gather(itemsizes: Mapping[Weight, int], world_size: int) -> Traffic:
     )
 
 
-def of_reduce(handle: fx.Node, plan: Plan, sizes: Sizes, device_type: str) -> Traffic:
-    world_size = plan.world_size
-    nodes: Any = handle.args[3]
-    grads = [node.meta["val"] for node in nodes]
-    precision = plan.by_name[ops.unit_of(handle)].options.mixed_precision
+def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type: str) -> Traffic:
+    """`strided` has the weights whose gradients are not contiguous."""
+    world_size, unit, names = (
+        plan.world_size,
+        plan.by_name[ops.unit_of(handle)],
+        ops.weights_of(handle),
+    )
     total, staged, unpacked, in_place = 0, 0, 0, []
-    for grad in grads:
-        dtype = getattr(precision, "reduce_dtype", None) or grad.dtype
-        numel = chunk_numel(sizes.shape(grad), world_size)
+    for weight in (weight for weight in unit.weights if weight.name in names):
+        dtype = getattr(unit.options.mixed_precision, "reduce_dtype", None) or unit.dtype_of(weight)
+        numel = chunk_numel(weight.shape, world_size)
         chunk = numel * dtype.itemsize
         total += chunk
-        is_ready = numel * world_size == sizes.numel(grad) and sizes.is_contiguous(grad)
-        is_alone = len(grads) == 1 or not is_small(chunk, world_size)
+        is_ready = numel * world_size == weight.numel and weight.name not in strided
+        is_alone = len(names) == 1 or not is_small(chunk, world_size)
         unpacked += 0 if is_alone else chunk
-        if is_ready and is_alone and dtype == grad.dtype:
-            in_place.append(grad)
+        if is_ready and is_alone and dtype == unit.dtype_of(weight):
+            in_place.append(weight.name)
         else:
             staged += chunk * world_size
     received = received_apart(total, world_size, device_type)

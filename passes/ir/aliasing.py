@@ -6,7 +6,7 @@ Graphs keep the model's in-place ops, so data edges alone do not tell.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import networkx as nx
@@ -84,14 +84,6 @@ def memory_roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         source = aliased_input(node)
         roots[node] = roots.get(source, source) if source else node
     return roots
-
-
-def readers(node: fx.Node) -> Iterator[fx.Node]:
-    """The nodes that use a value or a view of it."""
-    for user in node.users:
-        yield user
-        if aliased_input(user) is node:
-            yield from readers(user)
 
 
 def dependence(graph: fx.Graph) -> nx.DiGraph:

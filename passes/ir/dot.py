@@ -8,7 +8,8 @@ from itertools import pairwise
 
 from torch import fx
 
-from .listing import Line, folded_lines, printable, statement
+from . import ops
+from .listing import Line, lines_of, operators_of, printable, statement
 
 _INSERTED = ', style=filled, fillcolor="#cfe3fa"'
 
@@ -23,14 +24,17 @@ def to_dot(graphs: Mapping[str, fx.Graph], full: bool) -> str:
 
 
 def _statements(graph: fx.Graph, prefix: str, full: bool) -> Iterator[str]:
-    lines = folded_lines(graph)
+    lines = lines_of(graph)
     if full:
-        lines = [Line(statement(node), [node]) for line in lines for node in line.nodes]
-    place = {node: index for index, line in enumerate(lines) for node in line.nodes}
+        nodes = (each for line in lines if line.node for each in operators_of(line.node))
+        lines = [Line(statement(node), node=node) for node in nodes]
+    place: dict[fx.Node | None, int] = {}
     edges = set()
     for index, line in enumerate(lines):
-        yield f"{prefix}{index} [label={_quoted(line.text)}{_INSERTED * line.is_inserted}];"
-        sources = (_producer(source) for node in line.nodes for source in node.all_input_nodes)
+        is_inserted = line.node is not None and line.node.target in ops.ALL
+        yield f"{prefix}{index} [label={_quoted(line.text)}{_INSERTED * is_inserted}];"
+        place[line.node] = index  # like blocks share their nodes, so the latest is the one meant
+        sources = map(_producer, line.node.all_input_nodes if line.node else ())
         edges |= {(place[source], index) for source in sources if place.get(source, index) != index}
     for edge in sorted({*edges, *pairwise(range(len(lines)))}):
         yield f"{prefix}{edge[0]} -> {prefix}{edge[1]}{' [style=dotted]' * (edge not in edges)};"

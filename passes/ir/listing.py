@@ -1,17 +1,16 @@
-"""A graph as text for people: every inserted node, and a line for each run of compute."""
+"""A step graph as text for people: a line for each node."""
 
 from __future__ import annotations
 
 import operator
 from collections import Counter
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from . import ops
 from .aliasing import aliased_input
-from .modules import module_names, unit_around
 from .plan import unit_label
 from .sizes import tensors_of
 
@@ -20,34 +19,20 @@ _OPS_SHOWN = 4
 
 class Line(NamedTuple):
     text: str
-    nodes: list[fx.Node]
+    #: The unit that the line is about, if it names a block among like ones.
+    subject: str = ""
+    node: fx.Node | None = None
+    #: For a line that stands for others: those.
+    hidden: Sequence[Line] = ()
 
     @property
     def is_inserted(self) -> bool:
-        return self.nodes[0].target in ops.ALL
+        return self.node is not None and "compute" not in self.node.meta
 
 
-def fold(graph: fx.Graph) -> list[str]:
-    """The graph's lines, with the compute between two inserted nodes folded by module."""
-    return [line.text if line.is_inserted else f"    {line.text}" for line in folded_lines(graph)]
-
-
-def folded_lines(graph: fx.Graph) -> list[Line]:
-    nodes = [
-        node
-        for node in graph.nodes
-        if node.op in ("call_function", "call_module") and node.target is not operator.getitem
-    ]
-    units = {ops.unit_of(node) for node in ops.find(graph, *ops.STARTS)}
-    modules = module_names(graph)
-    lines: list[Line] = []
-    for is_inserted, run in groupby(nodes, key=lambda node: node.target in ops.ALL):
-        if is_inserted:
-            lines += (Line(_inserted_line(node), [node]) for node in run)
-        else:
-            by_module = groupby(run, key=lambda node: _folded_module(modules[node], units))
-            lines += (_compute_line(module, list(part)) for module, part in by_module)
-    return lines
+def lines_of(graph: fx.Graph) -> list[Line]:
+    """Compute is indented, and what the passes inserted is not."""
+    return [_line(node) for node in graph.nodes if node.op != "output"]
 
 
 def op_name(node: fx.Node) -> str:
@@ -64,6 +49,14 @@ def statement(node: fx.Node) -> str:
     return f"{node.name}{types and ': '}{types} = {op_name(node)}({', '.join(arguments)})"
 
 
+def operators_of(node: fx.Node) -> list[fx.Node]:
+    """What a node of a step graph runs: a region's operators, or else itself."""
+    nodes = node.meta["region"].nodes if "region" in node.meta else [node]
+    return [
+        each for each in nodes if each.op == "call_function" and each.target is not operator.getitem
+    ]
+
+
 def printable(text: str) -> str:
     """With control characters, which could hide or reorder text, spelled out."""
     if text.isprintable():
@@ -71,31 +64,33 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _folded_module(module: str, units: set[str]) -> str:
-    """A module's name, cut off one level below the unit that contains it."""
-    unit = unit_around(module, units)
-    return ".".join(module.split(".")[: unit.count(".") + 2]) if unit else module
+def _line(node: fx.Node) -> Line:
+    if "compute" in node.meta:
+        unit = node.meta["unit"]
+        return Line(f"    {op_name(node):<10} {_work(node, unit_label(unit))}", unit, node)
+    if node.target not in ops.ALL:
+        return Line(statement(node), node=node)
+    notes = [_keyword(key, value) for key, value in node.kwargs.items()]
+    if node.target is ops.wait:
+        notes.append(op_name(ops.start_of(node)))
+    elif node.target not in ops.RELEASES:
+        notes.insert(0, f"{(count := len(ops.weights_of(node)))} weight{'s' * (count != 1)}")
+    text = f"{op_name(node):<14} {unit_label(ops.unit_of(node))}"
+    return Line(f"{text}  [{', '.join(notes)}]" if notes else text, node=node)
 
 
-def _inserted_line(node: fx.Node) -> str:
-    line = f"{op_name(node):<14} {unit_label(ops.unit_of(node))}"
-    if node.target in (*ops.STARTS, *ops.ALL_REDUCES):
-        count = len(ops.names_of(node))
-        steps = (_step(key, value) for key, value in node.kwargs.items())
-        return f"{line}  [{count} weight{'s' * (count != 1)}{''.join(steps)}]"
-    if node.target in ops.WAITS:
-        return f"{line}  [{op_name(ops.start_of(node))}]"
-    return line
-
-
-def _step(key: str, value: object) -> str:
-    words = f", {key.replace('_', ' ')}"
+def _keyword(key: str, value: Any) -> str:
+    words = key.replace("_", " ")
     return words if value is True else f"{words} {str(value).removeprefix('torch.')}"
 
 
-def _compute_line(module: str, nodes: list[fx.Node]) -> Line:
-    work = [node for node in nodes if not aliased_input(node)] or nodes
-    counts = Counter(map(op_name, work))
+def _work(node: fx.Node, unit: str) -> str:
+    if node.target is ops.sum_gradients:
+        return unit
+    if node.target is ops.eager:
+        return f"{unit}: {node.args[0]}" if ops.weights_of(node) else str(node.args[0])
+    nodes = operators_of(node)
+    counts = Counter(map(op_name, [each for each in nodes if not aliased_input(each)] or nodes))
     shown = [f"{name} x{n}" if n > 1 else name for name, n in counts.most_common(_OPS_SHOWN)]
     more = ", ..." if len(counts) > _OPS_SHOWN else ""
-    return Line(f"{unit_label(module)}: {', '.join(shown)}{more}", nodes)
+    return f"{unit}: {', '.join(shown)}{more}"

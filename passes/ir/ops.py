@@ -1,90 +1,81 @@
-"""The nodes that passes insert.
+"""The nodes of a step graph. The functions only name them: the executor gives them their meaning.
 
-Each takes the graph's first input, the runtime, and only forwards to it. A graph thus holds no
-state, and runs against a real runtime, a dry one or a recorder in a test.
+A step graph also calls region graphs, as `call_module` nodes. Its edges carry weights and their
+gradients. Activations pass from one compute node to the next, whose order is the model's own.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+from torch import fx
+from torch.fx.node import has_side_effect
 
+from .plan import Plan
 
-class Runtime(Protocol):
-    """What gives the inserted nodes their meaning."""
-
-    def all_gather(self, unit: str, names: tuple[str, ...]) -> Any: ...
-    def reduce_scatter(self, unit: str, names: tuple[str, ...], grads: Sequence[Tensor]) -> Any: ...
-    def all_reduce(self, unit: str, names: tuple[str, ...]) -> None: ...
-    def all_reduce_later(self, unit: str, names: tuple[str, ...]) -> None: ...
-    def wait(self, handle: Any) -> Sequence[Tensor]: ...
-    def wait_later(self, handle: Any) -> None: ...
-    def free(self, handle: Any) -> None: ...
-    def keep(self, handle: Any) -> None: ...
+REGION, EAGER, COLLECT, BETWEEN = "region", "eager", "collect", "between"
 
 
-def all_gather(runtime: Runtime, unit: str, names: tuple[str, ...], **steps: Any) -> Any:
-    """Start to gather these weights of a unit, and return a handle.
+class Compute(NamedTuple):
+    """What a compute node has in `meta["compute"]`. The executor knows the node by it."""
 
-    `steps` state the casts and copies on the way. The runtime has them from the same plan.
-    """
-    return runtime.all_gather(unit, names)
-
-
-def reclaim(runtime: Runtime, unit: str, names: tuple[str, ...], **steps: Any) -> Any:
-    """Take back what forward kept. If the lease has ended since, this gathers again."""
-    return runtime.all_gather(unit, names)
+    kind: str
+    #: The weights that it reads, and those whose whole gradients it hands to a reduce.
+    reads: tuple[str, ...] = ()
+    gradients: tuple[str, ...] = ()
 
 
-def reduce_scatter(
-    runtime: Runtime, unit: str, names: tuple[str, ...], grads: Sequence[Tensor], **steps: Any
-) -> Any:
-    """Start to average whole gradients into each rank's shard, and return a handle."""
-    return runtime.reduce_scatter(unit, names, grads)
+@has_side_effect
+def all_gather(unit: str, weights: tuple[str, ...], **on_the_way: Any) -> None:
+    """Start to gather these weights of a unit or a bucket. Keywords state casts and copies."""
 
 
-def all_reduce(runtime: Runtime, unit: str, names: tuple[str, ...]) -> None:
-    """Start to average a unit's reduced shards across replicas, unless `no_sync` holds them back.
-
-    The next all-reduce, or the end of backward, waits for it.
-    """
-    runtime.all_reduce(unit, names)
+@has_side_effect
+def reclaim(unit: str, weights: tuple[str, ...], **on_the_way: Any) -> None:
+    """Take back what forward kept. If that is gone or out of date, this gathers again."""
 
 
-def all_reduce_later(runtime: Runtime, unit: str, names: tuple[str, ...]) -> None:
-    """The all-reduce of a reduce that outlasts the graph. It starts once that has finished."""
-    runtime.all_reduce_later(unit, names)
+@has_side_effect
+def reduce_scatter(unit: str, weights: tuple[str, ...], *sources: Any, **on_the_way: Any) -> None:
+    """Start to average the whole gradients that `sources` made into each rank's shards."""
 
 
-def wait(runtime: Runtime, handle: Any) -> Sequence[Tensor]:
-    """Finish a collective. A gather yields its whole weights."""
-    return runtime.wait(handle)
+@has_side_effect
+def all_reduce(unit: str, weights: tuple[str, ...]) -> None:
+    """Start to average reduced shards across replicas, unless `no_sync` holds them back."""
 
 
-def wait_later(runtime: Runtime, handle: Any) -> None:
-    """Let a reduce outlast the graph: the next reduce, or the end of backward, waits for it."""
-    runtime.wait_later(handle)
+@has_side_effect
+def wait(collective: Any) -> None:
+    """Finish a gather or a reduce. A gather's value is its whole weights, in a dict by name."""
 
 
-def free(runtime: Runtime, handle: Any) -> None:
-    """Give a gather's buffer back. Its weights and all views of them are invalid afterwards."""
-    runtime.free(handle)
+@has_side_effect
+def free(gather: Any, unless_accumulating: bool = False) -> None:
+    """Give a gather's buffer back, or under `no_sync` perhaps hold it for the next microbatch."""
 
 
-def keep(runtime: Runtime, handle: Any) -> None:
-    """Like `free` for this graph, but the runtime holds the weights for backward."""
-    runtime.keep(handle)
+@has_side_effect
+def keep(gather: Any) -> None:
+    """Like `free` for this graph, but the weights stay gathered for backward."""
+
+
+@has_side_effect
+def eager(reason: str, *weights: Any) -> None:
+    """Code that no graph holds. Python runs it, and the executor waits for its turn."""
+
+
+@has_side_effect
+def sum_gradients(unit: str) -> None:
+    """Autograd adds up a unit's gradients from eager code and from several graphs."""
 
 
 GATHERS = (all_gather, reclaim)
 STARTS = (*GATHERS, reduce_scatter)
-WAITS = (wait, wait_later)
 RELEASES = (free, keep)
-ALL_REDUCES = (all_reduce, all_reduce_later)
-ALL = (*STARTS, *WAITS, *RELEASES, *ALL_REDUCES)
+ALL = (*STARTS, wait, *RELEASES, all_reduce)
 
 
 def find(graph: fx.Graph, *targets: Callable[..., Any]) -> list[fx.Node]:
@@ -92,33 +83,45 @@ def find(graph: fx.Graph, *targets: Callable[..., Any]) -> list[fx.Node]:
     return [node for node in graph.nodes if node.target in targets]
 
 
+def compute_nodes(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if "compute" in node.meta]
+
+
 def users(node: fx.Node, *targets: Callable[..., Any]) -> list[fx.Node]:
     return [user for user in node.users if user.target in targets]
 
 
 def start_of(node: fx.Node) -> fx.Node:
-    """The node that started the collective that an inserted node belongs to."""
-    start = node if node.target in (*STARTS, *ALL_REDUCES) else node.args[1]
-    assert isinstance(start, fx.Node)
+    """The node that started the collective that a node belongs to."""
+    start: Any = node.args[0] if node.target in (wait, *RELEASES) else node
     return start
 
 
 def unit_of(node: fx.Node) -> str:
-    return str(start_of(node).args[1])
+    """The unit or bucket of a collective."""
+    return str(start_of(node).args[0])
 
 
-def names_of(node: fx.Node) -> tuple[str, ...]:
-    names: Any = start_of(node).args[2]
+def weights_of(node: fx.Node) -> tuple[str, ...]:
+    """The names of the parameters that a node moves or reads; empty for other nodes."""
+    if "compute" in node.meta:
+        return node.meta["compute"].reads
+    names: Any = start_of(node).args[1] if node.target in ALL else ()
     return tuple(names)
 
 
-def identifier(name: str) -> str:
-    """A module's or weight's name, fit to be a variable in generated code."""
-    return re.sub(r"[^0-9a-zA-Z]+", "_", name) or "root"
+def units_of(node: fx.Node) -> tuple[str, ...]:
+    """The names of the units that a node moves or reads; empty for other nodes."""
+    if not (weights := weights_of(node)):
+        return ()
+    plan: Plan = node.graph.output_node().meta["plan"]
+    return tuple(dict.fromkeys(plan.home[name].name for name in weights))
 
 
 def insert(graph: fx.Graph, target: Callable[..., Any], unit: str, *args: Any) -> fx.Node:
-    """Add an op at the graph's insertion point, named after its unit."""
-    runtime = next(iter(graph.nodes))
-    name = f"{target.__name__}_{identifier(unit)}"
-    return graph.create_node("call_function", target, (runtime, *args), name=name)
+    """Add a node at the graph's insertion point, named after its unit."""
+    return graph.create_node("call_function", target, args, name=node_name(target.__name__, unit))
+
+
+def node_name(action: str, unit: str) -> str:
+    return f"{action}_{re.sub(r'[^0-9a-zA-Z]+', '_', unit) or 'root'}"

@@ -30,6 +30,15 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class PackedWeight(Weight):
+    """A weight whose tensor subclass chooses the form in which it is gathered."""
+
+    subclass: str = ""
+    #: Whether it travels as one byte an element, after its scale. Other forms are not known.
+    is_float8: bool = False
+
+
+@dataclass(frozen=True)
 class UnitOptions:
     """What the user asked of a unit. `None` leaves the choice to the planner."""
 
@@ -74,6 +83,16 @@ class Unit:
         return self.bucket or self.name
 
     @property
+    def agreed_as(self) -> str:
+        """The name under which ranks agree on its collectives, whether or not they split it."""
+        return self.name if self.part_of is None else self.part_of
+
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        """The dtype that modules compute in."""
+        dtype = getattr(self.options.mixed_precision, "param_dtype", None)
+        return dtype if dtype and weight.dtype.is_floating_point else weight.dtype
+
+    @cached_property
     def params(self) -> tuple[str, ...]:
         return tuple(weight.name for weight in self.weights)
 
@@ -92,7 +111,9 @@ class Plan:
     """All units of a model, in the order in which it defines them."""
 
     units: tuple[Unit, ...]
+    #: The ranks that one copy of the weights is split over, and how many copies there are.
     world_size: int = 1
+    replicas: int = 1
     #: Units that stay gathered from a backward under `no_sync` to the next forward.
     carried: frozenset[str] = frozenset()
     #: Whether the planner chose the units, and so may split them or put them in buckets.
@@ -121,6 +142,16 @@ class Plan:
         """The unit or bucket that each weight travels in, by the weight's name."""
         return {name: self.by_name[unit.travels_as] for unit in self.units for name in unit.params}
 
+    @cached_property
+    def home(self) -> dict[str, Unit]:
+        """The unit that each weight belongs to, in a bucket or not."""
+        return {name: unit for unit in self.units for name in unit.params}
+
+    @cached_property
+    def bound(self) -> dict[Any, Any]:
+        """The regions that each captured call runs under this plan; see `pipeline.bind`."""
+        return {}
+
     def group(self, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
         """Sort weights into units. Each unit keeps its own order, which all ranks share."""
         wanted = dict.fromkeys(names)
@@ -133,10 +164,11 @@ class Plan:
 
 @dataclass(frozen=True)
 class Context:
-    """All that a pass knows beside the graph."""
+    """All that a pass on a step graph knows beside the graph."""
 
     plan: Plan
-    is_backward: bool = False
+    #: "forward" or "backward".
+    phase: str = "forward"
     #: Units that stay gathered from this forward graph to its backward graph.
     kept: frozenset[str] = frozenset()
 

@@ -52,6 +52,16 @@ class Sizes:
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(map(self.of, tensor.shape))
 
+    def example(self, node: fx.Node) -> Any:
+        """A node's value in this call, with tensors on the meta device."""
+
+        def concrete(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return torch.empty(self.shape(value), dtype=value.dtype, device="meta")
+            return self.of(value)
+
+        return fx.node.map_aggregate(node.meta.get("val"), concrete)
+
     def numel(self, tensor: Tensor) -> int:
         return math.prod(self.shape(tensor))
 

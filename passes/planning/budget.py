@@ -6,24 +6,25 @@ does to memory is never estimated a second way.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
-
-from torch import fx
 
 from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.estimates import cost
+from shardpass.passes.estimates.cost import operator_seconds
 from shardpass.passes.estimates.hardware import Hardware
-from shardpass.passes.estimates.memory import Conditions, Memory, Run, format_bytes, predict_peak
+from shardpass.passes.estimates.memory import Memory, format_bytes, predict_peak
 from shardpass.passes.estimates.timeline import simulate
 from shardpass.passes.ir import ops
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.modules import is_within, units_around
 from shardpass.passes.ir.plan import Plan, Unit
+from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.ir.sizes import Sizes, tensors_of
-from shardpass.passes.pipeline import names_read
+from shardpass.passes.pipeline import recompute_options
+from shardpass.passes.step import Step
 from shardpass.passes.transforms.recompute import Repeatable
 
 from .buckets import fill_buckets, small_neighbours
@@ -62,34 +63,32 @@ def required(memory: Memory) -> int:
     return memory.total + int(memory.total * RESERVE)
 
 
+def leanest(plan: Plan) -> Plan:
+    """The plan for a step that is not known yet: all that saves memory, at any cost in time."""
+    plan = _decide(plan, 0, (), _may_recompute(plan), ())
+    return split_units(plan) if plan.may_regroup else plan
+
+
 class Search:
-    """Finds the fastest plan that fits, for a call that is one pair of graphs."""
+    """Finds the fastest plan that fits."""
 
     def __init__(
-        self,
-        halves: Halves,
-        names: Mapping[int, str],
-        plan: Plan,
-        sizes: Sizes,
-        hardware: Hardware,
-        conditions: Conditions,
-        schedule: Callable[[Plan], Run],
+        self, recording: Recording, plan: Plan, hardware: Hardware, build: Callable[[Plan], Step]
     ) -> None:
-        """`schedule` runs the passes on `halves` under a candidate plan."""
-        self._plan, self._hardware = plan, hardware
-        self._conditions, self._schedule = conditions, schedule
-        self._to_keep = _in_line_to_keep(halves, names, plan)
-        self._to_recompute = _in_line_to_recompute(halves, names, plan, sizes, hardware)
-        in_forward = list(plan.group(names_read(halves.forward, names)))
-        self._neighbours = small_neighbours(plan, in_forward, hardware)
+        """`build` makes the step graphs under a candidate plan."""
+        self._recording, self._plan, self._hardware, self._build = recording, plan, hardware, build
+        in_forward = [name for piece in recording.pieces for name in piece.weights]
+        self._to_keep = _in_line_to_keep(build(plan), in_forward)
+        self._to_recompute = _in_line_to_recompute(recording, plan, hardware)
+        self._neighbours = small_neighbours(plan, list(plan.group(in_forward)), hardware)
         self._outcomes: dict[Candidate, _Outcome] = {}
 
     def fastest(self, budget: int, may_bucket: bool = True) -> Plan:
-        def fits(choice: Candidate) -> bool:
-            return required(self._outcome(choice).memory) <= budget
+        def fits(candidate: Candidate) -> bool:
+            return required(self._outcome(candidate).memory) <= budget
 
         if fits(Candidate(0)):
-            choices = [
+            candidates = [
                 Candidate(
                     ahead,
                     _furthest(0, len(self._to_keep), lambda n, a=ahead: fits(Candidate(a, n))),
@@ -99,24 +98,24 @@ class Search:
             ]
         else:
             can_split = self._plan.may_regroup and split_units(self._plan) != self._plan
-            starts = [
-                Candidate(ahead, is_split=is_split)
-                for is_split in (False, True)[: 1 + can_split]
-                for ahead in (1, 0)
-            ]
-            choices = [found for start in starts if (found := self._recomputing(start, fits))]
-        if not choices:
+            candidates, most = [], len(self._to_recompute)
+            for is_split, ahead in product((False, True)[: 1 + can_split], (1, 0)):
+                # Each of these is slower than the one before, unless it recomputes less.
+                if found := self._recomputing(Candidate(ahead, is_split=is_split), most, fits):
+                    candidates.append(found)
+                    most = found.recomputed - 1
+        if not candidates:
             raise refusal(budget, min((o.memory for o in self._outcomes.values()), key=required))
-        best = choices[0]
-        for choice in choices[1:]:
-            if self._beats(choice, best):
-                best = choice
+        best = candidates[0]
+        for candidate in candidates[1:]:
+            if self._beats(candidate, best):
+                best = candidate
         if may_bucket and not best.is_split:
             best = self._with_buckets(best, fits)
         return self._carrying(self._outcome(best).plan, budget)
 
-    def _beats(self, choice: Candidate, other: Candidate) -> bool:
-        return self._outcome(choice).seconds < self._outcome(other).seconds * _CLEARLY_FASTER
+    def _beats(self, candidate: Candidate, other: Candidate) -> bool:
+        return self._outcome(candidate).seconds < self._outcome(other).seconds * _CLEARLY_FASTER
 
     def _with_buckets(self, plain: Candidate, fits: Callable[[Candidate], bool]) -> Candidate:
         """Double the buckets while that fits and is faster, even if fewer units can be kept."""
@@ -135,63 +134,43 @@ class Search:
             best = larger
         return best
 
-    def _recomputing(self, start: Candidate, fits: Callable[[Candidate], bool]) -> Candidate | None:
-        """The choice with the least recompute that fits, if any does."""
+    def _recomputing(
+        self, start: Candidate, most: int, fits: Callable[[Candidate], bool]
+    ) -> Candidate | None:
+        """The candidate with the least recompute that fits, if any does."""
 
         def fits_with(count: int) -> bool:
             return fits(start._replace(recomputed=count))
 
-        if fits(start):
-            return start
-        most = len(self._to_recompute)
-        return start._replace(recomputed=_furthest(most, 1, fits_with)) if fits_with(most) else None
+        if most < 0 or not fits_with(most):
+            return start if most > 0 and fits(start) else None
+        return start._replace(recomputed=_furthest(most, 0, fits_with))
 
     def _carrying(self, plan: Plan, budget: int) -> Plan:
         """Let what is kept for backward stay for the next microbatch too, if that still fits."""
         if all(unit.options.reshard_after_forward is not False for unit in plan.units):
             return plan
-        run = self._schedule(plan)
-        carrying = replace(
-            plan, carried=frozenset(map(ops.unit_of, ops.find(run.forward, ops.keep)))
-        )
-        accumulating = replace(self._conditions, has_gradients=True)
-        return carrying if required(predict_peak(carrying, [run], accumulating)) <= budget else plan
+        carrying = replace(plan, carried=self._build(plan).kept)
+        conditions = replace(self._recording.conditions, has_gradients=True)
+        peak = predict_peak(self._build(carrying), replace(self._recording, conditions=conditions))
+        return carrying if required(peak) <= budget else plan
 
-    def _outcome(self, choice: Candidate) -> _Outcome:
-        if choice not in self._outcomes:
-            kept, recomputed = self._to_keep[: choice.kept], self._to_recompute[: choice.recomputed]
-            plan = _decide(self._plan, choice.prefetch, kept, recomputed, self._to_keep)
-            plan = split_units(plan) if choice.is_split else plan
-            plan = fill_buckets(plan, self._neighbours, choice.bucket_size)
-            run = self._schedule(plan)
-            timeline = simulate(plan, [run], self._conditions, self._hardware)
-            memory = predict_peak(plan, [run], self._conditions)
-            self._outcomes[choice] = _Outcome(
+    def _outcome(self, candidate: Candidate) -> _Outcome:
+        if candidate not in self._outcomes:
+            kept, recomputed = (
+                self._to_keep[: candidate.kept],
+                self._to_recompute[: candidate.recomputed],
+            )
+            plan = _decide(self._plan, candidate.prefetch, kept, recomputed, self._to_keep)
+            plan = split_units(plan) if candidate.is_split else plan
+            plan = fill_buckets(plan, self._neighbours, candidate.bucket_size)
+            step = self._build(plan)
+            timeline = simulate(step, self._recording, self._hardware)
+            memory = predict_peak(step, self._recording)
+            self._outcomes[candidate] = _Outcome(
                 plan, memory, timeline.seconds - timeline.optimizer_seconds
             )
-        return self._outcomes[choice]
-
-
-def plan_for_parts(plan: Plan, conditions: Conditions, budget: int) -> Plan:
-    """For a call in several graphs or with eager code, whose activations no graph shows.
-
-    The budget bounds shards, gradients, optimizer state and whole weights. Of the room that is
-    then left, half goes to keeping units gathered, and half is left for the activations.
-    """
-    in_line = [u.name for u in reversed(plan.units) if u.options.reshard_after_forward is None]
-
-    def candidate(prefetch: int, kept: int = 0) -> Plan:
-        return _decide(plan, prefetch, in_line[:kept], (), in_line)
-
-    def held(candidate: Plan) -> Memory:
-        return predict_peak(candidate, [], conditions, eager=list(plan.by_name))
-
-    ahead = next((n for n in (1, 0) if required(held(candidate(n))) <= budget), None)
-    if ahead is None:
-        raise refusal(budget, held(candidate(0)))
-    limit = (required(held(candidate(ahead))) + budget) // 2
-    kept = _furthest(0, len(in_line), lambda n: required(held(candidate(ahead, n))) <= limit)
-    return candidate(ahead, kept)
+        return self._outcomes[candidate]
 
 
 def refusal(budget: int, least: Memory) -> BudgetTooSmall:
@@ -218,9 +197,9 @@ def _furthest(fitting: int, wanted: int, fits: Callable[..., bool]) -> int:
 def _decide(
     plan: Plan,
     prefetch: int,
-    kept: Sequence[str],
-    recomputed: Sequence[str],
-    in_line: Sequence[str],
+    kept: Collection[str],
+    recomputed: Collection[str],
+    in_line: Collection[str],
 ) -> Plan:
     def decide(unit: Unit) -> Unit:
         unit = unit.decide("prefetch", prefetch, "the fastest distance that fits the budget")
@@ -235,40 +214,59 @@ def _decide(
     return replace(plan, units=tuple(map(decide, plan.units)))
 
 
-def _in_line_to_keep(halves: Halves, names: Mapping[int, str], plan: Plan) -> list[str]:
+def _in_line_to_keep(step: Step, in_forward: Sequence[str]) -> list[str]:
     """In backward's order: its first gathers have the least compute to hide behind."""
-    if halves.backward is None:
+    if step.backward is None:
         return []
     # A recompute also reads weights that backward alone does not.
-    read = [*names_read(halves.backward, names), *reversed(names_read(halves.forward, names))]
-    return [u for u in plan.group(read) if plan.by_name[u].options.reshard_after_forward is None]
+    read = [name for node in ops.compute_nodes(step.backward) for name in ops.weights_of(node)]
+    units = step.plan.group([*read, *reversed(in_forward)])
+    return [u for u in units if step.plan.by_name[u].options.reshard_after_forward is None]
 
 
-def _in_line_to_recompute(
-    halves: Halves, names: Mapping[int, str], plan: Plan, sizes: Sizes, hardware: Hardware
-) -> list[str]:
-    """Units that would save memory, with the least time for each byte first."""
-    declined = [unit.name for unit in plan.units if unit.options.recompute is False]
-    open_units = [
+def _may_recompute(plan: Plan) -> set[str]:
+    declined = [unit.name for unit in plan.units if unit.name and unit.options.recompute is False]
+    return {
         unit.name
         for unit in plan.units
         if unit.name
         and unit.options.recompute is None
-        and not any(unit.name.startswith(f"{outer}.") for outer in declined)
-    ]
-    repeatable = Repeatable(halves, names, _decide(plan, 0, (), open_units, ()))
+        and not any(is_within(unit.name, outer) for outer in declined)
+    }
 
-    def unit_of(node: fx.Node) -> str | None:
-        region = repeatable.region_of(node)
-        return region.unit if region else None
 
-    seconds, saved = dict[str | None, float](), Counter[str | None]()
-    for node in halves.forward.nodes:
-        unit = unit_of(node)
-        seconds[unit] = seconds.get(unit, 0.0) + cost.operator_seconds(node, sizes, hardware)
-    allocations = {storage_id(t): (unit_of(n), t) for n in halves.saved for t in tensors_of(n)}
-    for unit, tensor in allocations.values():
-        saved[unit] += sizes.allocated(tensor)
+def _in_line_to_recompute(recording: Recording, plan: Plan, hardware: Hardware) -> list[str]:
+    """Units that would save memory, with the least time for each byte first."""
+    open_units = _may_recompute(plan)
+    recomputing = _decide(plan, 0, (), open_units, ())
+    seconds, saved, known = defaultdict[str, float](float), Counter[str](), {}
+    for call in recording.pieces:
+        if isinstance(call, GraphCall) and not call.is_checkpointed:
+            options = recompute_options(call.site, recomputing)
+            key = call.site.captured, call.sizes, *options.items()
+            if key not in known:
+                known[key] = _gains(call, options, hardware)
+            for inner, (time, nbytes) in known[key].items():
+                module = f"{call.site.module}.{inner}".strip(".")
+                for unit in units_around(module, open_units)[:1]:
+                    seconds[unit] += time
+                    saved[unit] += nbytes
     # Among equals the earliest goes first: the last one is needed again at once, and saves nothing.
-    useful = [unit for unit in seconds if unit is not None and unit in open_units and saved[unit]]
+    useful = [unit for unit in seconds if saved[unit]]
     return sorted(useful, key=lambda unit: float(f"{seconds[unit] / saved[unit]:.0e}"))
+
+
+def _gains(
+    call: GraphCall, options: dict[str, bool | None], hardware: Hardware
+) -> dict[str, tuple[float, int]]:
+    """For each unit in a trace: the seconds that its recompute takes, and the bytes saved."""
+    halves = call.site.captured.halves
+    repeatable, sizes = Repeatable(halves, options), Sizes(halves.forward, dict(call.sizes))
+    units = {n: found.unit for n in halves.forward.nodes if (found := repeatable.call_of(n))}
+    seconds, saved = defaultdict[str, float](float), Counter[str]()
+    for node, unit in units.items():
+        seconds[unit] += operator_seconds(node, sizes, hardware)
+    kept = {storage_id(t): (units[n], t) for n in halves.saved if n in units for t in tensors_of(n)}
+    for unit, tensor in kept.values():
+        saved[unit] += sizes.allocated(tensor)
+    return {unit: (seconds[unit], saved[unit]) for unit in seconds}

@@ -9,14 +9,19 @@ import torch
 from torch import fx
 
 from shardpass.passes.ir.aliasing import dependence, remove_dead_nodes, written_by
+from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.region import RegionContext
 
 
-def prune_backward(graph: fx.Graph, absent: Collection[int], unwanted: Collection[int]) -> None:
+def prune_backward(halves: Halves, context: RegionContext) -> None:
     """Drop the work for outputs that have no gradient (`absent`) and for `unwanted` inputs.
 
     An input that only absent outputs depend on gets `None`, as in eager autograd: with zeros an
     optimizer would still decay it. An absent tangent that is still read must be fed zeros.
     """
+    graph, absent, unwanted = halves.backward, context.absent, context.unwanted
+    if graph is None:
+        return
     zeros = _zeros(graph, absent) if absent else set()
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
         terms = [term for term in node.args if term not in zeros]

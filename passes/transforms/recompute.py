@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,43 +24,29 @@ from shardpass.passes.ir.aliasing import (
     running_statistics,
     written_by,
 )
-from shardpass.passes.ir.modules import names_from_root
-from shardpass.passes.ir.partition import Halves, copy_of, weights_and_their_copies
-from shardpass.passes.ir.plan import Plan, Unit
+from shardpass.passes.ir.modules import is_within, units_around
+from shardpass.passes.ir.partition import Halves, weights_and_their_copies
+from shardpass.passes.ir.region import RandomState, RegionContext
 from shardpass.passes.ir.sizes import is_number, tensors_of
 
 
-class RandomState(NamedTuple):
-    """The operators with which a graph repeats a random operator."""
-
-    #: `get(device)` returns the generator's state.
-    get: Callable[..., Any]
-    #: `swap(state, device)` sets it, and returns the one before.
-    swap: Callable[..., Any]
-    #: The size of a state, for the memory model.
-    nbytes: int
-
-
-class Region(NamedTuple):
+class UnitCall(NamedTuple):
     """One call of a unit."""
 
     unit: str
     number: int
 
 
-def recompute(halves: Halves, names: Mapping[int, str], plan: Plan, random: RandomState) -> Halves:
-    """New halves, in which the units with the option `recompute` save only their inputs."""
-    if halves.backward is None or not any(unit.options.recompute for unit in plan.units):
-        return halves
-    copied = Halves(copy_of(halves.forward), copy_of(halves.backward))
-    _Rewrite(copied, Repeatable(copied, names, plan), random).run()
-    return copied
+def recompute(halves: Halves, context: RegionContext) -> None:
+    """Let the units with the option `recompute` save only their inputs."""
+    if halves.backward is not None and context.recompute:
+        _Rewrite(halves, Repeatable(halves, dict(context.recompute)), context.random).run()
 
 
 class Repeatable:
     """The nodes of a forward graph that backward can run again, with the same result."""
 
-    def __init__(self, halves: Halves, names: Mapping[int, str], plan: Plan) -> None:
+    def __init__(self, halves: Halves, options: Mapping[str, bool | None]) -> None:
         forward = halves.forward
         self.position = {node: index for index, node in enumerate(forward.nodes)}
         self.from_weights = weights_and_their_copies(forward, dict.fromkeys(forward.nodes))
@@ -73,18 +59,18 @@ class Repeatable:
             self.origin[node] = self.origin[source] if source else node
             for written in written_by(node):
                 self.writers[self.origin[written]].append(node)
-        self._regions = _regions(forward, names, plan)
+        self._calls = _unit_calls(forward, options)
         self._origins = self._private_allocations(forward)
         self._origins -= {self.origin[v] for v in halves.results if isinstance(v, fx.Node)}
         self._drop_what_reads_changed_memory()
 
-    def region_of(self, node: fx.Node) -> Region | None:
-        """The region that makes this node's value again, if any."""
+    def call_of(self, node: fx.Node) -> UnitCall | None:
+        """The call that makes this node's value again, if any."""
         origin = self.origin[node]
-        return self._regions[origin] if origin in self._origins else None
+        return self._calls[origin] if origin in self._origins else None
 
     def _private_allocations(self, forward: fx.Graph) -> set[fx.Node]:
-        origins = {self.origin[node] for node in self._regions} & self._regions.keys()
+        origins = {self.origin[node] for node in self._calls} & self._calls.keys()
         origins -= self.from_weights
         for node in forward.nodes:
             if node.op == "output" or is_number(node):
@@ -92,7 +78,7 @@ class Repeatable:
             if not _can_repeat(node):
                 origins -= {self.origin[n] for n in (node, *written_by(node))}
             for source in map(self.origin.__getitem__, node.all_input_nodes):
-                if self._regions.get(source) != self._regions.get(node):
+                if self._calls.get(source) != self._calls.get(node):
                     origins.discard(source)
         return origins
 
@@ -100,7 +86,7 @@ class Repeatable:
         """Backward sees a saved tensor as forward left it, which a reader may not have seen."""
         while stale := {
             self.origin[node]
-            for node in self._regions
+            for node in self._calls
             if self.origin[node] in self._origins
             and any(self._changes_after(source, node) for source in inputs_when_repeated(node))
         }:
@@ -133,53 +119,41 @@ def _can_repeat(node: fx.Node) -> bool:
     return writes <= {aliased_input(node)}
 
 
-def _regions(forward: fx.Graph, names: Mapping[int, str], plan: Plan) -> dict[fx.Node, Region]:
-    weights = (node for node in forward.find_nodes(op="placeholder") if "weight" in node.meta)
-    uses = ((names[weight.meta["input"]], user) for weight in weights for user in weight.users)
-    modules = names_from_root(forward, uses)
-    regions: dict[fx.Node, Region] = {}
+def _unit_calls(forward: fx.Graph, options: Mapping[str, bool | None]) -> dict[fx.Node, UnitCall]:
+    calls: dict[fx.Node, UnitCall] = {}
     current, numbers = None, itertools.count()
     # A unit may call a module that lives elsewhere, such as a shared activation or a global kernel.
     visiting: list[fx.Node] = []
     for node in forward.nodes:
         if node.op != "call_function" or is_number(node):
             continue
-        module = modules[node]
-        unit = _recomputing_unit(module, plan)
-        if current and not _are_nested(module, current.unit) and not _units_around(module, plan):
+        module = node.meta.get("module", "")
+        unit = recomputing_unit(module, options)
+        is_apart = current and not (
+            is_within(module, current.unit) or is_within(current.unit, module)
+        )
+        if is_apart and not any(units_around(module, options)):
             visiting.append(node)
             continue
         if current and unit == current.unit:
-            regions.update(dict.fromkeys(visiting, current))
+            calls.update(dict.fromkeys(visiting, current))
         else:
-            current = None if unit is None else Region(unit, next(numbers))
+            current = None if unit is None else UnitCall(unit, next(numbers))
         visiting.clear()
         if current:
-            regions[node] = current
-    return regions
+            calls[node] = current
+    return calls
 
 
-def _are_nested(first: str, second: str) -> bool:
-    outer, inner = sorted((first, second), key=len)
-    return not outer or f"{inner}.".startswith(f"{outer}.")
-
-
-def _recomputing_unit(module: str, plan: Plan) -> str | None:
+def recomputing_unit(module: str, options: Mapping[str, bool | None]) -> str | None:
     """The outermost unit around a module that recomputes, unless one within it declines."""
     found = None
-    for unit in (*_units_around(module, plan), plan.by_name.get("")):
-        if unit and unit.options.recompute is False:
+    for unit in units_around(module, options):
+        if options[unit] is False:
             break
-        if unit and unit.options.recompute:
-            found = unit.name
+        if options[unit]:
+            found = unit
     return found
-
-
-def _units_around(module: str, plan: Plan) -> list[Unit]:
-    """From the innermost out, without the root."""
-    parts = module.split(".")
-    names = (".".join(parts[:depth]) for depth in range(len(parts), 0, -1))
-    return [plan.by_name[name] for name in names if name and name in plan.by_name]
 
 
 class _Rewrite:
@@ -194,10 +168,10 @@ class _Rewrite:
         self._weights = {n.meta["input"]: n for n in inputs if "weight" in n.meta}
 
     def run(self) -> None:
-        wanted: dict[Region, list[fx.Node]] = defaultdict(list)
+        wanted: dict[UnitCall, list[fx.Node]] = defaultdict(list)
         for value in self._saved:
-            if region := self._repeatable.region_of(value):
-                wanted[region].append(value)
+            if call := self._repeatable.call_of(value):
+                wanted[call].append(value)
         position = {node: index for index, node in enumerate(self._backward.nodes)}
         for values in wanted.values():
             placeholders = [self._saved.pop(value) for value in values]
@@ -221,7 +195,7 @@ class _Rewrite:
         while pending:
             node = pending.pop()
             is_copied = node in known.from_weights and node.op != "placeholder"
-            if node not in needed and (is_copied or node.op == "get_attr" or known.region_of(node)):
+            if node not in needed and (is_copied or node.op == "get_attr" or known.call_of(node)):
                 needed.add(node)
                 pending += [*inputs_when_repeated(node), *known.writers.get(known.origin[node], ())]
         return sorted(needed, key=known.position.__getitem__)

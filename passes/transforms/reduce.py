@@ -1,52 +1,47 @@
-"""Send each unit's gradients on their way as soon as the last of them exists.
-
-A backward graph's output node lists the weights among its gradients in `meta["weights"]`, as a
-mapping from position to name.
-"""
+"""Send each unit's gradients on their way as soon as the last of them exists."""
 
 from __future__ import annotations
 
-from typing import Any
+from itertools import zip_longest
 
 from torch import fx
 
 from shardpass.passes.ir import ops
-from shardpass.passes.ir.aliasing import memory_roots, written_by
 from shardpass.passes.ir.plan import Context
-
-from .hybrid import HybridPlan, insert_all_reduces
-from .transfer import reduce_steps
-
-
-def returned_gradients(graph: fx.Graph) -> dict[str, fx.Node]:
-    """The whole weight gradients that the graph still returns, by the weight's name."""
-    output = graph.output_node()
-    values: Any = output.args[0]
-    weights = output.meta.get("weights", {})
-    return {name: values[index] for index, name in weights.items() if values[index] is not None}
 
 
 def insert_reduces(graph: fx.Graph, context: Context) -> None:
-    """Replace the returned weight gradients with one reduce-scatter for each unit."""
-    gradients = returned_gradients(graph)
-    if not gradients:
-        return
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    roots = memory_roots(graph)
-    last_write = {roots[written]: node for node in graph.nodes for written in written_by(node)}
-    last_input = graph.find_nodes(op="placeholder")[-1]
-    for unit, names in context.plan.group(gradients).items():
-        values = [gradients[name] for name in names]
-        producers = [last_input, *values, *(last_write.get(roots[v], v) for v in values)]
-        with graph.inserting_before(max(producers, key=position.__getitem__).next):
-            handle = ops.insert(graph, ops.reduce_scatter, unit, unit, names, values)
-            handle.kwargs = reduce_steps(context.plan.by_name[unit])
+    """One reduce-scatter for each unit, and another if a second forward gave it gradients too."""
+    batches: list[tuple[str, dict[str, fx.Node]]] = []
+    filling: dict[str, dict[str, fx.Node]] = {}
+    for node in ops.compute_nodes(graph):
+        for unit, names in context.plan.group(node.meta["compute"].gradients).items():
+            if unit not in filling or not filling[unit].keys().isdisjoint(names):
+                filling[unit] = {}
+                batches.append((unit, filling[unit]))
+            filling[unit].update(dict.fromkeys(names, node))
+    for unit, sources in reversed(batches):
+        options, made_by = context.plan.by_name[unit].options, list(dict.fromkeys(sources.values()))
+        following = made_by[-1].next
+        # After the frees, so that gradients can be staged in the buffer that the weights had.
+        while following.target in ops.RELEASES:
+            following = following.next
+        with graph.inserting_before(following):
+            names = context.plan.group(sources)[unit]
+            handle = ops.insert(graph, ops.reduce_scatter, unit, unit, names, *made_by)
             ops.insert(graph, ops.wait, unit, handle)
-    if isinstance(context.plan, HybridPlan):
-        insert_all_reduces(graph)
+        precision = options.mixed_precision
+        steps = {
+            "sum_in": precision and (precision.reduce_dtype or precision.param_dtype),
+            "to_host": options.offload,
+        }
+        handle.kwargs = {key: value for key, value in steps.items() if value}
 
-    output = graph.output_node()
-    returned: Any = output.args[0]
-    weights = output.meta["weights"]
-    output.args = (tuple(None if i in weights else value for i, value in enumerate(returned)),)
-    output.meta["reduced"] = frozenset(gradients)
+
+def insert_all_reduces(graph: fx.Graph, context: Context) -> None:
+    """On a hybrid mesh: each starts when its input has arrived, and the next reduce has begun."""
+    handles = ops.find(graph, ops.reduce_scatter) if context.plan.replicas > 1 else []
+    for handle, following in zip_longest(handles, handles[1:]):
+        unit = ops.unit_of(handle)
+        with graph.inserting_after(following or ops.users(handle, ops.wait)[0]):
+            ops.insert(graph, ops.all_reduce, unit, unit, ops.weights_of(handle))

@@ -26,7 +26,5 @@ def prefetch_gathers(graph: fx.Graph, context: Context) -> None:
 def delay_reduce_waits(graph: fx.Graph, context: Context) -> None:
     """Wait for a reduce only when the next is ready to start, so that one is in flight."""
     handles = ops.find(graph, ops.reduce_scatter)
-    for handle, following in pairwise(handles):
+    for handle, following in pairwise([*handles, graph.output_node()]):
         following.prepend(ops.users(handle, ops.wait)[0])
-    if handles:
-        ops.users(handles[-1], ops.wait)[0].target = ops.wait_later

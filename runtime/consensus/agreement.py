@@ -17,8 +17,8 @@ GATHER, WRITE, REDUCE = "gather", "write", "reduce"
 ALL_REDUCE = "all-reduce"
 #: A gather of the values as they are stored, whatever the dtype that modules compute in.
 COPY = "copy"
-#: "May I run this whole graph without asking again?" Granted only if all ask the same.
-SCRIPT = "script"
+#: "May I run this whole step graph without asking again?" Granted only if all ask the same.
+SCHEDULE = "schedule"
 #: "I have all of a model's gradients on their way." Granted when no rank has work left.
 SETTLE = "settle"
 #: "My call is over", with the exception in `note` if it failed. Granted when all are there.
@@ -51,7 +51,7 @@ class Request(NamedTuple):
     def describe(self) -> str:
         if self.kind in (END, SETTLE):
             return f"the end of {self.phase}"
-        action = "graph that starts with" if self.kind == SCRIPT else f"{self.kind} of"
+        action = "graph that starts with" if self.kind == SCHEDULE else f"{self.kind} of"
         return f"the {action} unit {unit_label(self.unit)!r} in {self.phase}"
 
 
@@ -67,8 +67,10 @@ def grouped_differently(proposals: Sequence[Request]) -> set[str]:
 
 
 def choose(proposals: Sequence[Request]) -> Request | None:
-    """What all ranks do about proposals that differ; `None` if they only propose again."""
-    if any(proposal.kind == SCRIPT for proposal in proposals):
+    """What all ranks do about these proposals; `None` if they only propose again."""
+    if len(proposals) == 1:
+        return proposals[0]
+    if any(proposal.kind == SCHEDULE for proposal in proposals):
         return None
     work = [proposal for proposal in proposals if proposal.kind in _MOVES_DATA]
     if work:

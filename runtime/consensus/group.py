@@ -24,14 +24,13 @@ from shardpass.runtime.collectives.gather_reduce import Link
 from shardpass.runtime.transport.backends import PeerLost
 from shardpass.runtime.transport.vendors import TransportFailed
 
-from .agreement import END, SCRIPT, SETTLE, Request, choose, grouped_differently
+from .agreement import END, SCHEDULE, SETTLE, Request, choose, grouped_differently
 from .control import Channel, digest
 from .roll_call import Fault, RollCall
-from .routine import Routine
 
 
 class Server(Protocol):
-    #: Weights whose pending gradient exists only because this rank served a routine.
+    #: Weights whose pending gradient exists only because this rank served an agreed schedule.
     unasked: set[str]
     #: Whether ranks have ever asked for one weight in different buckets. The same on all of them.
     buckets_differ: bool
@@ -43,7 +42,7 @@ class Server(Protocol):
         """Ask for whatever this rank has put off."""
 
     def serve_unasked(self, request: Request) -> None:
-        """Take part in a collective of a routine, which perhaps no rank needs."""
+        """Take part in a collective of an agreed schedule, which perhaps no rank needs."""
 
     def retract(self, names: Collection[str]) -> None:
         """Forget the zeros that were reduced for weights that no rank had a gradient for."""
@@ -75,15 +74,10 @@ class Group:
         self.rounds = 0
         self._last_unit: str | None = None
         self._channel, self._roll_call = channel, roll_call
-        self._script: deque[Request] = deque()
-        self._routine = Routine()
-        #: The routine's requests: as this rank will propose them, and those agreed and still due.
-        self._expected: list[Request] = []
-        self._due: deque[Request] = deque()
-
-    @property
-    def has_script(self) -> bool:
-        return bool(self._script)
+        #: What is left of a schedule that all ranks have agreed on.
+        self.due: deque[Request] = deque()
+        #: How often another request has cut such a schedule short.
+        self.interruptions = 0
 
     def check(self) -> None:
         if self.failure:
@@ -93,8 +87,7 @@ class Group:
 
     def fail(self, reason: str) -> NoReturn:
         self.failure = reason
-        self._script.clear()
-        self._due.clear()
+        self.due.clear()
         raise ShardpassError(reason)
 
     @contextmanager
@@ -117,31 +110,21 @@ class Group:
             if self._roll_call:
                 self._roll_call.waiting_since = None
 
-    def begin_call(self, routine: Routine) -> None:
-        self._routine, self._expected = routine, routine.begin()
-
     def agree(self, request: Request) -> Request:
         """Serve the other ranks until all are ready for `request`.
 
         Returns it with the weights that others want of the same unit added.
         """
-        is_scripted = bool(self._script)
-        if is_scripted:
-            expected = self._script.popleft()
-            assert expected == request, f"the graph left its script: {request} for {expected}"
         if request.kind in (SETTLE, END):
             for server in list(self.servers.values()):
                 server.finish_requests()
         else:
             self._last_unit = request.unit
-        self._routine.note(request)
-        if self._is_due([request]):
-            self._serve_until(request)
-            return self._due.popleft()
-        if is_scripted:
-            return request
+        if self.due and self.due[0] == request:
+            return self.due.popleft()
+        self._serve_what_is_due()
         while True:
-            chosen = self._round(request)
+            chosen = choose(self._round(request))
             if chosen is None:
                 continue
             if chosen.is_like(request):
@@ -159,23 +142,18 @@ class Group:
             with self.awaiting(request, self.replica_ranks) as timeout:
                 self.replicas.transport.broadcast(tensor, replica)(timeout)
 
-    def agree_on_script(self, requests: Sequence[Request]) -> None:
-        """Ask once for all that a graph will do. If any rank differs, each request asks anew."""
-        self._routine.note_script(len(requests))
-        if self._is_due(requests) or self._all_will(requests):
-            self._script.extend(requests)
+    def agree_on_schedule(self, first: Request, requests: Sequence[Request]) -> bool:
+        """Ask once for all that a step graph will do. If any rank differs, each request asks anew.
 
-    def finish_script(self) -> None:
-        """After a graph raised, do the rest of what was agreed, for ranks where it did not."""
-        if self._due:  # the script is a part of the routine, which the end of the call finishes
-            self._script.clear()
-        while self._script:
-            request = self._script.popleft()
-            try:
-                self._server_of(request).serve(request)
-            except Exception as error:  # as after a device-side assert; the graph's error is raised
-                self.failure = self.failure or f"{self._describe(request)} raised {error!r}"
-                self._script.clear()
+        Returns whether every rank has a graph. If one has none, all must do without: a prefetch
+        would wait for a rank that is waiting in one of the model's own collectives.
+        """
+        self._serve_what_is_due()
+        fingerprint = str(digest(repr(requests).encode()))
+        proposals = self._round(first._replace(kind=SCHEDULE, note=fingerprint))
+        if all(p.kind == SCHEDULE and p.note == fingerprint for p in proposals):
+            self.due.extend(requests)
+        return all(proposal.kind == SCHEDULE for proposal in proposals)
 
     def end(self, error: BaseException | None) -> None:
         """Keep serving until every rank has finished the current phase."""
@@ -185,26 +163,15 @@ class Group:
         if outcome.note and not error:
             raise ShardpassError(f"This {self.phase} is void, since {outcome.note}")
 
-    def _all_will(self, requests: Sequence[Request]) -> bool:
-        fingerprint = str(digest(repr(requests).encode()))
-        return bool(self._round(requests[0]._replace(kind=SCRIPT, names=(), note=fingerprint)))
-
-    def _is_due(self, requests: Sequence[Request]) -> bool:
-        """Whether an agreed routine has these requests to come. If not, this finishes it."""
-        remaining = iter(self._due)
-        if all(request in remaining for request in requests):
-            self._expected = []
-            return True
-        self._serve_until(None)
-        expected, self._expected = self._expected, []
-        if expected[: len(requests)] == requests and self._all_will(expected):
-            self._due.extend(expected)
-        return bool(self._due)
-
-    def _serve_until(self, wanted: Request | None) -> None:
-        while self._due and self._due[0] != wanted:
-            request = self._due.popleft()
-            self._server_of(request).serve_unasked(request)
+    def _serve_what_is_due(self) -> None:
+        """The other ranks may be counting on every collective of the schedule."""
+        self.interruptions += bool(self.due)
+        while self.due:
+            request = self.due.popleft()
+            try:
+                self._server_of(request).serve_unasked(request)
+            except Exception as error:  # as after a device-side assert
+                self.fail(self.failure or f"{self._describe(request)} raised {error!r}")
 
     def _blame(self, suspect: Fault, request: Request) -> str:
         found = self._roll_call.find(suspect) if self._roll_call else suspect
@@ -231,7 +198,8 @@ class Group:
             return f"{place}, after unit {unit_label(self._last_unit)!r}"
         return place
 
-    def _round(self, request: Request) -> Request | None:
+    def _round(self, request: Request) -> list[Request]:
+        """What the ranks propose, once each."""
         request = request._replace(phase=self.phase)
         self.rounds += 1
         is_last = request.kind in (SETTLE, END)
@@ -241,7 +209,7 @@ class Group:
             messages = channel.exchange((request, unasked), timeout) if channel else None
         if messages is None:
             self._retract([unasked] if is_last else [])
-            return request
+            return [request]
         proposals = [Request.from_json(fields) for fields, _ in messages.values()]
         for rank, proposal in zip((self.ranks[at] for at in messages), proposals, strict=True):
             if proposal.phase != request.phase:
@@ -254,7 +222,7 @@ class Group:
             self.servers[model].buckets_differ = True
         if all(proposal.kind in (SETTLE, END) for proposal in proposals):
             self._retract([theirs for _, theirs in messages.values()])
-        return choose(proposals)
+        return proposals
 
     def _retract(self, unasked: list[dict[str, list[str]]]) -> None:
         """A weight that every rank only served keeps `grad is None`."""

@@ -53,6 +53,8 @@ class Loops:
         self._children = {loop: list(_children_with_weights(loop)) for loop in sizes}
         #: The modules that the loops call. Each is captured when it is called.
         self.children = {child for children in self._children.values() for child in children}
+        #: The loops that are running, the innermost last.
+        self.running: list[Break] = []
         #: For each eager checkpoint under which a route was taken, all routes as they were.
         self._routes_in: WeakKeyDictionary[Any, dict[nn.Module, Any]] = WeakKeyDictionary()
 
@@ -91,9 +93,13 @@ class Loops:
             self._routes_in[region] = {module: vars(module)["_call_impl"] for module in routed}
 
     def _run(self, loop: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
-        self._log.note(_break_at(loop, self.sizes[loop]))
-        with _routed(self._children[loop], partial(MethodType, self._captured)):
-            return getattr(loop, name)(*args, **kwargs)
+        self.running.append(_break_at(loop, self.sizes[loop]))
+        self._log.note(self.running[-1])
+        try:
+            with _routed(self._children[loop], partial(MethodType, self._captured)):
+                return getattr(loop, name)(*args, **kwargs)
+        finally:
+            self.running.pop()
 
 
 def _children_with_weights(module: nn.Module) -> Iterator[nn.Module]:
@@ -107,7 +113,7 @@ def _children_with_weights(module: nn.Module) -> Iterator[nn.Module]:
 def _break_at(loop: nn.Module, count: int) -> Break:
     code = getattr(inspect.unwrap(type(loop).forward), "__code__", None)
     file, line = (code.co_filename, code.co_firstlineno) if code else (type(loop).__name__, 0)
-    return Break(file, line, f"it loops over {count} blocks, which are captured one by one")
+    return Break(file, line, f"the loop over {count} blocks, which share their traces")
 
 
 @contextmanager

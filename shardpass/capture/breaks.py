@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,9 @@ class Break(NamedTuple):
     file: str
     line: int
     reason: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}: {self.reason}"
 
 
 class BreakLog(logging.Filter):
@@ -53,13 +57,13 @@ class BreakLog(logging.Filter):
         message = record.getMessage()
         for pattern, reason in _PATTERNS:
             if ON_PURPOSE not in message and (match := re.search(pattern, message)):
-                self.note(Break(match["file"], int(match["line"]), reason or _gist(match["why"])))
+                self.note(Break(match["file"], int(match["line"]), reason or gist(match["why"])))
         # The eager run that follows a failed trace raises the real error, if there is one.
         is_noise = record.name != compat.frame_log.name or "WON'T CONVERT" in message
         return self._was_shown or not is_noise
 
 
-def _gist(reason: str) -> str:
+def gist(reason: str) -> str:
     """The headline of Dynamo's explanation, which is the line before the details."""
     lines = [line.strip() for line in reason.splitlines() if line.strip()]
     details = next((i for i, line in enumerate(lines) if line.startswith("Explanation:")), 1)

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from shardpass.passes.ir.aliasing import is_random
+from shardpass.passes.ir.region import RandomState
 
 from . import compat
 
@@ -44,6 +45,13 @@ def swap_rng_state(state: Tensor, device: torch.device) -> Tensor:
 @swap_rng_state.register_fake
 def _fake_state(*args: Any) -> Tensor:
     return torch.empty(1, dtype=torch.uint8, device="cpu")
+
+
+RANDOM_STATE = RandomState(
+    torch.ops.shardpass.rng_state.default,
+    torch.ops.shardpass.swap_rng_state.default,
+    torch.get_rng_state().nbytes,
+)
 
 
 def run_checkpointed(body: Callable[..., Any], *args: Any) -> Any:

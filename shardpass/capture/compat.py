@@ -6,6 +6,7 @@ import inspect
 import logging
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -105,10 +106,18 @@ def graph_being_traced() -> fx.Graph:
     return mode.tracer.graph
 
 
-def boxed_module(root: torch.nn.Module, graph: fx.Graph, name: str) -> fx.GraphModule:
+def boxed_module(attributes: dict[str, Any], graph: fx.Graph, name: str) -> fx.GraphModule:
     """A module that takes one list and empties it, so that each input dies after its last use."""
     graph.set_codegen(_BoxedCodeGen())
-    return fx.GraphModule(root, graph, name)
+    module = fx.GraphModule(attributes, graph, name)
+    vars(module)["_is_impure"] = True  # so that `eliminate_dead_code` leaves its calls alone
+    return module
+
+
+def ending_of(module: fx.GraphModule) -> tuple[CodeType, Any]:
+    """In a backend: the code that Dynamo started on, and the graph break that it met, if any."""
+    reason: Any = module.compile_subgraph_reason
+    return TracingContext.get().traced_code[0], reason if reason.graph_break else None
 
 
 def checkpoint_region() -> tuple[Any, bool]:

@@ -8,29 +8,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
-from shardpass.execution.boundary import run_program
+from shardpass.options import Settings
 from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.plan import Plan
 from shardpass.torch_patches.dynamo import mended, prefer_oldest_graphs
 
 from . import compat
 from .blockwise import Loops, find_loops
-from .breaks import BreakLog
+from .breaks import ON_PURPOSE, Break, BreakLog, gist
 from .causal_masks import capture_with_causal_attention
 from .checkpointing import rewrite_checkpoints
-from .planning import Programs
 from .results import CannotCapture
 from .split_weights import compile_on_parts, has_split_weights
 from .stand_in import StandIn
 from .trace import Trace, trace
-
-if TYPE_CHECKING:
-    from shardpass.execution.entries import Entry
-    from shardpass.execution.model import ShardedModel
 
 _frame_numbers = itertools.count()
 
@@ -40,9 +36,28 @@ def _call(module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str,
     return getattr(module, name)(*args, **kwargs)
 
 
+class Graph(NamedTuple):
+    """One of Dynamo's graphs that reads weights."""
+
+    module: fx.GraphModule
+    weight_shapes: list[torch.Size]
+    #: `None` if it has to run eagerly, for the reason in `obstacle`.
+    trace: Trace | None
+    obstacle: str
+    #: Why Python runs after it. Empty if it spans all that Dynamo was asked to capture.
+    then: str
+
+
 class Compiler:
-    def __init__(self, model: ShardedModel, root: nn.Module) -> None:
-        self._model, self._root = model, root
+    def __init__(
+        self,
+        root: nn.Module,
+        plan: Plan,
+        settings: Settings,
+        runner: Callable[[Graph], Callable[..., Any]],
+    ) -> None:
+        """`runner` makes what Dynamo calls in place of a graph."""
+        self._root, self._plan, self._settings, self._runner = root, plan, settings, runner
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._entered: set[nn.Module] = set()
         self._regions_around_calls: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -55,36 +70,43 @@ class Compiler:
 
     @cached_property
     def _loops(self) -> Loops:
-        settings = self._model.settings
-        needs_one_graph = settings.fullgraph or settings.memory_budget is not None
-        sizes = {} if needs_one_graph else find_loops(self._root, self._model.plan)
+        sizes = {} if self._settings.fullgraph else find_loops(self._root, self._plan)
         return Loops(sizes, self._call_compiled, self.log)
 
-    def call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._entered.add(entry.module)
+    def why_python_runs(self, after: Graph | None) -> str:
+        """After a graph, or with `None` before the first."""
+        if after is None:
+            return str(next(iter(self.log.breaks.values()), "code that Dynamo did not capture"))
+        return after.then or (str(self._loops.running[-1]) if self._loops.running else "")
+
+    def call(
+        self, module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self._entered.add(module)
         if (region := compat.checkpoint_region()[0]) is not None:
             self._regions_around_calls.add(region)
         with self._capturing():
-            return self._loops.call(entry.module, entry.name, args, kwargs)
+            return self._loops.call(module, name, args, kwargs)
 
-    def call_in_backward(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_in_backward(
+        self, module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """A recompute has to save the same tensors as its forward, so it takes the same path."""
-        module = entry.module
         region, is_recomputing = compat.checkpoint_region()
         if region is None:  # reentrant checkpointing has saved nothing, so either path will do
             is_captured = module in self._entered or module in self._loops.children
         else:
             is_captured = is_recomputing and region in self._regions_around_calls
         if is_captured:
-            return self.call(entry, args, kwargs)
+            return self.call(module, name, args, kwargs)
         if region is None:
-            return getattr(module, entry.name)(*args, **kwargs)
+            return getattr(module, name)(*args, **kwargs)
         with self._capturing(), self._loops.routed_as_in(region):
-            return getattr(module, entry.name)(*args, **kwargs)
+            return getattr(module, name)(*args, **kwargs)
 
     @contextmanager
     def _capturing(self) -> Iterator[None]:
-        fullgraph, blocks = self._model.settings.fullgraph, sum(self._loops.sizes.values())
+        fullgraph, blocks = self._settings.fullgraph, sum(self._loops.sizes.values())
         try:
             with compat.dynamo_settings(fullgraph, blocks), mended(), self.log.listening():
                 yield
@@ -104,7 +126,7 @@ class Compiler:
             # Dynamo keeps what it learns on the code object, so each kind of call gets its own.
             code = _call.__code__.replace(co_name=f"call_{next(_frame_numbers)}")
             self._compiled[key] = compat.compile_apart(
-                FunctionType(code, globals()), self._weak_backend, self._model.settings.fullgraph
+                FunctionType(code, globals()), self._weak_backend, self._settings.fullgraph
             )
         return self._compiled[key](module, name, args, kwargs)
 
@@ -116,61 +138,35 @@ class Compiler:
             return module.forward
         weights = [i for i, value in enumerate(inputs) if isinstance(value, StandIn)]
         compat.expose_data_assignments(module, weights)
-        # A budget is checked before the first step, for one graph and one plan.
-        may_guard = self._model.settings.memory_budget is None
-        capture = partial(self._capture, inputs=inputs)
+        # A budget would need a plan for each of the two graphs.
+        may_guard = self._settings.memory_budget is None
+        capture = partial(self._capture, inputs=inputs, then=_ending(module))
         return capture_with_causal_attention(capture, module, inputs, may_guard)
 
-    def _capture(self, module: fx.GraphModule, inputs: Sequence[Any]) -> _Captured:
+    def _capture(
+        self, module: fx.GraphModule, inputs: Sequence[Any], then: str
+    ) -> Callable[..., Any]:
         self.captures += 1
+        traced, obstacle = None, ""
         try:
             with torch.autograd.set_detect_anomaly(False):  # fake tensors have no NaN to look for
-                return _Captured(module, inputs, trace(module, inputs), "")
+                traced = trace(module, inputs, is_compiled=self._settings.backend != "eager")
         except CannotCapture as error:
-            return _Captured(module, inputs, None, str(error))
+            obstacle = str(error)
         except Exception as error:  # eager code can do whatever failed, or raises the real error
-            return _Captured(
-                module, inputs, None, f"tracing it raised {type(error).__name__}: {error}"
-            )
+            obstacle = f"tracing it raised {type(error).__name__}: {error}"
+        shapes = [value.shape for value in inputs if isinstance(value, StandIn)]
+        return self._runner(Graph(module, shapes, traced, obstacle, then))
 
 
-class _Captured:
-    """What Dynamo calls in place of one graph, for any block whose guards pass."""
-
-    def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], traced: Trace | None, obstacle: str
-    ) -> None:
-        self._shapes = [value.shape for value in inputs if isinstance(value, StandIn)]
-        self._module, self._trace, self._obstacle = module, traced, obstacle
-        self._programs: dict[tuple[Any, ...], Programs] = {}
-
-    def __call__(self, *inputs: Any) -> Any:
-        weights = {i: value for i, value in enumerate(inputs) if isinstance(value, StandIn)}
-        sources = {i: weight.source for i, weight in weights.items() if weight.source}
-        first = next(iter(sources.values()))
-        model = first.model
-        names = {i: source.shard.name for i, source in sources.items()}
-        obstacle = self._obstacle
-        if any(weight.steps for weight in weights.values()):
-            obstacle = "it takes a view of a weight from eager code"
-        elif [weight.shape for weight in weights.values()] != self._shapes:
-            obstacle = "it was traced for weights of other shapes"
-        elif any(source.uses is not first.uses for source in sources.values()):
-            obstacle = "it takes weights of another call or another model"
-        elif len(set(names.values())) < len(names):
-            obstacle = "it takes one weight under two names"
-        if obstacle or self._trace is None:
-            if model.settings.fullgraph:
-                raise not_one_graph(obstacle)
-            if model.record:
-                for name in names.values():
-                    model.record.note_eager_read(name, f"its graph runs eagerly, since {obstacle}")
-            return self._module.forward(*inputs)
-        key = (id(model.plan), *names.values())
-        if key not in self._programs:
-            self._programs[key] = Programs(self._trace, names, model)
-        program = self._programs[key].choose(model, inputs)
-        return run_program(program, self._module, sources, inputs)
+def _ending(module: fx.GraphModule) -> str:
+    code, found = compat.ending_of(module)
+    if found and found.user_stack and ON_PURPOSE not in found.reason:
+        place = found.user_stack[-1]
+        return str(Break(place.filename, place.lineno, gist(found.reason)))
+    if found or code.co_filename != __file__ or not code.co_name.startswith("call_"):
+        return str(Break(code.co_filename, code.co_firstlineno, "the code around this function"))
+    return ""
 
 
 def not_one_graph(reason: str) -> ShardpassError:

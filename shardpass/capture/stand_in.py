@@ -8,9 +8,12 @@ reused buffer never reaches the user.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
@@ -19,21 +22,36 @@ from torch import Tensor
 from shardpass import compat
 from shardpass.passes.compat import schema_of, storage_id
 from shardpass.passes.errors import ShardpassError
-from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.shards import Shard
 
-if TYPE_CHECKING:
-    from shardpass.execution.attachment import Uses
-    from shardpass.execution.model import ShardedModel
-
 aten = torch.ops.aten
+
+
+class Supplier(Protocol):
+    """The sharded model, as its stand-ins see it."""
+
+    def scope(self) -> AbstractContextManager[None]: ...
+    def read(self, sources: Sequence[Source]) -> dict[str, Tensor]: ...
+    def write(self, source: Source, whole: Tensor) -> None: ...
+    def set_trainable(self, shard: Shard, is_trainable: bool) -> Tensor: ...
+
+
+@dataclass
+class Uses:
+    """What read each unit's trainable weights in one forward call."""
+
+    graphs: Counter[str] = field(default_factory=Counter)
+    eager: set[str] = field(default_factory=set)
+
+    def is_shared(self, unit: str) -> bool:
+        return self.graphs[unit] > 1 or unit in self.eager
 
 
 @dataclass(eq=False)
 class Source:
     """A parameter, as one forward call saw it."""
 
-    model: ShardedModel
+    model: Supplier
     shard: Shard
     uses: Uses
     version: int
@@ -113,7 +131,7 @@ class StandIn(Tensor):
         if args and isinstance(args[0], StandIn) and (op.is_view or _is_cast(op, args[0], kwargs)):
             return _record(op, args[0], args[1:], kwargs)
         with source.model.scope():
-            return _compute(op, args, kwargs)
+            return _compute(op, args, kwargs, [s.source for s in stand_ins if s.source])
 
     # A stand-in lasts for one call, so what the model sets on it has to reach the parameter.
     @torch.compiler.disable
@@ -236,7 +254,7 @@ def _record(op: Any, base: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any
     return [derive(like, index) for index, like in enumerate(result)]
 
 
-def _compute(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) -> Any:
     if op is aten.set_.source_Tensor and len({(arg.shape, arg.dtype) for arg in args}) == 1:
         op = aten.copy_.default  # `weight.data = ...`: the shards keep their memory
         _keep_old_values(args[0])
@@ -244,15 +262,19 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise ShardpassError(
             f"{op} would change the shape of {args[0]} in place. Use the out-of-place form."
         )
-    in_use: list[Gather] = []
+    # All of a model's at once: the next read may free what this one has gathered.
     wholes: dict[Source, Tensor] = {}
+    for model in dict.fromkeys(source.model for source in sources):
+        own_sources = [source for source in sources if source.model is model]
+        by_name = model.read(own_sources)
+        wholes.update((source, by_name[source.shard.name]) for source in own_sources)
     fetched: dict[int, StandIn] = {}
     written = _written_stand_ins(op, args, kwargs)
 
     def fetch(stand_in: StandIn) -> Tensor:
         source = stand_in.source
         assert source is not None
-        value = wholes[source] = source.model.read(source, in_use)
+        value = wholes[source]
         for step in stand_in.steps:
             value = step.apply(value)
             if step.op is aten._to_copy.default and any(stand_in is w for w in written):
@@ -264,7 +286,7 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = op(*plain_args, **plain_kwargs)
     for stand_in in written:
         if stand_in.source and all(step.written is None for step in stand_in.steps):
-            stand_in.source.model.write(stand_in.source, wholes[stand_in.source], in_use)
+            stand_in.source.model.write(stand_in.source, wholes[stand_in.source])
     buffers = {storage_id(whole) for whole in wholes.values()}
 
     def own(tensor: Tensor) -> Tensor:
@@ -281,7 +303,7 @@ def _keep_old_values(target: Tensor) -> None:
     if isinstance(target, StandIn) and (source := target.source):
         views = [v for v in source.views if v.written is None and v not in target.steps]
         if views:
-            old = source.model.read(source, []).clone()
+            old = source.model.read([source])[source.shard.name].clone()
             for view in views:
                 view.written = view.apply(old)
 

@@ -13,14 +13,16 @@ from typing import Any
 
 import networkx as nx
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from shardpass.compat import without_autocast
 from shardpass.passes.ir.aliasing import dependence, is_random, memory_roots, written_by
-from shardpass.passes.ir.partition import Halves, partition
+from shardpass.passes.ir.partition import partition
+from shardpass.passes.ir.recording import Captured
+from shardpass.passes.ir.sizes import size_inputs
 
 from . import compat
-from .checkpointing import run_checkpointed, trace_checkpointed
+from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
 from .labels import Labels, module_path
 from .results import CannotCapture, OutputLayout, lay_out
 from .stand_in import StandIn
@@ -28,11 +30,11 @@ from .stand_in import StandIn
 
 @dataclass(frozen=True)
 class Trace:
-    halves: Halves
-    #: Owns the constants that the graphs refer to.
-    root: nn.Module
+    captured: Captured
     layout: OutputLayout
     result_count: int
+    #: The inputs that are symbolic sizes.
+    size_inputs: tuple[int, ...]
     #: For each differentiable result, the other ones that it was computed from.
     upstream: dict[int, tuple[int, ...]]
     #: Inputs that forward changes in place, such as running statistics.
@@ -41,7 +43,7 @@ class Trace:
     device: torch.device
 
 
-def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
+def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> Trace:
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
     device = inputs[min(weights)].device
     fakes = [_fake(value) for value in inputs]
@@ -63,11 +65,14 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
     returned: Any = graph.output_node().args[0]
     differentiable = [node.meta["tangent"] for node in graph.nodes if "tangent" in node.meta]
     halves = partition(graph)
+    # Scalar results are losses. Where there is one, the others are expected to get no gradient.
+    ranks = {position: halves.results[position].meta["val"].ndim for position in differentiable}
+    absent = frozenset(position for position, ndim in ranks.items() if ndim and 0 in ranks.values())
     return Trace(
-        halves,
-        root,
+        Captured(halves, root, RANDOM_STATE, is_compiled, absent),
         layout,
         len(returned[0]),
+        tuple(size_inputs(halves.forward)),
         _upstream(halves.forward, differentiable),
         tuple(sorted(written)),
         any(map(is_random, halves.forward.nodes)),

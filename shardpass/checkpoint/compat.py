@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-__all__ = ["compute_local_shape_and_global_offset"]
 
 
 def storage_info(file: str, offset: int, length: int) -> Any:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from shardpass.api import shard_compile
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir.listing import fold
+from shardpass.passes.ir.listing import lines_of
 from shardpass.reporting.explain import explain
 from shardpass.reporting.summary import unit_table
 
@@ -68,6 +68,6 @@ def _train(workload: Workload, steps: int) -> tuple[list[History], str]:
             take_turns(trainers, step)
             progress.set_postfix(loss=f"{trainers[0].history.losses[-1]:.3f}", refresh=False)
     report = explain(trainers[0].model)
-    lines = [f"  {line}" for line in fold(report.graphs[0].graph)][:_GRAPH_LINES]
+    lines = [f"  {line.text}" for line in lines_of(report.graphs[0].graph)][:_GRAPH_LINES]
     plan = [unit_table(report), "", "The rewritten forward graph begins", *lines, "  ..."]
     return [trainer.history for trainer in trainers], "\n".join(plan)

@@ -10,16 +10,14 @@ hooks and `autograd.grad` see ordinary gradients.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardpass import compat
-from shardpass.capture.stand_in import Source, StandIn
+from shardpass.capture.stand_in import Source, StandIn, Uses
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.consensus.agreement import SETTLE, Request
 from shardpass.runtime.shards import Shard
@@ -27,18 +25,6 @@ from shardpass.sharding.tensor_parallel import as_module_sees, distribute
 
 from .gradients import as_gradient
 from .session import Participant
-
-
-@dataclass
-class Uses:
-    """What read each unit's trainable weights in one forward call."""
-
-    graphs: Counter[str] = field(default_factory=Counter)
-    eager: set[str] = field(default_factory=set)
-
-    def is_shared(self, unit: str) -> bool:
-        return self.graphs[unit] > 1 or unit in self.eager
-
 
 Attachment = dict[Shard, Tensor]
 _TRAINABLE = "_shardpass_trainable"
@@ -117,8 +103,7 @@ class _Collect(torch.autograd.Function):
             backward = model.session.join_backward(model)
             if torch.is_grad_enabled():
                 backward.differentiable += wholes.items()
-            model.engine.reduce(ctx.unit, {s.name: grad.detach() for s, grad in wholes.items()})
-            model.engine.all_reduce_arrived()
+            model.steps.collect(ctx.unit, {s.name: grad.detach() for s, grad in wholes.items()})
         return (None,) * 5
 
 
@@ -143,6 +128,7 @@ class _Deliver(torch.autograd.Function):
         grads: dict[Shard, Tensor] = {}
         # Reentrant checkpointing runs passes inside the pass, and ranks may differ in how many.
         if backward.is_outermost():
+            model.steps.executor.finish()
             model.engine.settle()
             model.detach()
             pending = model.engine.gradients

@@ -4,45 +4,85 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
 from shardpass import compat
-from shardpass.capture.program import Program, Scheduled
-from shardpass.capture.stand_in import Source
+from shardpass.capture.compat import checkpoint_region
+from shardpass.capture.compiler import Graph, not_one_graph
+from shardpass.capture.stand_in import Source, StandIn
+from shardpass.capture.trace import Trace
 from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.recording import GraphCall, Site
+from shardpass.passes.pipeline import bind
 from shardpass.runtime.compat import version_of
-from shardpass.runtime.consensus.agreement import GATHER
 
 from .replay import Replay, Snapshot
+from .session import Participant
 
 
-def run_program(
-    program: Program, module: fx.GraphModule, sources: Mapping[int, Source], inputs: Sequence[Any]
-) -> tuple[Any, ...]:
-    call = _Call(program, sources)
-    trace = program.trace
-    with call.model.scope():
-        if trace.halves.backward is None:
-            with torch.no_grad():
-                results = call.forward(inputs)
-        else:
-            call.prepare_backward(module, inputs)
-            results = list(_Graph.apply(call, *inputs))
-            if any(trace.upstream.values()):
-                call.expose(results)
-        return trace.layout.assemble(inputs, results)
+class GraphRunner:
+    """What Dynamo calls in place of one graph, for any block whose guards pass."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._sites: dict[tuple[str, ...], Site] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        graph, trace = self._graph, self._graph.trace
+        weights = {i: value for i, value in enumerate(inputs) if isinstance(value, StandIn)}
+        sources = {i: weight.source for i, weight in weights.items() if weight.source}
+        model = cast(Participant, next(iter(sources.values())).model)
+        names = {i: source.shard.name for i, source in sources.items()}
+        if (obstacle := self._obstacle(list(weights.values()))) or trace is None:
+            if model.settings.fullgraph:
+                raise not_one_graph(obstacle)
+            model.steps.note_eager(names.values(), f"its graph runs eagerly, since {obstacle}")
+            return graph.module.forward(*inputs)
+        if (key := tuple(names.values())) not in self._sites:
+            self._sites[key] = Site(trace.captured, names)
+        with model.scope():
+            piece = GraphCall(
+                self._sites[key],
+                is_checkpointed=model.join() or checkpoint_region()[0] is not None,
+                sizes=tuple((at, int(inputs[at])) for at in trace.size_inputs),
+                then=model.compiler.why_python_runs(after=graph),
+            )
+            call = _Call(model, trace, piece, sources)
+            if trace.captured.halves.backward is None:
+                with torch.no_grad():
+                    results = call.forward(inputs)
+            else:
+                call.prepare_backward(graph.module, inputs)
+                results = list(_Graph.apply(call, *inputs))
+                if any(trace.upstream.values()):
+                    call.expose(results)
+            return trace.layout.assemble(inputs, results)
+
+    def _obstacle(self, weights: list[StandIn]) -> str:
+        sources = [weight.source for weight in weights if weight.source]
+        if any(weight.steps for weight in weights):
+            return "it takes a view of a weight from eager code"
+        if [weight.shape for weight in weights] != self._graph.weight_shapes:
+            return "it was traced for weights of other shapes"
+        if any(source.uses is not sources[0].uses for source in sources):
+            return "it takes weights of another call or another model"
+        if len({source.shard for source in sources}) < len(sources):
+            return "it takes one weight under two names"
+        return self._graph.obstacle
 
 
 class _Call:
-    """One run of a program, from its forward to its last backward."""
+    """One run of a captured graph, from its forward to its last backward."""
 
-    def __init__(self, program: Program, sources: Mapping[int, Source]) -> None:
-        self.program, self._sources = program, sources
-        first = next(iter(sources.values()))
-        self.model, self._uses = first.model, first.uses
+    def __init__(
+        self, model: Participant, trace: Trace, piece: GraphCall, sources: Mapping[int, Source]
+    ) -> None:
+        self.model, self.trace, self._piece, self._sources = model, trace, piece, sources
+        self._uses = next(iter(sources.values())).uses
         self._snapshot: Snapshot | None = None
         self._collectors: dict[int, Any] = {}
         self._exposed: dict[int, tuple[weakref.ref[Tensor], int, dict[int, Any]]] = {}
@@ -50,17 +90,14 @@ class _Call:
         self._replayed: dict[int, Tensor] = {}
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        graph = self.program.forward
-        run = self.model.graph_run(graph.schedule)
-        run.is_recompute = compat.graph_task_id() != -1
-        self._record = None if run.is_recompute else self.model.record
-        if self._record:
-            self._record.programs.setdefault(self.program, None)
+        self._plan = self.model.steps.begin_graph(self._piece, inputs)
+        half = bind(self._piece, self._plan).half
+        values = {node: inputs[node.meta["input"]] for node in half.inputs}
         with compat.without_autocast():
-            return list(run.run(graph.module.forward, [inputs[i] for _, i, _ in graph.arguments]))
+            return self.model.steps.run_graph(self._piece, self._plan, values)
 
     def prepare_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        self._snapshot = Snapshot(module, self.program.trace, inputs)
+        self._snapshot = Snapshot(module, self.trace, inputs)
         self._collectors = {i: inputs[i].grad_fn for i in self._sources if inputs[i].requires_grad}
         self._uses.graphs.update({self._sources[i].shard.unit for i in self._collectors})
 
@@ -77,25 +114,22 @@ class _Call:
         return grads
 
     def _run_backward(self, ctx: Any, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
-        absent = frozenset(self.program.trace.upstream.keys() - tangents.keys())
-        graph = self.program.backward(absent, self._unwanted())
-        if self._record:
-            self._record.programs[self.program] = graph
-        by_name = {source.shard.name: (i, source) for i, source in self._sources.items()}
-        for collective in graph.schedule:
-            for name in collective.names if collective.kind == GATHER else ():
-                by_name[name][1].check_unchanged()
-        args = _backward_arguments(ctx, graph, tangents)
-        shared = {
-            collective.unit
-            for collective in graph.schedule
-            if any(self._uses.is_shared(by_name[name][1].shard.unit) for name in collective.names)
-        }
-        run = self.model.graph_run(graph.schedule, shared)
+        shards = (self._sources[index].shard for index in self._collectors)
+        piece = replace(
+            self._piece,
+            is_backward=True,
+            absent=frozenset(self.trace.upstream.keys() - tangents.keys()),
+            unwanted=self._unwanted(),
+            shared=frozenset(shard.name for shard in shards if self._uses.is_shared(shard.unit)),
+        )
+        half = bind(piece, self._plan).half
+        for index in {index for region in half.regions for index in region.reads}:
+            self._sources[index].check_unchanged()
+        values = _backward_arguments(ctx, half.inputs, tangents)
+        self.model.steps.begin_graph(piece, (), self._plan)
         with compat.without_autocast():
-            returned = run.run(graph.module.forward, args)
-        grads = {i: grad for i, grad in enumerate(returned) if grad is not None}
-        return grads | {by_name[name][0]: grad for name, grad in run.unreduced.items()}
+            returned = self.model.steps.run_graph(piece, self._plan, values)
+        return {index: grad for index, grad in enumerate(returned) if grad is not None}
 
     def _unwanted(self) -> frozenset[int]:
         if compat.is_plain_backward():
@@ -112,7 +146,7 @@ class _Call:
 
     def expose(self, results: list[Any]) -> None:
         """Let autograd see that some results, say a loss, come from others, say logits."""
-        upstream = self.program.trace.upstream
+        upstream = self.trace.upstream
         interior = {position for positions in upstream.values() for position in positions}
         for position, before in upstream.items():
             exposed = _Exposed.apply(
@@ -160,7 +194,9 @@ def _unchanged(grad: Tensor) -> None:
     """A hook that does nothing."""
 
 
-def _backward_arguments(ctx: Any, graph: Scheduled, tangents: dict[int, Tensor]) -> list[Any]:
+def _backward_arguments(
+    ctx: Any, inputs: list[fx.Node], tangents: dict[int, Tensor]
+) -> dict[fx.Node, Any]:
     tensors = iter(ctx.saved_tensors)
     saved = [next(tensors) if value is Tensor else value for value in ctx.saved_values]
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
@@ -171,16 +207,16 @@ def _backward_arguments(ctx: Any, graph: Scheduled, tangents: dict[int, Tensor])
         shape, dtype, device = ctx.result_types[position]
         return torch.zeros(shape, dtype=dtype, device=device)
 
-    return [
-        None if not is_read else saved[position] if kind == "saved" else tangent(position)
-        for kind, position, is_read in graph.arguments
-    ]
+    return {
+        node: saved[node.meta["saved"]] if "saved" in node.meta else tangent(node.meta["tangent"])
+        for node in inputs
+    }
 
 
 class _Graph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Any, ...]:
-        trace = call.program.trace
+        trace = call.trace
         values = call.forward(inputs)
         saved = values[trace.result_count :]
         # Autograd forbids writes to views that a Function returns. Shared ones are made outside.
@@ -216,7 +252,7 @@ class _Exposed(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = ctx.call.program.trace.upstream[ctx.position]
+        upstream = ctx.call.trace.upstream[ctx.position]
         routed = None if grad is None else ctx.call.through_replay(ctx.position, grad)
         if routed is None:
             return None, None, grad, *(None for _ in upstream)

@@ -14,24 +14,23 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import compat
 from shardpass.capture.compiler import Compiler, not_one_graph
-from shardpass.capture.planning import Planner
-from shardpass.capture.record import CallRecord
 from shardpass.capture.stand_in import Source, StandIn
 from shardpass.options import Settings
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan
+from shardpass.passes.ir.recording import Recording
 from shardpass.runtime.calibration import hardware_of
-from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.engine import Engine
-from shardpass.runtime.graph_run import Collective, GraphRun
-from shardpass.runtime.residency import Residency
 from shardpass.runtime.shards import Shard
+from shardpass.runtime.weight_cache import Role
 from shardpass.sharding.slots import STATE, Slots
 
 from .attachment import Attacher, Attachment
+from .boundary import GraphRunner
 from .entries import CALLS, Entry, add_entries, lifted
 from .outputs import tensors_in
 from .session import Session
+from .steps import Steps
 
 #: All sharded models that are alive, for functions that are given only a parameter.
 MODELS: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
@@ -52,12 +51,9 @@ class ShardedModel:
         self.root, self.plan, self.settings, self.mesh = root, plan, settings, mesh
         self.session, self.ignored = session, ignored
         self.engine = Engine(session.group, name, shards)
-        self.residency = Residency(self.engine, plan)
-        self.compiler = Compiler(self, root)
-        hardware = hardware_of(session.group) if settings.memory_budget else None
-        self.planner = Planner(hardware, settings.backend)
-        #: What the latest call ran, for `explain`.
-        self.record: CallRecord | None = None
+        self.compiler = Compiler(root, plan, settings, GraphRunner)
+        hardware = hardware_of(session.group, plan, may_measure=bool(settings.memory_budget))
+        self.steps = Steps(self.engine, plan, settings, hardware)
         self.entries: list[Entry] = []
         self._slots: Slots | None = None
         self._attacher = Attacher(self)
@@ -132,24 +128,23 @@ class ShardedModel:
                     self.session.end(error)
             del error  # its traceback refers to this frame
 
-    def read(self, source: Source, in_use: list[Gather]) -> Tensor:
-        """A whole weight, for one eager operator."""
-        shard = source.shard
-        if self._join():
-            source.check_unchanged()
-        else:
-            if self.settings.fullgraph and self._is_in_call:
-                raise not_one_graph(f"eager code reads {shard.name!r}. Is Dynamo switched off?")
-            if shard.param.requires_grad:
-                source.uses.eager.add(shard.unit)
-            if self.record:
-                self.planner.before_eager_read(self)
-                self.record.note_eager_read(shard.name)
-        return self.residency.read(shard, in_use)
+    def read(self, sources: Sequence[Source]) -> dict[str, Tensor]:
+        """Whole weights, for one eager operator."""
+        is_backward = self.join()
+        for source in sources:
+            if is_backward:
+                source.check_unchanged()
+            elif self.settings.fullgraph and self._is_in_call:
+                raise not_one_graph(
+                    f"eager code reads {source.shard.name!r}. Is Dynamo switched off?"
+                )
+            elif source.shard.param.requires_grad:
+                source.uses.eager.add(source.shard.unit)
+        return self.steps.read(list(dict.fromkeys(source.shard.name for source in sources)))
 
-    def write(self, source: Source, whole: Tensor, in_use: list[Gather]) -> None:
+    def write(self, source: Source, whole: Tensor) -> None:
         """An eager operator has changed a whole weight in place."""
-        self.residency.forget(source.shard, but=in_use)
+        self.engine.outdate(source.shard.name, but=self.steps.executor.in_use)
         self.engine.write(source.shard.unit, {source.shard.name: whole})
 
     def set_trainable(self, shard: Shard, is_trainable: bool) -> Tensor:
@@ -164,17 +159,13 @@ class ShardedModel:
                 self.refill()
         return self._attachment[shard] if self._attachment else shard.param
 
-    def graph_run(self, schedule: Sequence[Collective], shared: Iterable[str] = ()) -> GraphRun:
-        self._join()
-        return GraphRun(self.residency, schedule, set(shared))
-
     def detach(self) -> None:
         """Backward is done with this model: users' hooks and code see the parameters again."""
         self._attacher.unlink()
         if not self._is_in_call:
             self._install(None)
 
-    def _join(self) -> bool:
+    def join(self) -> bool:
         """Make sure that the other ranks are being met. Returns whether this is backward."""
         if compat.graph_task_id() != -1:
             self.session.join_backward(self)
@@ -182,25 +173,43 @@ class ShardedModel:
         if not self._has_begun:
             self.session.begin("forward", self)
             self._has_begun = True
-            self.residency.begin(None, is_backward=False)
-            self.record = CallRecord()
+            self._drop_whole_weights()
             self.engine.waits.clear()
         return False
 
+    def _drop_whole_weights(self) -> None:
+        """Writes through `.data` leave no trace, so nothing gathered earlier serves a new forward.
+
+        That is, unless `no_sync` has said that the step is not over.
+        """
+        self.steps.executor.in_use = []
+        self.steps.executor.cache.drop(Role.CARRIED)
+
     def _call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with compat.outside_transforms():
-            is_recompute = self._join()
+            is_recompute = self.join()
             if not is_recompute:
-                self.residency.begin(id(entry.module), is_backward=False)
+                self._drop_whole_weights()
         if not (is_recompute and self._attachment):
             self._attach()
+
+        def run(recording: Recording | None) -> Any:
+            captures = self.compiler.captures
+            if compat.is_transforming():
+                output = getattr(entry.module, entry.name)(*args, **kwargs)
+            else:
+                call = self.compiler.call if recording else self.compiler.call_in_backward
+                output = call(entry.module, entry.name, args, kwargs)
+            if recording:
+                recording.opening = self.compiler.why_python_runs(after=None)
+                recording.has_new_graphs = self.compiler.captures > captures
+            return output
+
         self._is_in_call = True
         try:
             with lifted(self.entries, self.slots.modules):
-                if compat.is_transforming():
-                    return getattr(entry.module, entry.name)(*args, **kwargs)
-                call = self.compiler.call_in_backward if is_recompute else self.compiler.call
-                return call(entry, args, kwargs)
+                kind = id(entry.module), entry.module.training
+                return run(None) if is_recompute else self.steps.forward(kind, (args, kwargs), run)
         finally:
             self._is_in_call = False
 
@@ -208,7 +217,7 @@ class ShardedModel:
     def whole_weights(self) -> Iterator[None]:
         """A scope in which eager code sees whole weights from the start."""
         with self.scope():
-            self._join()
+            self.join()
             if not self._attachment:
                 self._attach()
             yield

@@ -14,26 +14,31 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
+from shardpass.capture.compiler import Compiler
+from shardpass.capture.stand_in import Supplier
 from shardpass.options import Settings
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.consensus.agreement import SETTLE, Request
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.engine import Engine
-from shardpass.runtime.residency import Residency
 from shardpass.runtime.shards import Shard
+from shardpass.runtime.weight_cache import Role
 from shardpass.torch_patches.owners import OWNERS
 
 from .gradients import hand_over
+from .steps import Steps
 
 
-class Participant(Protocol):
+class Participant(Supplier, Protocol):
     """A sharded model, as its session and its autograd nodes see it."""
 
     session: Session
     settings: Settings
     engine: Engine
-    residency: Residency
+    steps: Steps
+    compiler: Compiler
 
+    def join(self) -> bool: ...
     def detach(self) -> None: ...
 
 
@@ -103,6 +108,11 @@ class Session:
         self.backward.join(model)
         return self.backward
 
+    def release(self, model: Participant, *but: Role) -> None:
+        """Let go of a model's whole weights, unless the next microbatch is to find them."""
+        is_accumulating = self.group.phase == "backward" and model.engine.is_deferring
+        model.steps.executor.cache.drop(*but, *[Role.CARRIED] * is_accumulating)
+
     def flush(self, succeeded: bool) -> None:
         """Hand over gradients that no `Deliver` took, as when this rank's loss used no weight."""
         for model in list(self.models.values()):
@@ -120,7 +130,7 @@ class Session:
         finally:
             if not self.group.failure:
                 for model in list(self.models.values()):
-                    model.residency.drop(keep_leases=succeeded)
+                    self.release(model, *[Role.KEPT] * succeeded)
                 self.flush(succeeded)
 
 
@@ -149,7 +159,7 @@ class BackwardPass:
         if model not in self._models:
             self._models.append(model)
             model.engine.returns_gradients = not self._adds_to_grad
-            model.residency.begin(None, is_backward=True)
+            model.steps.begin_backward()
             if self._adds_to_grad:
                 model.engine.accumulating = {
                     shard
@@ -188,9 +198,11 @@ class BackwardPass:
         try:
             for model in self._models:
                 model.detach()
+            for model in self._models:
+                model.steps.end_backward(succeeded=error is None and not session.group.failure)
             if not session.group.failure:
                 for model in self._models:
-                    model.residency.drop()
+                    session.release(model)
                 if self._is_nested:
                     session.group.agree(Request(SETTLE, model="~all"))  # sorts after every model
                     session.flush(succeeded=error is None)
@@ -204,3 +216,4 @@ class BackwardPass:
                 for model in self._models:
                     model.engine.accumulating = set()
                     model.engine.returns_gradients = False
+                self._models.clear()  # autograd's threads may hold this pass for long

@@ -37,7 +37,7 @@ Remedy = Callable[[Job, Memory, int], Job | None]
 def advise(job: Job, report: Report, limit: int) -> list[Advice]:
     """Each single change that is enough. If there is none, several together."""
     budget = job.memory_budget and min(job.memory_budget, limit)
-    # Under a budget the whole model is traced as one graph, which takes far longer.
+    # A budget would hide what each change saves.
     start = replace(job, memory_budget=None)
     if budget != job.memory_budget:  # the planner has spent memory that the device lacks
         lowered = replace(job, memory_budget=budget)
@@ -53,9 +53,7 @@ def advise(job: Job, report: Report, limit: int) -> list[Advice]:
     fitting = {}
     for changed, found in tried:
         changed = replace(changed, memory_budget=budget)
-        # For a call in parts the planner assumes more, so it may refuse a budget that would do.
-        may_refuse = budget and not found.is_fully_captured and found.eager_regions
-        if _fits(found, limit) and (not may_refuse or _planned(changed)):
+        if _fits(found, limit):
             advice = _advice(job, changed, found)
             fitting[advice.flags] = advice
     return list(fitting.values())

@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from shardpass.api import shard_compile
-from shardpass.capture.planning import Planner
 from shardpass.execution.model import state_of
 from shardpass.options import Settings
 from shardpass.passes.errors import ShardpassError
@@ -92,12 +91,9 @@ class Job:
             state = state_of(model, "plan")
             if not state.plan.units:
                 raise ShardpassError(f"{self.blueprint.spec} has no parameter left to shard.")
-            state.planner = Planner(
-                self.hardware,
-                "eager",
-                device_type="cuda" if self.machine else "cpu",
-                has_gradients=self.accumulates,
-            )
+            state.steps.planner.hardware = self.hardware
+            device_type = "cuda" if self.machine else "cpu"
+            state.steps.assumed = {"device_type": device_type, "has_gradients": self.accumulates}
             try:
                 return explain(model, args, kwargs)
             except ModelRaised as error:

@@ -27,7 +27,7 @@ class Forecast:
 
     def __str__(self) -> str:
         verdict = section(self.report.verdict[0], self.report.verdict[1:])
-        return "\n\n".join([self.report.title, *sections(self.report, folds_units=True), verdict])
+        return "\n\n".join([self.report.title, *sections(self.report), verdict])
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -90,7 +90,7 @@ def _in_words(advice: Advice) -> str:
 
 def _cautions(job: Job, report: Report) -> Iterator[str]:
     if not report.is_complete:
-        yield "Memory and time leave out the eager regions, so all figures are lower bounds."
+        yield "A part of the step is eager or could not be traced, so the figures are lower bounds."
     read = {ops.unit_of(n) for graph in report.graphs for n in ops.find(graph.graph, *ops.GATHERS)}
     unread = [unit_label(u.name) for u in report.units if (u.bucket or u.name) not in read]
     if unread and report.is_complete:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from shardpass import compat
 from shardpass.capture.breaks import Break
 from shardpass.capture.compiler import Compiler
-from shardpass.capture.planning import Planner
-from shardpass.capture.record import CallRecord
-from shardpass.capture.stand_in import Source, StandIn
-from shardpass.execution.attachment import Uses
-from shardpass.execution.entries import Entry, lifted
+from shardpass.capture.stand_in import Source, StandIn, Uses
+from shardpass.execution.boundary import GraphRunner
+from shardpass.execution.entries import lifted
 from shardpass.execution.model import ShardedModel
+from shardpass.execution.steps import Steps
 from shardpass.passes.errors import ShardpassError
-from shardpass.runtime.residency import Residency
+from shardpass.passes.ir.ops import Compute
+from shardpass.passes.ir.plan import Plan
+from shardpass.passes.ir.recording import Recording
+from shardpass.runtime.engine import Engine
+from shardpass.runtime.executor import Executor
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees
 
@@ -33,63 +36,68 @@ class ModelRaised(ShardpassError):
     """The model's own code failed on the example inputs, with the error that is the cause."""
 
 
+class _DryExecutor(Executor):
+    """Hands out fake weights, and follows no graph."""
+
+    def __init__(self, engine: Engine, lean: Plan, mode: MostlyFakeMode) -> None:
+        super().__init__(engine, lean, spare=0)
+        self._mode, self._wholes = mode, dict[str, Tensor]()
+
+    def follow(self, *args: Any) -> bool:
+        return False
+
+    def switch_to(self, plan: Plan) -> None:
+        """The buffers are the real model's."""
+
+    def reach(self, compute: Compute, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        shards = map(self.engine.shards.__getitem__, compute.reads)
+        self._wholes = {shard.name: self._mode.fake_of(_hollow(shard)) for shard in shards}
+        return self._wholes
+
+    def current(self, names: Collection[str]) -> dict[str, Tensor] | None:
+        return self._wholes if self._wholes.keys() >= set(names) else None
+
+    def complete(self, *args: Any) -> None:
+        self._wholes = {}
+
+
 class _DryModel:
-    """Plays the sharded model for stand-ins and graphs, and the runtime for the graphs' nodes."""
+    """Plays the sharded model for stand-ins and graphs."""
+
+    scope = nullcontext
 
     def __init__(self, model: ShardedModel) -> None:
-        self.plan, self.settings = model.plan, model.settings
-        self.engine = model.engine
-        # Nothing is compiled: there are no values to run kernels on.
-        self.planner = Planner(model.planner.hardware, "eager", **model.planner.assumed)
-        self.residency = Residency(model.engine, model.plan)
-        self.compiler = Compiler(cast(ShardedModel, self), model.root)
-        self.record = CallRecord()
-        self._shards = model.engine.shards
+        self.settings, hardware = model.settings, model.steps.planner.hardware
         self.mode = MostlyFakeMode(model.engine.group.link.pool.device)
+        self.compiler = Compiler(model.root, model.plan, model.settings, GraphRunner)
+        self.steps = Steps(model.engine, model.plan, model.settings, hardware, is_dry=True)
+        self.steps.assumed = model.steps.assumed
+        self.steps.executor = _DryExecutor(model.engine, self.steps.planner.lean, self.mode)
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        yield
+    def join(self) -> bool:
+        return False
 
-    def read(self, source: Source, in_use: Any) -> Tensor:
-        self.planner.before_eager_read(cast(ShardedModel, self))
-        self.record.note_eager_read(source.shard.name)
-        return self._whole(source.shard)
+    def read(self, sources: Sequence[Source]) -> dict[str, Tensor]:
+        return self.steps.read([source.shard.name for source in sources])
 
     def write(self, *args: Any) -> None:
         """There are no values to carry over."""
 
-    def graph_run(self, schedule: Any, shared: Iterable[str] = ()) -> _DryModel:
-        return self
 
-    def run(self, graph: Callable[[list[Any]], Any], args: list[Any]) -> Any:
-        return graph([self, *args])
-
-    def all_gather(self, unit: str, names: tuple[str, ...]) -> tuple[str, ...]:
-        return names
-
-    def wait(self, names: tuple[str, ...]) -> list[Tensor]:
-        return [self._whole(self._shards[name]) for name in names]
-
-    def free(self, names: tuple[str, ...]) -> None:
-        """Fake tensors hold no memory."""
-
-    keep = free
-
-    def _whole(self, shard: Shard) -> Tensor:
-        return self.mode.fake_of(torch.empty(shard.shape, dtype=shard.dtype, device="meta"))
+def _hollow(shard: Shard) -> Tensor:
+    return torch.empty(shard.shape, dtype=shard.dtype, device="meta")
 
 
 def dry_run(
     model: ShardedModel, module: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
-) -> tuple[CallRecord, list[Break]]:
+) -> tuple[Steps, list[Break]]:
     args = () if args is None else tuple(args) if isinstance(args, (tuple, list)) else (args,)
     dry: Any = _DryModel(model)
     compiler, uses = dry.compiler, Uses()
     anchor = torch.empty(0, device=model.engine.group.link.pool.device)
     stand_ins = {
         shard: StandIn.make(
-            torch.empty(shard.shape, dtype=shard.dtype, device="meta"),
+            _hollow(shard),
             anchor,
             Source(dry, shard, uses, shard.version, is_dry=True),
         ).requires_grad_(shard.param.requires_grad)
@@ -98,6 +106,18 @@ def dry_run(
     model.refresh()
     inputs, stopped = (args, dict(kwargs or {})), []
     modules = model.slots.modules
+
+    def run(call: Recording) -> Any:
+        try:
+            return compiler.call(module, "_call_impl", *inputs)
+        except compat.NEEDS_VALUES as error:
+            call.has_stopped = True
+            stopped.append(
+                Break(*_place_of(error), f"the trace ends here: {error} needs real values")
+            )
+        finally:
+            call.opening = compiler.why_python_runs(after=None)
+
     with lifted(model.entries, modules), restoring(modules, inputs, anchor.device):
         model.slots.fill({s: as_module_sees(s, stand_in) for s, stand_in in stand_ins.items()})
         try:
@@ -105,10 +125,7 @@ def dry_run(
                 inputs = compat.tree_map_only(Tensor, mode.copy_of, inputs)
                 _copy_inside_objects(inputs, mode.copy_of)
                 _make_state_fake(modules, mode.fake_of)
-                compiler.call(Entry(dry, module, "_call_impl"), *inputs)
-        except compat.NEEDS_VALUES as error:
-            dry.record.has_stopped = True
-            stopped = [Break(*_place_of(error), f"the trace ends here: {error} needs real values")]
+                dry.steps.forward(None, inputs, run)
         except ShardpassError:
             raise
         except Exception as error:
@@ -118,12 +135,12 @@ def dry_run(
             ) from error
         finally:
             model.refill()
-    return dry.record, [*compiler.log.breaks.values(), *stopped]
+    return dry.steps, [*compiler.log.breaks.values(), *stopped]
 
 
 def _place_of(error: Exception) -> tuple[str, int]:
     """The innermost line of the model's own code."""
-    libraries = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    libraries = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, compat.__file__))
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
     return frame.filename, frame.lineno or 0

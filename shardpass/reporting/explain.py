@@ -7,24 +7,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardpass.capture.breaks import Break
-from shardpass.capture.planning import conditions_of
-from shardpass.capture.record import CallRecord
 from shardpass.execution.model import ShardedModel, state_of
-from shardpass.passes.estimates.hardware import MACHINES, Hardware
+from shardpass.execution.steps import UNCAPTURED, Steps
 from shardpass.passes.estimates.memory import peak_of, predict_course
 from shardpass.passes.estimates.timeline import simulate
 from shardpass.passes.ir.plan import Plan, Unit
-from shardpass.passes.ir.sizes import Sizes
-from shardpass.passes.transforms.hybrid import replicas_of
+from shardpass.passes.ir.recording import Recording
+from shardpass.passes.step import Step, build_step
 
 from .dry_run import dry_run
-from .report import EagerRegion, Report, UnitReport
-
-_UNCAPTURED = "Dynamo did not capture the code that reads these weights"
+from .findings import EagerRegion, UnitReport
+from .report import Report
 
 
 def explain(
@@ -37,46 +33,37 @@ def explain(
     """
     state = state_of(model, "explain")
     if args is not None or kwargs is not None:
-        return _report_on(state, *dry_run(state, model, args, kwargs), _hardware_of(state))
-    record, breaks = state.record or CallRecord(), list(state.compiler.log.breaks.values())
-    report = _report_on(state, record, breaks, _hardware_of(state))
-    if not (waits := state.engine.waits.seconds()):
-        return report
-    measured = _waits_by_unit(record.plan or state.plan, waits)
-    units = [replace(unit, measured_wait=measured[unit.name]) for unit in report.units]
-    return replace(report, units=units)
+        return _report_on(state, *dry_run(state, model, args, kwargs), {})
+    breaks = list(state.compiler.log.breaks.values())
+    report = _report_on(state, state.steps, breaks, state.engine.waits.seconds())
+    return replace(report, ran_as_planned=state.steps.was_planned or not report.graphs)
 
 
 def _report_on(
-    state: ShardedModel, record: CallRecord, breaks: Sequence[Break], hardware: Hardware
+    state: ShardedModel, steps: Steps, breaks: Sequence[Break], measured: Mapping[str, float]
 ) -> Report:
-    forwards = [program.forward for program in record.programs]
-    backwards = [ran or program.likely_backward() for program, ran in record.programs.items()]
-    kept = {unit for program in record.programs for unit in program.kept}
-    plan, conditions = record.plan or state.plan, record.conditions or conditions_of(state)
-    runs = [
-        program.run(Sizes(program.trace.halves.forward, numbers), record.programs.get(program))
-        for program, numbers in record.runs
+    call, hardware = steps.latest or Recording(steps.conditions()), steps.planner.hardware
+    step = steps.planner.step_for(call) if call.pieces else build_step(call, (), state.plan)
+    plan, course, timeline = step.plan, predict_course(step, call), simulate(step, call, hardware)
+    waits, timed = _waits_by_unit(plan, timeline.waits), _waits_by_unit(plan, measured)
+    units = [
+        _unit_report(unit, step, waits[unit.name], timed[unit.name] if measured else None)
+        for unit in plan.units
     ]
-    course = predict_course(plan, runs, conditions, eager=plan.group(record.eager_reads))
-    timeline = simulate(plan, runs, conditions, hardware)
-    waits = _waits_by_unit(plan, timeline.waits)
     return Report(
         plan.world_size,
-        [
-            _unit_report(u, u.travels_as in kept, u.travels_as in plan.carried, waits[u.name])
-            for u in plan.units
-        ],
-        [graph.module for graph in (*forwards, *reversed(backwards)) if graph],
-        list(_eager_regions(state, record, breaks)),
+        units,
+        [graph.owning_module for graph in step.graphs if graph.owning_module is not None],
+        list(_eager_regions(state, call, breaks)),
         peak_of(course),
         state.settings.memory_budget,
-        is_fully_captured=len(record.runs) == 1 and not record.eager_reads and not breaks,
-        replicas=replicas_of(plan),
+        is_fully_captured=call.is_one_graph,
+        is_complete=bool(call.pieces) and not call.eager_reads and not call.has_stopped,
+        counts_eager_memory=call.is_one_graph or call.outside.has_eager,
+        replicas=plan.replicas,
         memory_course=course,
         timeline=timeline,
         rates=hardware.origin,
-        is_complete=bool(runs) and not record.eager_reads and not record.has_stopped,
     )
 
 
@@ -84,23 +71,14 @@ def _waits_by_unit(plan: Plan, waits: Mapping[str, float]) -> dict[str, float]:
     """The runtime times the parts of a unit together, and a bucket as one."""
     totals = {unit.name: 0.0 for unit in plan.units}
     for unit in plan.units:
-        totals[unit.name if unit.part_of is None else unit.part_of] += waits.get(unit.name, 0.0)
+        totals[unit.agreed_as] += waits.get(unit.name, 0.0)
         if unit.bucket:
             totals[unit.name] += waits.get(unit.bucket, 0.0) / len(plan.buckets[unit.bucket])
     return totals
 
 
-def _hardware_of(state: ShardedModel) -> Hardware:
-    """Only a budget has the rates measured, since that takes a collective."""
-    device = state.engine.group.link.pool.device
-    if state.planner.hardware == Hardware() and device.type == "cuda":
-        for name, machine in MACHINES.items():
-            if name in torch.cuda.get_device_name(device):
-                return machine.hardware(state.plan.world_size, replicas_of(state.plan))
-    return state.planner.hardware
-
-
-def _unit_report(unit: Unit, is_kept: bool, is_carried: bool, wait: float) -> UnitReport:
+def _unit_report(unit: Unit, step: Step, wait: float, measured: float | None) -> UnitReport:
+    is_kept = unit.travels_as in step.kept
     options = {field.name: getattr(unit.options, field.name) for field in fields(unit.options)}
     defaults = {
         "reshard_after_forward": (
@@ -121,15 +99,16 @@ def _unit_report(unit: Unit, is_kept: bool, is_carried: bool, wait: float) -> Un
         unit.nbytes,
         unit.reason,
         reasons,
-        is_carried,
+        unit.travels_as in step.plan.carried,
         wait,
+        measured,
         part_of=unit.part_of,
         bucket=unit.bucket,
     )
 
 
 def _eager_regions(
-    state: ShardedModel, record: CallRecord, breaks: Iterable[Break]
+    state: ShardedModel, call: Recording, breaks: Iterable[Break]
 ) -> Iterator[EagerRegion]:
     modules = dict(state.root.named_modules())
     by_class: dict[type, str] = {}
@@ -139,13 +118,13 @@ def _eager_regions(
         owner = next((name for cls, name in by_class.items() if _defines(cls, found)), "")
         yield EagerRegion(owner, f"{found.file}:{found.line}: {found.reason}")
     seen = set()
-    for weight, reason in record.eager_reads.items():
+    for weight, reason in call.eager_reads.items():
         unit = state.plan.owner[weight].name
         if (unit, reason) not in seen:
             seen.add((unit, reason))
             holder = weight.rpartition(".")[0]
             place = _place_of(modules.get(holder, state.root))
-            yield EagerRegion(holder, f"{place}: {reason or _UNCAPTURED}")
+            yield EagerRegion(holder, f"{place}: {reason or UNCAPTURED}")
 
 
 def _functions(cls: type) -> Iterator[Any]:

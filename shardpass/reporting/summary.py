@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir.listing import fold, printable
+from shardpass.passes.ir.folding import folded
+from shardpass.passes.ir.listing import Line, lines_of, printable
 from shardpass.passes.ir.plan import unit_label
 
-if TYPE_CHECKING:
-    from .report import Report
+from .findings import Findings
 
-_WHOLE_BUDGET = (
+_BUDGET_NOTE = (
     "The budget holds for one forward and its backward. With several forwards before a backward, "
     "the activations of the others come on top."
 )
-_PARTIAL_BUDGET = (
-    "With eager regions or several forwards, the budget bounds only what shardpass itself holds: "
-    "shards, gradients, optimizer state and gathered weights."
+_UNPLANNED_NOTE = (
+    "The latest call had no plan, and gathered each unit when it was needed. The graphs below run "
+    "once calls repeat its path."
 )
 _SHORTEST_FOLDED_RUN = 3
 _LONGEST_MESSAGE = 800
@@ -28,11 +27,14 @@ _LONGEST_MESSAGE = 800
 Row = tuple[str, ...]
 
 
-def sections(report: Report, folds_units: bool = False) -> Iterator[str]:
-    """All but the graphs. With `folds_units`, a run of like units takes one line."""
-    yield unit_table(report, folds_units)
+def sections(report: Findings, folds: bool = True) -> Iterator[str]:
+    """All but the graphs. With `folds`, a run of like units takes one line."""
+    yield unit_table(report, folds)
     if buckets := list(_buckets(report)):
-        yield section("Buckets, where small units are faster in one collective", _aligned(buckets))
+        yield section(
+            "Buckets, where small units are faster in one collective",
+            _fold([b[0] for b in buckets], _aligned(buckets), folds),
+        )
     title = f"Predicted peak {format_bytes(report.peak_bytes)} a rank"
     if report.memory_budget is not None:
         title += f", budget {format_bytes(report.memory_budget)}"
@@ -42,15 +44,26 @@ def sections(report: Report, folds_units: bool = False) -> Iterator[str]:
     if report.has_measured_waits:
         yield _waits(report)
     if report.eager_regions:
-        lines = (f"{unit_label(r.module)}: {r.reason}" for r in report.eager_regions)
-        yield section("Eager regions", lines)
+        lines = [f"{unit_label(r.module)}: {r.reason}" for r in report.eager_regions]
+        yield section(
+            "Eager regions", _fold([r.module for r in report.eager_regions], lines, folds)
+        )
     elif not report.graphs:
         yield "No call yet. Call the model, or pass example inputs to explain."
 
 
-def graph_listings(report: Report, full: bool) -> Iterator[str]:
+def graph_listings(report: Findings, full: bool) -> Iterator[str]:
+    yield from [_UNPLANNED_NOTE] * (not report.ran_as_planned)
     for title, module in report.titled_graphs.items():
-        yield section(title, module.code.strip().splitlines() if full else fold(module.graph))
+        lines = (line.text for line in folded(lines_of(module.graph)))
+        yield section(title, module.code.strip().splitlines() if full else lines)
+    regions = {name: region for graph in report.graphs for name, region in graph.named_children()}
+    for name, region in regions.items() if full else ():
+        yield section(name, str(region.code).strip().splitlines())
+
+
+def _fold(subjects: Sequence[str], texts: Sequence[str], folds: bool) -> Sequence[str]:
+    return [line.text for line in folded(list(map(Line, texts, subjects)))] if folds else texts
 
 
 def section(title: str, lines: Iterable[str]) -> str:
@@ -67,7 +80,7 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
 
-def headline(report: Report) -> str:
+def headline(report: Findings) -> str:
     total = format_bytes(sum(unit.nbytes for unit in report.units))
     ranks = f"world size {report.world_size * report.replicas}"
     if report.replicas > 1:
@@ -76,7 +89,7 @@ def headline(report: Report) -> str:
     return f"{total} of weights in {units}, {ranks}"
 
 
-def unit_table(report: Report, folds_units: bool = False) -> str:
+def unit_table(report: Findings, folds: bool = False) -> str:
     header = ("unit", "weights", "size", "after forward", "prefetch", "recompute", "why a unit")
     rows: list[Row] = [
         (
@@ -90,34 +103,34 @@ def unit_table(report: Report, folds_units: bool = False) -> str:
         )
         for unit in report.units
     ]
-    return section(headline(report), _aligned([header, *(_folded(rows) if folds_units else rows)]))
+    return section(headline(report), _aligned([header, *(_folded(rows) if folds else rows)]))
 
 
-def memory_notes(report: Report) -> Iterator[str]:
-    if not report.is_fully_captured:
-        yield "Activations outside the graphs are not counted."
+def memory_notes(report: Findings) -> Iterator[str]:
+    if not report.counts_eager_memory:
+        yield "What eager pieces keep is not counted. A budget, or example inputs, has it measured."
     if report.memory_budget is not None:
-        yield _WHOLE_BUDGET if report.is_fully_captured else _PARTIAL_BUDGET
+        yield _BUDGET_NOTE
 
 
-def bytes_moved(report: Report) -> str:
+def bytes_moved(report: Findings) -> str:
     moved = report.timeline.bytes_moved
     kinds = (f"{kind} {format_bytes(size)}" for kind, size in moved.items() if size)
     return ", ".join(kinds) or "nothing"
 
 
-def time_note(report: Report) -> str:
-    left_out = "" if report.is_complete else " Eager regions and their collectives are left out."
+def time_note(report: Findings) -> str:
+    left_out = "" if report.is_complete else " The compute of eager pieces is left out."
     return f"Times are estimates from {report.rates}.{left_out}"
 
 
-def _buckets(report: Report) -> Iterator[Row]:
+def _buckets(report: Findings) -> Iterator[Row]:
     for bucket in dict.fromkeys(unit.bucket for unit in report.units if unit.bucket):
         sizes = [unit.nbytes for unit in report.units if unit.bucket == bucket]
         yield bucket, f"{len(sizes)} units", format_bytes(sum(sizes))
 
 
-def _step(report: Report) -> str:
+def _step(report: Findings) -> str:
     total, exposed = map(format_seconds, (report.timeline.seconds, report.timeline.exposed))
     return section(
         f"Estimated step {total}, of which exposed communication {exposed}",
@@ -125,7 +138,7 @@ def _step(report: Report) -> str:
     )
 
 
-def _waits(report: Report) -> str:
+def _waits(report: Findings) -> str:
     wholes = (unit for unit in report.units if unit.part_of is None)
     units = sorted(wholes, key=lambda unit: -(unit.measured_wait or 0.0))
     rows = [
@@ -138,7 +151,7 @@ def _waits(report: Report) -> str:
     )
 
 
-def _decisions(report: Report) -> list[str]:
+def _decisions(report: Findings) -> list[str]:
     if report.memory_budget is None:
         return []
     decisions = Counter(

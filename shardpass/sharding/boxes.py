@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardpass.checkpoint import compat
+from shardpass import compat
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import local_of
 

@@ -14,9 +14,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.ir.plan import Plan, UnitOptions, Weight, unit_label
+from shardpass.passes.ir.plan import PackedWeight, Plan, UnitOptions, Weight, unit_label
 from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, make_plan
-from shardpass.passes.transforms.transfer import PackedWeight
 from shardpass.runtime.collectives.float8 import is_float8_weight
 
 from .policy import apply_policy

@@ -25,5 +25,5 @@ def test_matches_the_reference_with_all_weights_in_graphs(name):
         return
     assert report.eager_regions == []
     forward, _ = report.graphs
-    gathered = {n for node in ops.find(forward.graph, ops.all_gather) for n in ops.names_of(node)}
+    gathered = {n for node in ops.find(forward.graph, ops.all_gather) for n in ops.weights_of(node)}
     assert gathered == set(dict(model.named_parameters()))

@@ -55,10 +55,8 @@ def test_twelve_blocks_with_a_break_in_their_loop_share_one_graph():
     assert_trains_alike(model, reference, square_loss)
     assert captures(model) <= 2  # the first block's input needs no gradient
     report = shardpass.explain(model)
-    gathered = [
-        ops.unit_of(n) for g in report.graphs[:12] for n in ops.find(g.graph, ops.all_gather)
-    ]
-    assert gathered == [f"blocks.{index}" for index in range(12)]
+    regions = report.graphs[0].graph.find_nodes(op="call_module")
+    assert [ops.units_of(node) for node in regions] == [(f"blocks.{n}",) for n in range(12)]
     place = f"{__file__}:{line_of(BreakInLoop.forward, '.item()')}"
     assert any(
         place in region.reason and "item" in region.reason for region in report.eager_regions
@@ -76,7 +74,9 @@ def test_one_block_that_branches_leaves_the_others_in_graphs():
     line = line_of(BreakingBlock.forward, "if hidden")
     (region,) = [region for region in report.eager_regions if region.module == "blocks.1"]
     assert f"reference.py:{line}: Data-dependent" in region.reason
-    in_graphs = {ops.unit_of(n) for g in report.graphs for n in ops.find(g.graph, ops.all_gather)}
+    in_graphs = {
+        u for n in report.graphs[0].graph.find_nodes(op="call_module") for u in ops.units_of(n)
+    }
     assert in_graphs >= {"blocks.0", "blocks.2"}
 
 
@@ -163,20 +163,23 @@ def test_the_report_holds_the_graphs_that_run():
     ):
         square_loss(model, 0).backward()
         dumps = [
-            sorted(graph.iterdir()) for graph in sorted(Path(folder, f"rank{rank()}").iterdir())
+            sorted(graph.glob("[0-9]*"))
+            for graph in sorted(Path(folder, f"rank{rank()}").iterdir())
         ]
         assert "all_gather" not in dumps[0][0].read_text()
         assert "reduce_scatter" in dumps[-1][-1].read_text()
     report = shardpass.explain(model)
-    assert "    blocks.1.up: addmm" in str(report)
+    assert "blocks.1: addmm x2" in str(report)
     assert "torch.ops.aten.addmm" in report.format(full=True)
     assert json.loads(report.to_json())["units"][1]["params"][0] == "blocks.0.up.weight"
 
     forward, backward = report.graphs
     assert all(word in backward.code for word in ("all_gather", "wait", "free", "reduce_scatter"))
-    ops.find(forward.graph, torch.ops.aten.tanh.default)[0].target = torch.ops.aten.sin.default
+    ops.find(forward.region_0.graph, torch.ops.aten.tanh.default)[
+        0
+    ].target = torch.ops.aten.sin.default
     before = square_loss(model, 0)
-    forward.recompile()
+    forward.region_0.recompile()
     assert square_loss(model, 0) != before
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from architectures import llama, text
 from ranks import on_ranks
-from reference import assert_trains_alike, data, pair, rank
+from reference import assert_trains_alike, data, operators, pair, rank
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -16,7 +16,7 @@ from shardpass.capture import causal_masks
 
 def builds_a_mask(report):
     """Attention turns a boolean mask into a bias with `where`."""
-    return any(node.target is torch.ops.aten.where.self for node in report.graphs[0].graph.nodes)
+    return "aten.where.self" in operators(report.graphs[0])
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])

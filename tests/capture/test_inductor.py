@@ -1,11 +1,11 @@
 import torch
 from ranks import on_ranks
-from reference import WIDTH, Stack, assert_trains_alike, data, pair
+from reference import WIDTH, Stack, assert_trains_alike, data, operators, pair
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import shardpass
 from shardpass.passes.ir import ops
-from shardpass.passes.transforms.outline import find_stretches
+from shardpass.passes.transforms.fuse import find_groups
 
 
 def communication(report):
@@ -20,26 +20,26 @@ def test_matches_the_reference_on_changing_lengths_and_keeps_the_schedule():
     eager = shardpass.shard_compile(Stack())
     assert communication(report) == communication(shardpass.explain(eager, (data(3, WIDTH),)))
     forward, backward = report.graphs
-    assert "aten.tanh" not in forward.code + backward.code
-    called = [node.target for node in forward.graph.nodes if node.op == "call_module"]
+    assert not any("aten.tanh" in name for name in operators(forward) + operators(backward))
+    called = [name for name in operators(forward) if name.startswith("inductor")]
     assert len(called) >= 3 > len(set(called))  # like blocks share their code
 
 
-def stretches_of(function):
+def groups_of(function):
     graph = make_fx(function, tracing_mode="fake")(torch.ones(4, 4)).graph
-    return [[node.name for node in nodes] for nodes in find_stretches(graph)]
+    return [[node.name for node in nodes] for nodes in find_groups(graph)]
 
 
 def test_random_operators_stay_outside():
-    found = stretches_of(lambda x: (torch.rand_like(x.sin().cos()) + 1).tanh())
+    found = groups_of(lambda x: (torch.rand_like(x.sin().cos()) + 1).tanh())
     assert found == [["sin", "cos"], ["add", "tanh"]]
 
 
-def test_a_write_to_a_stretchs_own_memory_stays_inside():
-    assert stretches_of(lambda x: x.sin().relu_().cos()) == [["sin", "relu_", "cos"]]
+def test_a_write_to_a_groups_own_memory_stays_inside():
+    assert groups_of(lambda x: x.sin().relu_().cos()) == [["sin", "relu_", "cos"]]
 
 
-def test_memory_that_is_written_across_stretches_stays_outside_with_its_views():
+def test_memory_that_is_written_across_groups_stays_outside_with_its_views():
     def function(x):
         base = x.sin().cos().exp()
         view = base.t()
@@ -47,4 +47,4 @@ def test_memory_that_is_written_across_stretches_stays_outside_with_its_views():
         x.mul_(2)
         return view.tanh().neg()
 
-    assert stretches_of(function) == [["sin", "cos"], ["tanh", "neg"]]
+    assert groups_of(function) == [["sin", "cos"], ["tanh", "neg"]]

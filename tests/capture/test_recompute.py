@@ -9,6 +9,7 @@ from reference import (
     assert_trains_alike,
     data,
     link_of,
+    operators,
     pair,
     square_loss,
 )
@@ -73,7 +74,7 @@ def recomputing(module):
 
 
 def count(graph, name):
-    return sum(name in str(node.target) for node in graph.graph.nodes)
+    return sum(name in target for target in operators(graph))
 
 
 @pytest.mark.parametrize(
@@ -127,9 +128,10 @@ def test_applies_to_the_chosen_block_where_one_capture_serves_all():
     torch.compiler.reset()  # on torch 2.11, earlier tests' blocks count towards Dynamo's limit
     model, reference = pair(Interrupted(), policy=policy)
     assert_trains_alike(model, reference, square_loss)
-    graphs = shardpass.explain(model).graphs
-    repeating = [g for g in graphs if type(g).__name__ == "Backward" and count(g, "aten.addmm")]
-    assert [ops.unit_of(ops.find(g.graph, *ops.GATHERS)[0]) for g in repeating] == ["blocks.1"]
+    _, backward = shardpass.explain(model).graphs
+    regions = backward.graph.find_nodes(op="call_module")
+    repeating = [n for n in regions if "aten.addmm" in backward.get_submodule(n.target).code]
+    assert [ops.units_of(node) for node in repeating] == [("blocks.1",)]
 
 
 @on_ranks(2)

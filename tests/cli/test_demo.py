@@ -31,6 +31,7 @@ def test_bad_sizes_are_named(option, capsys):
     assert option[0] in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_all_ranks_quietly():
     command = [sys.executable, "-m", "shardpass", *SMALL, "--steps", "1000000"]
     with subprocess.Popen(

@@ -106,9 +106,7 @@ def test_the_plan_is_what_a_real_run_then_does(planned, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     forecast = planned(f"{tmp_path} --world-size 2 --batch 2 --seq 96 --hardware cpu")
     peak, moved, report = pool(2).run(train, folder=tmp_path)[0]
-    # Dynamo remembers other tests' shapes for transformers' own frames, such as the loss's.
-    assert forecast["graphs"][1:18] == report["graphs"][1:18]
-    assert inserted(forecast) == inserted(report)
+    assert len(forecast["graphs"]) == 2 and inserted(forecast) == inserted(report)
     assert forecast["peak_bytes"] == pytest.approx(peak, rel=0.1)
     assert tuple(forecast["bytes_moved"].values()) == (*moved, 0)
     assert forecast["fits"] is None
@@ -187,7 +185,7 @@ def test_a_trace_that_ends_early_gives_no_verdict(planned):
     assert forecast["fits"] is None and "at least" in forecast["verdict"][0]
     peak = forecast["peak_bytes"]
     assert planned(f"{job} --device-memory {peak}")["verdict"][1].startswith("May fit with")
-    assert planned(f"{job} --memory-budget {peak * 11 // 10}")["fits"] is False
+    assert planned(f"{job} --memory-budget {peak * 11 // 10}")["fits"] is None
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

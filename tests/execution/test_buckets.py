@@ -2,8 +2,6 @@
 
 from collections import Counter
 from contextlib import nullcontext
-from dataclasses import replace
-from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -12,124 +10,15 @@ from meshes import hybrid_mesh
 from ranks import on_ranks, pool
 from reference import assert_trains_alike, data, pair, rank
 from tensor_memory import Regression, measure_training
-from test_passes import NAMES, UNITS, context, halves_of, schedule
 
 import shardpass
 from benchmarks.tensor_memory import pooled_bytes
-from shardpass.passes import verify
-from shardpass.passes.errors import VerificationError
 from shardpass.passes.estimates.hardware import Hardware
-from shardpass.passes.estimates.memory import Conditions, Run, predict_peak
-from shardpass.passes.estimates.timeline import simulate
-from shardpass.passes.ir import ops
-from shardpass.passes.ir.plan import Context
-from shardpass.passes.ir.sizes import Sizes
-from shardpass.passes.pipeline import bind, choose_kept, names_read, run_passes
-from shardpass.passes.planning.buckets import fill_buckets
-from shardpass.passes.planning.budget import Search, required
-from shardpass.runtime.consensus.agreement import GATHER, REDUCE, Request, grouped_differently
 
 SLOW_TO_START = Hardware(link_latency=1e-2)
 NO_LATENCY = Hardware(link_latency=1e-12)
-CONDITIONS = Conditions(frozenset(NAMES.values()))
 AMPLE = 2**30
 WIDTH = 63
-
-traced = cache(halves_of)
-
-
-def plan_of(**options):
-    return replace(context(**options).plan, may_regroup=True)
-
-
-def with_options(plan, name, **options):
-    changed = replace(plan.by_name[name], options=replace(plan.by_name[name].options, **options))
-    return replace(plan, units=tuple(changed if u.name == name else u for u in plan.units))
-
-
-def run_under(plan):
-    halves = traced()
-    kept = choose_kept(names_read(halves.forward, NAMES), names_read(halves.backward, NAMES), plan)
-    forward, backward = bind(halves.forward, NAMES), bind(halves.backward, NAMES, is_backward=True)
-    run_passes(forward, Context(plan, False, kept))
-    run_passes(backward, Context(plan, True, kept))
-    verify.verify_pair(forward, backward)
-    return Run(forward, backward, 1, Sizes(halves.forward, {}))
-
-
-def fastest(plan, budget=AMPLE, hardware=SLOW_TO_START):
-    sizes = Sizes(traced().forward, {})
-    return Search(traced(), NAMES, plan, sizes, hardware, CONDITIONS, run_under).fastest(budget)
-
-
-def needed(plan):
-    return required(predict_peak(plan, [run_under(plan)], CONDITIONS))
-
-
-def test_a_bucket_is_one_collective_that_takes_less_time_and_more_memory():
-    plain = plan_of(reshard_after_forward=True)
-    paired = fill_buckets(plain, [UNITS], 2)
-    run = run_under(paired)
-    assert schedule(run.forward, *ops.STARTS) == "all_gather:a..b all_gather:c..d"
-    assert schedule(run.backward, ops.reduce_scatter) == "reduce_scatter:c..d reduce_scatter:a..b"
-    gathered = [ops.names_of(node) for node in ops.find(run.backward, ops.all_gather)]
-    assert gathered == [("c.weight", "d.weight"), ("b.weight",)]
-    before, after = (
-        simulate(p, [run_under(p)], CONDITIONS, SLOW_TO_START) for p in (plain, paired)
-    )
-    assert after.bytes_moved == before.bytes_moved
-    assert after.seconds == pytest.approx(6 * SLOW_TO_START.link_latency, rel=0.05)
-    assert before.seconds == pytest.approx(11 * SLOW_TO_START.link_latency, rel=0.05)
-    assert needed(paired) > needed(plain)
-
-
-def test_buckets_grow_as_far_as_the_budget_allows():
-    plan = plan_of(reshard_after_forward=True)
-    found = []
-    for size in (4, 2, 1):
-        budget = needed(
-            fill_buckets(plan_of(reshard_after_forward=True, prefetch=0), [UNITS], size)
-        )
-        found.append(fastest(plan, budget))
-        assert needed(found[-1]) <= budget
-    assert [list(each.buckets) for each in found] == [["a..d"], ["a..b", "c..d"], []]
-
-
-@pytest.mark.parametrize(
-    "hardware",
-    [
-        Hardware(link_bytes_per_second=1e3),  # the units are large for this link
-        Hardware(memory_bytes_per_second=1e2),  # compute hides the latency
-    ],
-)
-def test_no_bucket_where_it_would_gain_nothing(hardware):
-    assert not fastest(plan_of(), hardware=hardware).buckets
-
-
-def test_what_the_user_fixed_stays_out_of_buckets():
-    assert not fastest(context().plan).buckets
-    assert not fastest(plan_of(prefetch=1)).buckets
-    for option in ({"offload": True}, {"reshard_after_forward": True}, {"prefetch": 1}):
-        assert list(fastest(with_options(plan_of(), "b", **option)).buckets) == ["c..d"]
-
-
-def test_the_verifier_knows_what_a_bucket_may_carry():
-    plan = fill_buckets(plan_of(), [UNITS], 2)
-    rules = [verify.collectives_carry_their_own_weights]
-    forward = run_under(plan).forward
-    with pytest.raises(VerificationError, match="'b' under options that are not its own"):
-        verify.verify(forward, Context(with_options(plan, "b", offload=True)), rules, "a pass")
-    ops.find(forward, ops.all_gather)[0].update_arg(1, "a")
-    with pytest.raises(VerificationError, match=r"carries b\.bias, which travels in 'a\.\.b'"):
-        verify.verify(forward, Context(plan), rules, "a pass")
-
-
-def test_only_another_grouping_of_a_weight_counts_as_differing():
-    bucket = Request(GATHER, model="m", unit="a..b", names=("a.weight", "b.weight"))
-    alone = bucket._replace(unit="b", names=("b.weight",))
-    assert grouped_differently([bucket, alone]) == {"m"}
-    assert not grouped_differently([bucket, bucket._replace(kind=REDUCE, names=("a.weight",))])
-    assert not grouped_differently([bucket, alone._replace(model="other")])
 
 
 class Skipping(Regression):
@@ -139,7 +28,7 @@ class Skipping(Regression):
 
 def sharded_pair(hardware=SLOW_TO_START, depth=4, **options):
     model, reference = pair(Skipping(depth, WIDTH), memory_budget=AMPLE, **options)
-    model._shardpass.planner.hardware = hardware
+    model._shardpass.steps.planner.hardware = hardware
     return model, reference
 
 
@@ -234,3 +123,11 @@ def test_replicas_average_a_bucket_in_one_collective():
     assert counts["all_reduce(blocks.0..blocks.1)"] == 1 and counts.total() == 6
     measured = measure_training(model, loss)
     assert shardpass.explain(model).peak_bytes == pytest.approx(measured, rel=0.01)
+
+
+@on_ranks(2)
+def test_buckets_need_no_budget():
+    model, reference = pair(Skipping(18, WIDTH))
+    assert_trains_alike(model, reference, accumulate, steps=2)
+    assert len(buckets_of(model)) == 5
+    assert collectives_in_a_step(model)["reduce_scatter(blocks.4..blocks.7)"] == 1

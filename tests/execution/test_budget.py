@@ -179,12 +179,12 @@ def test_longer_inputs_tighten_the_plan_even_on_one_rank_alone():
 def test_all_ranks_plan_with_the_same_measured_hardware():
     model = shardpass.shard_compile(build(), memory_budget="1GiB")
     everyone = [None, None]
-    dist.all_gather_object(everyone, model._shardpass.planner.hardware)
+    dist.all_gather_object(everyone, model._shardpass.steps.planner.hardware)
     assert everyone[0] == everyone[1] != type(everyone[0])()
 
 
 @on_ranks(2)
-def test_with_eager_regions_the_budget_bounds_what_shardpass_holds():
+def test_the_budget_holds_with_a_break_in_each_block():
     def broken():
         torch.manual_seed(0)
         return Stack(DEPTH, WIDTH, BreakingBlock)
@@ -198,7 +198,7 @@ def test_with_eager_regions_the_budget_bounds_what_shardpass_holds():
         assert_trains_alike(model, reference, run, steps=2)
         assert measure_training(model, run) <= budget
         assert chosen(model, "reshard_after_forward") == [is_freed] * DEPTH
-        assert "bounds only what shardpass itself holds" in str(shardpass.explain(model))
+        assert "not counted" not in str(shardpass.explain(model))
 
 
 @on_ranks(2)

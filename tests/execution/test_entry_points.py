@@ -155,6 +155,7 @@ def test_python_state_is_seen_on_the_next_call():
     assert_trains_alike(*pair(Stateful()), run, steps=4)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_adapters_switched_off_and_merged():
     model, reference = pair(lora())

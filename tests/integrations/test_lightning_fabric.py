@@ -117,6 +117,7 @@ def test_two_models_a_filter_and_raw_weights(tmp_path):
     assert torch.equal(whole(state["first"].head.weight), whole(first.head.weight))
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun(tmp_path):
     losses = launch_example("lightning_fabric.py", tmp_path, [*TORCHRUN, "--nproc-per-node", "2"])
     assert losses[-1] < losses[0] / 2

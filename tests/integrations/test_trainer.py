@@ -92,6 +92,7 @@ def test_evaluate_train_predict_and_save_match_ddp(tmp_path):
         ours.save_model(tmp_path / "taken")
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_bf16_and_activation_checkpointing_are_captured_and_match_ddp(tmp_path):
     settings = {"bf16": True, "gradient_checkpointing": True, "optim": "sgd", "logging_steps": 1}
@@ -101,7 +102,7 @@ def test_bf16_and_activation_checkpointing_are_captured_and_match_ddp(tmp_path):
     theirs.train()
     assert_close(numbers(ours), numbers(theirs), 1e-3)
     report = shardpass.explain(ours.model)
-    assert "bfloat16" in report.graphs[0].code and not report.eager_regions
+    assert "bfloat16" in report.graphs[0].region_0.code and not report.eager_regions
 
 
 @pytest.mark.parametrize("build", [tiny, slow(with_lora), slow(with_prompts)])
@@ -186,6 +187,7 @@ def test_one_process_without_a_launcher_resumes_the_run_of_two(tmp_path):
     assert_close(alone(resume_alone, folder=tmp_path), expected)
 
 
+@pytest.mark.slow
 @on_two_ranks
 @eagerly()
 def test_model_init_and_an_optimizer_of_the_users(tmp_path):
@@ -201,6 +203,7 @@ def test_model_init_and_an_optimizer_of_the_users(tmp_path):
     assert_same_weights(*models)
 
 
+@pytest.mark.slow
 @on_two_ranks
 @eagerly()
 def test_generation_matches_ddp(tmp_path):

@@ -1,78 +1,30 @@
 """The passes and the verifier, on small graphs with no process group."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from small_graphs import NAMES, layers, plan_of, recording_of, schedule, step_of
 
-from shardpass.passes import verify
+from shardpass import ShardpassError, ir
 from shardpass.passes.errors import VerificationError
 from shardpass.passes.ir import ops
-from shardpass.passes.ir.partition import partition
-from shardpass.passes.ir.plan import Context, Plan, Unit, UnitOptions, Weight
-from shardpass.passes.pipeline import PIPELINE, bind, run_passes
-from shardpass.passes.transforms.prune import prune_backward
+from shardpass.passes.ir.aliasing import memory_roots
+from shardpass.passes.ir.folding import folded
+from shardpass.passes.ir.listing import Line
+from shardpass.passes.ir.recording import EagerRead
+from shardpass.passes.step import likely_backward
 
 aten = torch.ops.aten
-UNITS = "abcd"
-NAMES = {1 + i: f"{UNITS[i // 2]}.{('weight', 'bias')[i % 2]}" for i in range(8)}
 
 
-def layers(x, *weights):
-    for weight, bias in zip(weights[::2], weights[1::2], strict=True):
-        x = torch.nn.functional.linear(x, weight, bias).tanh()
-    return [x]
+def scheduled(function=layers, frozen=(), absent=(), reshard_after_forward=True, **options):
+    plan = plan_of(reshard_after_forward=reshard_after_forward, **options)
+    return step_of(recording_of(function, frozen, absent), plan).graphs
 
 
-def halves_of(function=layers, frozen=()):
-    """A function of one input and four layers' weights, traced and partitioned."""
-    tangents = []
-
-    def joint(*args):
-        results = function(*args)
-        tangents.extend(torch.empty_like(result) for result in results)
-        sources = [arg for arg in args if arg.requires_grad]
-        grads = iter(torch.autograd.grad(results, sources, tangents, allow_unused=True))
-        return results, [next(grads) if arg.requires_grad else None for arg in args]
-
-    weights = [
-        torch.zeros((3, 3) if "weight" in name else 3, requires_grad=name[0] not in frozen)
-        for name in NAMES.values()
-    ]
-    graph = make_fx(joint, tracing_mode="fake")(torch.zeros(2, 3), *weights).graph
-    for index, node in enumerate(graph.find_nodes(op="placeholder")):
-        node.meta.update(input=index, **({"weight": index} if index else {}))
-    for index, node in enumerate(ops.find(graph, aten.empty_like.default)):
-        node.meta["tangent"] = index
-    return partition(graph)
-
-
-def graphs(function=layers, frozen=()):
-    halves = halves_of(function, frozen)
-    return bind(halves.forward, NAMES), bind(halves.backward, NAMES, is_backward=True)
-
-
-def context(is_backward=False, kept=(), **options):
-    def unit(name):
-        shapes = {"weight": (3, 3), "bias": (3,)}
-        weights = (Weight(f"{name}.{key}", shape, torch.float32) for key, shape in shapes.items())
-        return Unit(name, tuple(weights), UnitOptions(**options))
-
-    return Context(Plan(tuple(map(unit, UNITS)), 2), is_backward, frozenset(kept))
-
-
-def scheduled(function=layers, frozen=(), **settings):
-    forward, backward = graphs(function, frozen)
-    run_passes(forward, context(**settings))
-    run_passes(backward, context(is_backward=True, **settings))
-    verify.verify_pair(forward, backward)
-    return forward, backward
-
-
-def schedule(graph, *targets):
-    return " ".join(
-        f"{node.target.__name__}:{ops.unit_of(node)}" for node in ops.find(graph, *targets)
-    )
+def regions(graph):
+    return [node.meta["region"] for node in graph.find_nodes(op="call_module")]
 
 
 @pytest.mark.parametrize(
@@ -89,9 +41,18 @@ def test_gathers_start_as_far_ahead_as_prefetch_says(prefetch, expected):
     assert schedule(scheduled(prefetch=prefetch)[0], *ops.ALL) == expected
 
 
+def test_each_region_reads_one_layer_and_says_so():
+    forward, _ = scheduled()
+    assert [ir.units_of(node) for node in forward.find_nodes(op="call_module")] == [
+        (u,) for u in "abcd"
+    ]
+    assert {ir.units_of(node) for node in ops.find(forward, *ops.ALL)} == {(u,) for u in "abcd"}
+    assert ir.units_of(forward.output_node()) == ()
+
+
 def test_backward_gathers_only_what_it_reads():
     _, backward = scheduled()
-    gathered = [ops.names_of(node) for node in ops.find(backward, ops.all_gather)]
+    gathered = [ir.weights_of(node) for node in ops.find(backward, ops.all_gather)]
     assert gathered == [("d.weight",), ("c.weight",), ("b.weight",)]
 
 
@@ -100,10 +61,7 @@ def test_a_reduce_is_waited_for_when_the_next_is_ready():
     nodes = [
         n for n in ops.find(backward, *ops.ALL) if ops.start_of(n).target is ops.reduce_scatter
     ]
-    assert [n.target for n in nodes] == [ops.reduce_scatter, ops.wait] * 3 + [
-        ops.reduce_scatter,
-        ops.wait_later,
-    ]
+    assert [n.target for n in nodes] == [ops.reduce_scatter, ops.wait] * 4
     assert all(wait.next is start for wait, start in zip(nodes[1::2], nodes[2::2], strict=False))
 
 
@@ -113,10 +71,10 @@ def test_frozen_units_are_freed_but_not_reduced():
     assert schedule(backward, ops.free) == "free:d free:c free:b"
 
 
-def test_a_kept_unit_is_not_gathered_again():
-    forward, backward = scheduled(kept="c")
-    assert schedule(forward, *ops.RELEASES) == "free:a free:b keep:c free:d"
-    assert schedule(backward, *ops.GATHERS) == "all_gather:d reclaim:c all_gather:b"
+def test_the_unit_that_backward_needs_first_is_not_gathered_again():
+    forward, backward = scheduled(reshard_after_forward=None)
+    assert schedule(forward, *ops.RELEASES) == "free:a free:b free:c keep:d"
+    assert schedule(backward, *ops.GATHERS) == "reclaim:d all_gather:c all_gather:b"
 
 
 def late_view(x, *weights):
@@ -124,14 +82,17 @@ def late_view(x, *weights):
     return [layers(x, *weights)[0] * row]
 
 
-def test_a_view_keeps_its_unit_until_its_last_use():
+def test_a_view_keeps_its_unit_until_its_last_use_and_stays_in_its_region():
     forward, _ = scheduled(late_view)
-    assert schedule(forward, ops.free) == "free:b free:c free:d free:a"
+    assert schedule(forward, ops.free) == "free:b free:c free:a free:d"
+    roots = memory_roots(regions(forward)[0].nodes[0].graph)
+    assert not any("weight" in roots[n].meta for region in regions(forward) for n in region.outputs)
 
 
 def test_casts_of_weights_are_made_again_instead_of_saved():
     forward, backward = scheduled(lambda x, *ws: layers(x.double(), *(w.double() for w in ws)))
-    assert all(value.meta["val"].shape == (2, 3) for value in forward.output_node().args[0])
+    returned = regions(forward)[0].nodes[0].graph.output_node().args[0]
+    assert all(value.meta["val"].shape == (2, 3) for value in returned)
     assert len(ops.find(backward, ops.all_gather)) == 3
 
 
@@ -141,20 +102,42 @@ def two_heads(x, *weights):
 
 
 def test_an_unused_output_costs_nothing_and_gives_no_gradient():
-    _, backward = graphs(two_heads)
-    prune_backward(backward, absent={1}, unwanted=())
-    run_passes(backward, context(is_backward=True))
+    _, backward = scheduled(two_heads, absent={1})
     assert {ops.unit_of(node) for node in ops.find(backward, *ops.STARTS)} == {"a", "b", "c"}
-    (unused,) = [n for n in backward.nodes if n.op == "placeholder" and n.meta.get("tangent") == 1]
-    assert not unused.users
+    assert all(n.meta.get("tangent") != 1 for region in regions(backward) for n in region.inputs)
+
+
+def test_two_forwards_get_a_reduce_each():
+    recording, plan = recording_of(), plan_of()
+    step = step_of(recording, plan, backward=likely_backward(recording, plan) * 2)
+    assert [ops.unit_of(n) for n in ops.find(step.backward, ops.reduce_scatter)] == [*"dcbadcba"]
+
+
+@pytest.mark.parametrize(("order", "gathers"), [("abab", "ab"), ("abca", "abca")])
+def test_eager_code_holds_a_unit_across_one_other_but_not_across_two(order, gathers):
+    reads = [EagerRead(tuple(n for n in NAMES.values() if n[0] == unit), "why") for unit in order]
+    recording = replace(recording_of(), pieces=reads, is_training=False, opening="why")
+    forward = step_of(recording, plan_of()).forward
+    assert "".join(map(ops.unit_of, ops.find(forward, ops.all_gather))) == gathers
 
 
 def first(graph, target):
     return ops.find(graph, target)[0]
 
 
-def free_before_a_view_is_used(graph):
-    first(graph, aten.t.default).append(first(graph, ops.free))
+def last_wait(graph):
+    return ops.find(graph, ops.wait)[-1]
+
+
+def free_before_the_reader(graph):
+    first(graph, ops.wait).append(first(graph, ops.free))
+
+
+def free_before_a_reader_of_the_users(graph):
+    with graph.inserting_after(first(graph, ops.wait)):
+        view = graph.call_function(dict.copy, (first(graph, ops.wait),))
+    with graph.inserting_after(first(graph, ops.free)):
+        graph.call_function(print, (view,))
 
 
 def never_free(graph):
@@ -166,62 +149,95 @@ def free_twice(graph):
         graph.node_copy(first(graph, ops.free))
 
 
+def free_the_wait(graph):
+    first(graph, ops.free).args = (first(graph, ops.wait),)
+
+
 def use_before_the_wait(graph):
     first(graph, ops.free).prepend(first(graph, ops.wait))
 
 
+def gather_too_little(graph):
+    first(graph, ops.all_gather).update_arg(1, ("a.bias",))
+
+
+def gather_a_stranger(graph):
+    first(graph, ops.all_gather).update_arg(0, "b")
+
+
 def gather_for_nothing(graph):
     with graph.inserting_before(graph.output_node()):
-        graph.node_copy(first(graph, ops.all_gather))
+        graph.call_function(ops.wait, (graph.node_copy(first(graph, ops.all_gather)),))
+
+
+def drop_a_region(graph):
+    graph.erase_node(graph.find_nodes(op="call_module")[1])
 
 
 def never_wait_for_a_reduce(graph):
-    graph.erase_node(first(graph, ops.wait_later))
+    graph.erase_node(last_wait(graph))
 
 
 def reduce_twice(graph):
     with graph.inserting_before(graph.output_node()):
-        again = graph.node_copy(first(graph, ops.reduce_scatter))
-        ops.insert(graph, ops.wait, "d", again)
+        graph.call_function(ops.wait, (graph.node_copy(first(graph, ops.reduce_scatter)),))
 
 
 def never_reduce(graph):
-    handle = ops.start_of(first(graph, ops.wait_later))
+    handle = ops.start_of(last_wait(graph))
     never_wait_for_a_reduce(graph)
     graph.erase_node(handle)
 
 
-def gather_all_at_once(graph):
-    for handle in ops.find(graph, ops.all_gather)[1:]:
-        first(graph, ops.wait).prepend(handle)
+def reduce_all_at_once(graph):
+    graph.output_node().prepend(next(iter(first(graph, ops.reduce_scatter).users)))
+
+
+def skip_the_replicas(graph):
+    graph.erase_node(first(graph, ops.all_reduce))
 
 
 @pytest.mark.parametrize(
-    ("damage", "is_backward", "complaint"),
+    ("damage", "phase", "complaint"),
     [
-        (free_before_a_view_is_used, False, "or a view of it, after free_a"),
-        (never_free, False, "freed 0 times"),
-        (free_twice, False, "freed 2 times"),
-        (use_before_the_wait, False, "before it exists"),
-        (gather_for_nothing, False, "gathered 2 times.*nothing reads"),
-        (gather_all_at_once, False, "in flight"),
-        (never_wait_for_a_reduce, True, "waited on 0 times"),
-        (reduce_twice, True, "reduced 2 times"),
-        (never_reduce, True, "reduced 0 times"),
+        (free_before_the_reader, "forward", "after their last reader: run_a reads unit 'a' after"),
+        (free_before_a_reader_of_the_users, "forward", "reads unit 'a' after free_a"),
+        (never_free, "forward", "freed 0 times"),
+        (free_twice, "forward", "freed 2 times"),
+        (free_the_wait, "forward", "does not take the node that started"),
+        (use_before_the_wait, "forward", "before it exists"),
+        (gather_too_little, "forward", r"reads a\.weight without a gather"),
+        (gather_a_stranger, "forward", "weights of that unit"),
+        (gather_for_nothing, "forward", "nothing reads"),
+        (drop_a_region, "forward", "moved, added or removed"),
+        (never_wait_for_a_reduce, "backward", "waited on 0 times"),
+        (reduce_twice, "backward", "reduced 2 times"),
+        (never_reduce, "backward", "reduced 0 times"),
+        (reduce_all_at_once, "backward", "starts before reduce_scatter_d is waited on"),
+        (skip_the_replicas, "backward", "not averaged across replicas"),
     ],
 )
-def test_the_verifier_notices_a_faulty_pass(monkeypatch, damage, is_backward, complaint):
-    faulty = PIPELINE[-1]._replace(run=lambda graph, context: damage(graph), provides=())
-    monkeypatch.setattr("shardpass.passes.pipeline.PIPELINE", [*PIPELINE, faulty])
-    with pytest.raises(VerificationError, match=complaint):
-        run_passes(graphs()[is_backward], context(is_backward))
+def test_the_verifier_names_a_faulty_pass_and_the_rule(damage, phase, complaint):
+    def faulty(graph, context):
+        if context.phase == phase:
+            damage(graph)
+
+    with pytest.raises(VerificationError, match=f"The pass faulty .* {phase} .*{complaint}"):
+        step_of(recording_of(), plan_of(replicas=2), [faulty])
 
 
-def test_the_verifier_sees_forward_and_backward_together():
-    forward, backward = scheduled()
-    with pytest.raises(VerificationError, match=r"reclaims c\.weight"):
-        verify.verify_pair(forward, scheduled(kept="c")[1])
-    output: fx.Node = forward.output_node()
-    output.args = ((*output.args[0], first(forward, aten.t.default)),)
-    with pytest.raises(VerificationError, match=r"whole of a\.weight out of forward"):
-        verify.verify_pair(forward, backward)
+def test_a_pass_that_raises_is_named():
+    with pytest.raises(ShardpassError, match="The pass <lambda> raised ZeroDivisionError"):
+        step_of(recording_of(), plan_of(), [lambda graph, context: 1 / 0])
+
+
+def fold(*names):
+    return [line.text for line in folded([Line(f"{name}: mm", name) for name in names])]
+
+
+def test_only_blocks_that_follow_each_other_evenly_fold():
+    assert fold(*(f"h.{n}" for n in range(9))) == ["h.0: mm", "... h 1 to 8: the same"]
+    assert fold("0", "1", "2", "3") == ["0: mm", "... blocks 1 to 3: the same"]
+    gap = fold(*(f"h.{n}" for n in (0, 1, 2, 4, 5, 6)))
+    assert gap == ["h.0: mm", "... h 1 to 2: the same", "h.4: mm", "... h 5 to 6: the same"]
+    assert fold("a.0", "b.1", "a.2") == ["a.0: mm", "b.1: mm", "a.2: mm"]

@@ -89,7 +89,7 @@ def test_prediction_follows_the_sizes_of_the_call_and_accumulation():
 def test_prediction_spans_a_model_that_is_captured_block_by_block():
     model = shardpass.shard_compile(Regression(depth=18, width=192))
     measured = measure_training(model, lambda m: m(data(256, 192)))
-    assert len(shardpass.explain(model).graphs) > 2
+    assert not shardpass.explain(model).is_fully_captured
     assert_predicted(model, measured, "mlp, 18 blocks")
 
 

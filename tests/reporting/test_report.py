@@ -98,7 +98,7 @@ def test_the_timeline_moves_the_bytes_that_the_runtime_moves():
 def test_prefetch_hides_a_link_only_behind_enough_compute():
     def timeline(prefetch, hardware):
         model = shardpass.shard_compile(Regression(3, 64), prefetch=prefetch)
-        model._shardpass.planner.hardware = hardware
+        model._shardpass.steps.planner.hardware = hardware
         return shardpass.explain(model, args=(data(64, 64),)).timeline
 
     slow_compute = Hardware(flops_per_second=1e8)

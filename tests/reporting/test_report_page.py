@@ -37,7 +37,7 @@ def write_pages(folder):
     report = shardpass.explain(named)
     report.save_html(folder / "named.html")
     (folder / "notebook.html").write_text(report._repr_html_(), encoding="utf-8")
-    deep = shardpass.shard_compile(Stack(depth=80))
+    deep = shardpass.shard_compile(Stack(depth=80), policy="blocks.*")
     shardpass.explain(deep, args=(torch.ones(2, WIDTH),)).save_html(folder / "deep.html")
     with pytest.raises(shardpass.ShardpassError, match="Cannot write"):
         report.save_html(folder)
@@ -88,16 +88,18 @@ def test_the_page_has_budget_waits_reasons_and_eager_regions(visit):
 def test_eighty_blocks_fold_search_and_zoom(visit):
     page = visit("deep")
     assert page.locator(".lane.reduce_scatter .bar").count() == 81
-    assert page.locator(".line:visible").count() == 0
+    assert page.locator(".line:visible").count() < 50
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
     page.fill("#search", "blocks.7")
-    assert page.locator(".graph:visible > summary small").all_inner_texts() == ["blocks.7"] * 2
+    shown = page.locator(".line:visible > summary").all_inner_texts()
+    assert sum(line.startswith("region") for line in shown) == 2
     assert page.locator(".reduce_scatter.inserted:visible").count() == 1
     page.fill("#search", "= tanh_backward(")
     assert page.locator("#found").inner_text() == "80 lines"
     page.fill("#search", "")
-    assert page.locator(".graph:visible").count() == 162
+    assert page.locator(".graph:visible").count() == 2
+    assert "the same" in page.locator(".fold:visible > summary").first.inner_text()
 
     bar = page.locator(".lane.all_gather .bar").nth(40)
     before = bar.bounding_box()["width"]

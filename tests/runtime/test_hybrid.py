@@ -53,14 +53,14 @@ def test_trains_like_the_reference_with_an_all_reduce_for_each_unit(replicas):
         dist.broadcast(first, group=hybrid_mesh(replicas).get_group(0), group_src=0)
         assert torch.equal(first, param.to_local())
     _, backward = shardpass.explain(model).graphs
-    nodes = ops.find(backward.graph, ops.reduce_scatter, *ops.ALL_REDUCES)
+    nodes = ops.find(backward.graph, ops.reduce_scatter, ops.all_reduce)
     assert [node.name for node in nodes] == [
         "reduce_scatter_root",
         "reduce_scatter_blocks_1",
         "all_reduce_root",
         "reduce_scatter_blocks_0",
         "all_reduce_blocks_1",
-        "all_reduce_later_blocks_0",
+        "all_reduce_blocks_0",
     ]
 
 

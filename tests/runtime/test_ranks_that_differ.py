@@ -54,6 +54,7 @@ def test_a_rank_uses_no_weight_at_all():
     assert_trains_alike(*pair(Optional()), run)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_mixtral_with_its_python_loop_over_experts():
     config = hf.MixtralConfig(

@@ -297,5 +297,9 @@ def test_unsupported_dtypes_are_refused_by_name():
 def test_the_casts_leave_no_trace_in_the_names_of_modules():
     model = shardpass.shard_compile(Stack(depth=1), mixed_precision=BF16)
     forward, _ = shardpass.explain(model, args=(data(2, WIDTH),)).graphs
-    names = {node.meta.get("module", "") for node in forward.graph.nodes}
-    assert names == {"", "blocks.0", "blocks.0.up", "blocks.0.down", "head"}
+    names = {
+        n.meta["module"]
+        for call in forward.graph.find_nodes(op="call_module")
+        for n in call.meta["region"].nodes
+    }
+    assert names - {""} == {"blocks.0", "blocks.0.up", "blocks.0.down", "head"}

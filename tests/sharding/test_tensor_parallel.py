@@ -14,6 +14,7 @@ from reference import (
     assert_same_weights,
     assert_trains_alike,
     average_gradients,
+    operators,
     rank,
     seeded,
 )
@@ -65,7 +66,7 @@ def test_trains_in_one_graph():
     report = shardpass.explain(model)
     assert report.eager_regions == []
     forward, backward = report.graphs
-    assert forward.code.count("_c10d_functional.all_reduce") == 2
+    assert " ".join(operators(forward)).count("_c10d_functional.all_reduce") == 2
     assert "reduce_scatter_blocks_0" in backward.code
 
 

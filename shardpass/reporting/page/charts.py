@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import accumulate, groupby
-from typing import TYPE_CHECKING
 
 from shardpass.passes.estimates import timeline
 from shardpass.passes.estimates.memory import Memory, format_bytes, peak_of
 from shardpass.passes.estimates.timeline import Span
 from shardpass.passes.ir.plan import unit_label
+from shardpass.reporting.findings import Findings
 from shardpass.reporting.summary import format_seconds
 
 from .markup import Markup, tag
-
-if TYPE_CHECKING:
-    from shardpass.reporting.report import Report
 
 _LANES = {
     timeline.COMPUTE: "compute",
@@ -33,7 +30,7 @@ _HEADROOM = 1.12
 _AXIS_MARKS = 8
 
 
-def charts(report: Report) -> Markup:
+def charts(report: Findings) -> Markup:
     spans, total = report.timeline.spans, report.timeline.seconds
     rows = [_row("", _phases(spans, total), "phases")]
     for kind, label in _LANES.items():
@@ -89,7 +86,7 @@ def _legend(peak: Memory) -> Markup:
     return tag("div", "memory at the peak", tag("ul", items))
 
 
-def _memory(report: Report) -> list[Markup]:
+def _memory(report: Findings) -> list[Markup]:
     limits = {"peak": report.peak_bytes, "budget": report.memory_budget, "device": report.capacity}
     levels = {name: size for name, size in limits.items() if size}
     top = max(levels.values(), default=1) * _HEADROOM
@@ -115,7 +112,7 @@ def _memory(report: Report) -> list[Markup]:
     return [tag("svg", title, areas, viewBox=box, preserveAspectRatio="none", role="img"), *lines]
 
 
-def _columns(report: Report) -> Iterator[tuple[int, Memory]]:
+def _columns(report: Findings) -> Iterator[tuple[int, Memory]]:
     """Where each step of the chart ends, and the most that it holds, so that no peak is lost."""
     total = report.timeline.seconds
     ends = (max(round(_COLUMNS * tick / total), 1) for tick in report.timeline.ticks)

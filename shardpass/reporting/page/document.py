@@ -7,27 +7,22 @@ import hashlib
 import html
 from collections.abc import Iterator
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from torch import fx
 
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir import ops
-from shardpass.passes.ir.listing import Line, folded_lines, op_name, statement
+from shardpass.passes.ir.folding import folded
+from shardpass.passes.ir.listing import Line, lines_of, op_name, operators_of, statement
 from shardpass.passes.ir.plan import unit_label
 from shardpass.reporting import summary
+from shardpass.reporting.findings import Findings, UnitReport
 from shardpass.reporting.summary import format_seconds
 
 from .charts import charts
 from .markup import Content, Markup, tag
 
-if TYPE_CHECKING:
-    from shardpass.reporting.report import Report, UnitReport
 
-_MOST_GRAPHS_OPEN = 2
-
-
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     script = _asset("report.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
@@ -71,7 +66,7 @@ def _note(text: str) -> Markup:
     return tag("p", text, class_="note")
 
 
-def _figures(report: Report) -> Markup:
+def _figures(report: Findings) -> Markup:
     timeline = report.timeline
     figures = {"predicted peak of a rank": format_bytes(report.peak_bytes)}
     if report.graphs:
@@ -83,14 +78,14 @@ def _figures(report: Report) -> Markup:
     return tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items()))
 
 
-def _verdict(report: Report) -> Content:
+def _verdict(report: Findings) -> Content:
     if not report.verdict:
         return ()
     first, *advice = report.verdict
     return tag("aside", tag("b", first), tag("ul", (tag("li", line) for line in advice)))
 
 
-def _step(report: Report) -> Markup:
+def _step(report: Findings) -> Markup:
     notes = list(summary.memory_notes(report))
     if not report.graphs or not report.timeline.seconds:
         return _section("Step", (), _note(" ".join([f"At the peak: {report.memory}.", *notes])))
@@ -99,7 +94,7 @@ def _step(report: Report) -> Markup:
     return _section("Step", zoom, charts(report), _note(" ".join(notes)))
 
 
-def _units(report: Report) -> Markup:
+def _units(report: Findings) -> Markup:
     columns = ["unit", "size", "after forward", "prefetch", "recompute", "planned wait"]
     columns += ["measured wait"] * report.has_measured_waits
     longest = max((max(u.planned_wait, u.measured_wait or 0.0) for u in report.units), default=0)
@@ -133,7 +128,7 @@ def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
             yield tag("td", format_seconds(wait), share, class_="wait")
 
 
-def _eager_regions(report: Report) -> Markup:
+def _eager_regions(report: Findings) -> Markup:
     items = [
         tag("li", tag("b", unit_label(region.module)), " ", region.reason)
         for region in report.eager_regions
@@ -141,7 +136,7 @@ def _eager_regions(report: Report) -> Markup:
     return _section("Eager regions", (), tag("ul", items) if items else _note("None."))
 
 
-def _graphs(report: Report) -> Markup:
+def _graphs(report: Findings) -> Markup:
     if not report.graphs:
         return _section("Graphs", (), _note("None. Call the model, or pass example inputs."))
     hint = "Search modules, operators and shapes"
@@ -149,20 +144,18 @@ def _graphs(report: Report) -> Markup:
         tag("output", id="found"),
         tag("input", type="search", id="search", placeholder=hint, aria_label=hint),
     ]
-    is_open = len(report.graphs) <= _MOST_GRAPHS_OPEN
-    graphs = (_graph(title, g.graph, is_open) for title, g in report.titled_graphs.items())
+    graphs = (_graph(title, g.graph) for title, g in report.titled_graphs.items())
     return _section("Graphs", tools, _note("The coloured lines are the inserted nodes."), graphs)
 
 
-def _graph(title: str, graph: fx.Graph, is_open: bool) -> Markup:
-    units = list(dict.fromkeys(unit_label(ops.unit_of(n)) for n in ops.find(graph, *ops.STARTS)))
-    reach = units[0] if len(units) == 1 else f"{len(units)} units"
-    heading = tag("summary", title, " ", tag("small", reach))
-    lines = map(_line, folded_lines(graph))
-    return tag("details", heading, lines, class_="graph", open="" if is_open else None)
+def _graph(title: str, graph: fx.Graph) -> Markup:
+    lines = map(_line, folded(lines_of(graph)))
+    return tag("details", tag("summary", title), lines, class_="graph", open="")
 
 
 def _line(line: Line) -> Markup:
-    classes = f"line inserted {op_name(line.nodes[0])}" if line.is_inserted else "line"
-    code = tag("pre", "\n".join(map(statement, line.nodes)))
-    return tag("details", tag("summary", line.text), code, class_=classes)
+    if line.node is None:
+        return tag("details", tag("summary", line.text), map(_line, line.hidden), class_="fold")
+    classes = f"line inserted {op_name(line.node)}" if line.is_inserted else "line"
+    code = tag("pre", "\n".join(map(statement, operators_of(line.node))))
+    return tag("details", tag("summary", line.text.strip()), code, class_=classes)

@@ -33,6 +33,11 @@ function filter() {
       line.element.hidden = !isShown;
       line.element.open = isShown && !inSummary && found <= MOST_LINES_OPEN;
     }
+    for (const fold of graph.element.querySelectorAll(".fold")) {
+      fold.hidden = !fold.querySelector(".line:not([hidden])");
+      fold.open = Boolean(query);
+      fold.firstChild.hidden = Boolean(query);
+    }
     graph.element.hidden = found === before;
     graph.element.open = query ? found > before : graph.wasOpen;
   }

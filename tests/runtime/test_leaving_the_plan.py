@@ -1,4 +1,4 @@
-"""A call in many parts agrees once on what it did the last times, and may still do otherwise."""
+"""A call in many parts agrees once on its step graph, and may still do otherwise."""
 
 import contextlib
 import random
@@ -60,13 +60,13 @@ def train_with_surprises(model, reference, microbatches):
 
 @pytest.mark.parametrize("microbatches", [1, 2])
 @on_ranks(1, 3)
-def test_ranks_leave_their_routine(microbatches):
+def test_ranks_leave_their_plan(microbatches):
     train_with_surprises(*pair(Stack(depth=5)), microbatches)
 
 
 @pytest.mark.parametrize("microbatches", [1, slow(2)])
 @on_ranks(4)
-def test_replicas_leave_their_routine(microbatches):
+def test_replicas_leave_their_plan(microbatches):
     train_with_surprises(*pair(Stack(depth=5), mesh=hybrid_mesh()), microbatches)
 
 
@@ -84,7 +84,7 @@ def test_a_backward_that_ends_early_leaves_the_other_gradients_none():
 
 
 @on_ranks(2)
-def test_an_exception_within_a_routine_leaves_a_clean_state():
+def test_an_exception_within_a_plan_leaves_a_clean_state():
     def refuse(*_):
         raise KeyError("ours")
 

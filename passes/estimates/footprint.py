@@ -1,0 +1,120 @@
+"""What each region of a program holds, by the lifetimes of its values."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from shardpass.passes.compat import storage_id
+from shardpass.passes.ir.region import Half, Program
+from shardpass.passes.ir.sizes import Sizes, tensors_of
+
+aten = torch.ops.aten
+
+
+class RegionBytes(NamedTuple):
+    #: At its peak.
+    activations: int
+    gradients: int
+    #: The activations that are left at its end.
+    left: int
+    #: The whole gradients that it hands on, by position: their bytes, and if they are contiguous.
+    handed_on: dict[int, tuple[int, bool]]
+
+
+class Footprint(NamedTuple):
+    """The call's inputs and weights never count. Its results count in forward only."""
+
+    forward: list[RegionBytes]
+    backward: list[RegionBytes]
+    saved: int
+    results: int
+    saves_a_result: bool
+
+
+def footprint_of(program: Program, numbers: tuple[tuple[int, int], ...]) -> Footprint:
+    if numbers not in program.estimates:
+        halves = program.halves
+        sizes = Sizes(halves.forward, dict(numbers))
+        inputs = _by_storage(halves.forward.find_nodes(op="placeholder")).keys()
+        results, saved = _by_storage(halves.results), _by_storage(halves.saved)
+        lasting = inputs | results.keys()
+        program.estimates[numbers] = Footprint(
+            list(_walk(program.forward, sizes, inputs)),
+            list(_walk(program.backward, sizes, lasting)) if program.backward else [],
+            sum(sizes.allocated(saved[key]) for key in saved.keys() - lasting),
+            sum(sizes.allocated(results[key]) for key in results.keys() - inputs),
+            not saved.keys().isdisjoint(results.keys() - inputs),
+        )
+    return program.estimates[numbers]
+
+
+def _walk(half: Half, sizes: Sizes, uncounted: Collection[int]) -> Iterator[RegionBytes]:
+    """Memory lives while any name refers to it, and generated code drops a name at its last use."""
+    gradients = _by_storage(n for region in half.regions for n in region.gradients.values())
+    references, now = Counter[int](), Counter[str]()
+
+    def count(nodes: Iterable[object], change: int) -> None:
+        for tensor in _tensors(nodes):
+            key = storage_id(tensor)
+            references[key] += change
+            if references[key] == (change > 0) and key not in uncounted:
+                kind = "gradients" if key in gradients else "activations"
+                now[kind] += change * sizes.allocated(tensor)
+
+    dying = _dying_after(half)
+    # Autograd has the tangents until the graph returns.
+    count([*half.inputs, *(node for node in half.inputs if "tangent" in node.meta)], 1)
+    for region in half.regions:
+        peak = now.copy()
+        for node in region.nodes:
+            count([node], 1)
+            if now.total() + (workspace := _workspace(node, sizes)) > peak.total():
+                peak = now + Counter(activations=workspace)
+            count(dying[node], -1)
+        count(dying[region], -1)
+        handed_on = {
+            at: (sizes.allocated(tensor), sizes.is_contiguous(tensor))
+            for at, node in region.gradients.items()
+            for tensor in tensors_of(node)
+        }
+        yield RegionBytes(peak["activations"], peak["gradients"], now.total(), handed_on)
+
+
+def _dying_after(half: Half) -> dict[object, list[fx.Node]]:
+    last_use: dict[fx.Node, object] = {}
+    for region in half.regions:
+        # The region holds a compiled group's arguments until the whole group has run.
+        ends = {node.meta["group"]: node for node in region.nodes if "group" in node.meta}
+        for node in region.nodes:
+            last_use[node], group = node, node.meta.get("group")
+            for source in node.all_input_nodes:
+                is_argument = group is not None and source.meta.get("group") != group
+                last_use[source] = ends[group] if is_argument else node
+        last_use.update(dict.fromkeys(region.gradients.values(), region))
+    returned = {value for value in half.outputs if isinstance(value, fx.Node)}
+    dying: dict[object, list[fx.Node]] = defaultdict(list)
+    for source, place in last_use.items():
+        if source not in returned and "weight" not in source.meta:
+            dying[place].append(source)
+    return dying
+
+
+def _workspace(node: fx.Node, sizes: Sizes) -> int:
+    """A convolution copies its operands into the layout that its kernel prefers."""
+    if node.target not in (aten.convolution.default, aten.convolution_backward.default):
+        return 0
+    result = [node] if node.target is aten.convolution.default else []
+    return sum(sizes.numel(t) * t.itemsize for t in _tensors([*node.all_input_nodes, *result]))
+
+
+def _tensors(nodes: Iterable[object]) -> list[Tensor]:
+    return [tensor for node in nodes if isinstance(node, fx.Node) for tensor in tensors_of(node)]
+
+
+def _by_storage(nodes: Iterable[object]) -> dict[int, Tensor]:
+    return {storage_id(tensor): tensor for tensor in _tensors(nodes)}

@@ -1,0 +1,153 @@
+"""What a call of the model did, piece by piece. Step graphs are built from this."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .modules import traced_module
+from .partition import Halves
+from .region import Program, RandomState, RegionContext
+
+
+@dataclass(eq=False)
+class Captured:
+    """One of Dynamo's graphs, traced. It serves every block whose guards pass."""
+
+    halves: Halves
+    #: Owns the constants that the graphs refer to.
+    constants: Any
+    random: RandomState
+    is_compiled: bool = False
+    #: The results that are expected to get no gradient.
+    likely_absent: frozenset[int] = frozenset()
+    programs: dict[RegionContext, Program] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Site:
+    """A captured graph with the weights of one place in the model, by input position."""
+
+    captured: Captured
+    names: Mapping[int, str]
+
+    @cached_property
+    def module(self) -> str:
+        return traced_module(self.captured.halves.forward, self.names)
+
+    @cached_property
+    def weights(self) -> tuple[str, ...]:
+        return tuple(self.names.values())
+
+
+@dataclass(frozen=True)
+class GraphCall:
+    """One run of a captured graph's forward or backward."""
+
+    site: Site
+    is_backward: bool = False
+    absent: frozenset[int] = frozenset()
+    unwanted: frozenset[int] = frozenset()
+    #: Weights with gradients from other code too. Autograd sums those before their reduce.
+    shared: frozenset[str] = frozenset()
+    #: Under an eager checkpoint, which needs the same tensors saved by forward and by recompute.
+    is_checkpointed: bool = False
+    #: The value of each symbolic size, after its position among the inputs.
+    sizes: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    #: Why Python runs after it. Empty if the graph is the whole call.
+    then: str = field(default="", compare=False)
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return self.site.weights
+
+
+@dataclass(frozen=True)
+class EagerRead:
+    """Eager code that reads these weights, until the next piece begins."""
+
+    weights: tuple[str, ...]
+    reason: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Autograd has summed these gradients of a unit."""
+
+    unit: str
+    weights: tuple[str, ...]
+
+
+Piece = GraphCall | EagerRead | Collect
+
+
+def path_of(pieces: Sequence[Piece]) -> tuple[Any, ...]:
+    """The way that a call took through the weights, whatever its shapes and traces."""
+    return tuple((type(piece), piece.weights) for piece in pieces)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What memory depends on beside the plan and the graphs."""
+
+    trainable: frozenset[str]
+    optimizer_slots: int = 2
+    #: Gradients of an earlier backward exist from the start, as in accumulation.
+    has_gradients: bool = False
+    device_type: str = "cpu"
+
+
+@dataclass
+class Outside:
+    """Bytes of the tensors outside the regions, as measured in a forward call.
+
+    Each list has an entry for each moment: 2i is the code before piece i, and 2i + 1 is the piece.
+    """
+
+    #: The most that is alive during the moment.
+    peaks: list[int] = field(default_factory=lambda: [0])
+    #: What is alive when backward comes to undo it, and what that may need for a while.
+    held: list[int] = field(default_factory=lambda: [0])
+    temporary: list[int] = field(default_factory=lambda: [0])
+    #: Inputs, buffers and outputs, which outlast backward.
+    lasting: int = 0
+    #: Whether eager operators were watched. If not, only the graphs' inputs and results count.
+    has_eager: bool = False
+
+
+@dataclass(eq=False)
+class Recording:
+    conditions: Conditions
+    #: The same for calls that are likely to take the same path.
+    kind: Hashable = None
+    #: The dimensions of all the tensors that the call was given.
+    shapes: tuple[int, ...] = ()
+    is_training: bool = False
+    pieces: list[Piece] = field(default_factory=list)
+    outside: Outside = field(default_factory=Outside)
+    #: Why Python runs before the first piece.
+    opening: str = ""
+    #: Weights that eager code read, with the reason if it is known for that weight.
+    eager_reads: dict[str, str] = field(default_factory=dict)
+    has_new_graphs: bool = False
+    has_backward_inside: bool = False
+    #: A call on fake tensors ended early, where the model needed values.
+    has_stopped: bool = False
+
+    @property
+    def is_one_graph(self) -> bool:
+        only = self.pieces[0] if len(self.pieces) == 1 else None
+        return isinstance(only, GraphCall) and not only.then
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """All that memory grows with."""
+        calls = (piece for piece in self.pieces if isinstance(piece, GraphCall))
+        symbolic = [size for call in calls for _, size in call.sizes]
+        return (*symbolic, *(() if self.is_one_graph else self.shapes))
+
+
+def covers(larger: Sequence[int], smaller: Sequence[int]) -> bool:
+    return len(larger) == len(smaller) and all(map(int.__ge__, larger, smaller))

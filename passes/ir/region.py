@@ -1,0 +1,95 @@
+"""Region graphs: the compute between two places where a collective may stand.
+
+They know weights only by position, so like blocks share theirs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from .partition import Halves
+
+
+class RandomState(NamedTuple):
+    """The operators with which a graph repeats a random operator."""
+
+    #: `get(device)` returns the generator's state.
+    get: Callable[..., Any]
+    #: `swap(state, device)` sets it, and returns the one before.
+    swap: Callable[..., Any]
+    #: The size of a state, for the memory model.
+    nbytes: int
+
+
+class RegionContext(NamedTuple):
+    """All that a pass on a trace knows. Blocks with the same context share the result."""
+
+    #: Each weight's position among the inputs, with a number for its unit.
+    units: tuple[tuple[int, int], ...]
+    #: The option `recompute` of each unit, by its name from the traced module.
+    recompute: tuple[tuple[str, bool | None], ...]
+    #: Results that get no gradient, and inputs whose gradient nobody asked for.
+    absent: frozenset[int]
+    unwanted: frozenset[int]
+    random: RandomState
+    is_compiled: bool
+
+
+@dataclass(eq=False)
+class Region:
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    #: The weights' gradients that are complete once it has run, by the weight's position.
+    gradients: dict[int, fx.Node]
+    #: The values that nothing after it needs.
+    dead: set[fx.Node] = field(default_factory=set)
+
+    @property
+    def reads(self) -> list[int]:
+        return [node.meta["input"] for node in self.inputs if "weight" in node.meta]
+
+
+class Half:
+    """A forward or backward graph whose nodes `cut_regions` has numbered, as a row of regions."""
+
+    def __init__(self, graph: fx.Graph, gradients_of: Collection[int] = ()) -> None:
+        """A backward graph returns gradients by input. Those of weights leave with their region."""
+        self.graph = graph
+        returned: Any = graph.output_node().args[0]
+        self.outputs = [None if at in gradients_of else v for at, v in enumerate(returned)]
+        self.inputs = [
+            node
+            for node in graph.find_nodes(op="placeholder")
+            if node.users and "weight" not in node.meta
+        ]
+        ready = graph.output_node().meta.get("ready", {})
+        operators = (node for node in graph.nodes if "region" in node.meta)
+        rows = {n: list(row) for n, row in groupby(operators, lambda node: node.meta["region"])}
+        self.regions: list[Region] = []
+        needed = {value for value in self.outputs if isinstance(value, fx.Node)}
+        for number in sorted({*rows, *ready.values()} or {0}, reverse=True):
+            nodes = rows.get(number, [])
+            gradients = {at: returned[at] for at, when in ready.items() if when == number}
+            inside, leaving = set(nodes), {*needed, *gradients.values()}
+            inputs = dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in inside)
+            outputs = [node for node in nodes if node in leaving]
+            dead = {*inputs, *gradients.values()} - needed
+            self.regions.insert(0, Region(nodes, list(inputs), outputs, gradients, dead))
+            needed = (leaving - inside) | inputs.keys()
+
+
+class Program:
+    """A trace after the region passes."""
+
+    def __init__(self, halves: Halves, weights: Collection[int]) -> None:
+        self.halves = halves
+        self.forward = Half(halves.forward)
+        self.backward = Half(halves.backward, weights) if halves.backward else None
+        #: What the memory and time models have worked out, by the sizes of a call.
+        self.estimates: dict[Hashable, Any] = {}

@@ -1,0 +1,173 @@
+"""Which step a call is expected to take, and the planned graphs for it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from shardpass.passes.estimates.footprint import footprint_of
+from shardpass.passes.estimates.hardware import Hardware
+from shardpass.passes.estimates.memory import predict_peak
+from shardpass.passes.ir.plan import Plan
+from shardpass.passes.ir.recording import Conditions, GraphCall, Piece, Recording, covers, path_of
+from shardpass.passes.pipeline import bind
+from shardpass.passes.step import Schedule, Step, build_step, draft, likely_backward
+
+from .buckets import default_buckets
+from .budget import Search, leanest, required
+
+# Of paths and plans, for a model that takes ever new ones.
+_MOST_REMEMBERED = 32
+
+
+@dataclass
+class _History:
+    """The calls of one kind. After two that differ, it takes two alike to expect a third."""
+
+    path: Hashable = None
+    #: Dynamo may take another way through code once it has seen all of it.
+    was_captured: bool = True
+    #: The latest first. Under a budget, each serves only inputs up to its own sizes.
+    expected: list[Recording] = field(default_factory=list)
+
+
+@dataclass
+class _Planned:
+    step: Step
+    #: Calls for which the step is known to fit the budget.
+    fitting: list[tuple[Conditions, tuple[int, ...]]] = field(default_factory=list)
+
+
+class Planner:
+    def __init__(
+        self,
+        plan: Plan,
+        budget: int | None,
+        hardware: Hardware,
+        schedule: Schedule,
+        has_passes: bool,
+    ) -> None:
+        """`schedule` runs all passes on a graph, with the user's, and makes it ready to run."""
+        self.plan, self.budget, self.hardware = plan, budget, hardware
+        self._schedule, self._has_passes = schedule, has_passes
+        #: The decisions for a step that is not known yet.
+        self.lean = plan if budget is None else leanest(plan)
+        self.may_bucket = True
+        self._histories: dict[Hashable, _History] = {}
+        #: For each forward: the backward that followed it last, and whether that is to be expected.
+        self._backwards: dict[Hashable, tuple[tuple[Piece, ...], bool | None]] = {}
+        self._planned: dict[Hashable, _Planned] = {}
+        self._plan_for_path: dict[Hashable, Plan] = {}
+
+    def expected(self, call: Recording) -> Recording | None:
+        """An earlier call that one with this kind and these shapes is likely to repeat."""
+        history = self._histories.get(call.kind)
+        for earlier in history.expected if history else ():
+            if self.budget is None or covers(earlier.shapes, call.shapes):
+                return earlier
+        return None
+
+    def learn(self, call: Recording, was_planned: bool) -> None:
+        """Take note of a finished forward. Raises if the budget or a pass is bound to fail."""
+        if call.is_one_graph:
+            return
+        path, expected = path_of(call.pieces), self.expected(call)
+        history = _remember(self._histories, call.kind, self._histories.get(call.kind, _History()))
+        is_steady = (history.path == path or history.was_captured) and not call.has_backward_inside
+        if history.path != path or not is_steady:
+            history.expected.clear()
+        history.path, history.was_captured = path, call.has_new_graphs
+        if expected and was_planned:
+            call.outside = expected.outside if self.budget else call.outside
+            if self.budget and call.shapes != expected.shapes:
+                return
+        elif self._has_passes and not self._planned:
+            self.step_for(call)
+        elif self.budget is not None:
+            lean = build_step(call, self._backward_of(call), self.lean)
+            if required(predict_peak(lean, call)) > self.budget:
+                self.step_for(call)
+        others = [earlier for earlier in history.expected if earlier is not expected]
+        if is_steady and (self.budget is None or call.outside.has_eager):
+            history.expected = [call, *others][:_MOST_REMEMBERED]
+        elif expected and not self.is_within(call.pieces, expected.pieces):
+            history.expected = others
+
+    def is_within(self, pieces: Sequence[Piece], planned: Sequence[Piece]) -> bool:
+        """Whether no piece has a trace that needs more memory than the one that was planned for."""
+        return all(
+            ours == theirs or _bytes_left(ours, self.plan) <= _bytes_left(theirs, self.plan)
+            for ours, theirs in zip(pieces, planned, strict=False)
+        )
+
+    def learn_backward(self, call: Recording, pieces: Sequence[Piece]) -> None:
+        earlier, was_seen = self._backwards.get(tuple(call.pieces), ((), None))
+        is_steady = was_seen is None or path_of(earlier) == path_of(pieces)
+        _remember(self._backwards, tuple(call.pieces), (tuple(pieces), is_steady))
+
+    def expects_backward(self, call: Recording) -> bool:
+        return self._backwards.get(tuple(call.pieces), ((), None))[1] is not False
+
+    def step_for(self, call: Recording) -> Step:
+        """A plan stays while it fits. To go back and forth would cost more than it gains."""
+        backward = self._backward_of(call)
+        key = tuple(call.pieces), call.is_one_graph, backward, self.may_bucket
+        planned = self._planned.get(key)
+        if planned is None or not self._fits(planned, call):
+            planned = _Planned(self._plan(call, backward), [(call.conditions, call.sizes)])
+        return _remember(self._planned, key, planned).step
+
+    def _backward_of(self, call: Recording) -> tuple[Piece, ...]:
+        key = tuple(call.pieces)
+        if key not in self._backwards:
+            _remember(self._backwards, key, (likely_backward(call, self.plan), None))
+        return self._backwards[key][0]
+
+    def _fits(self, planned: _Planned, call: Recording) -> bool:
+        known = (sizes for conditions, sizes in planned.fitting if conditions == call.conditions)
+        if self.budget is None or any(covers(sizes, call.sizes) for sizes in known):
+            return True
+        if required(predict_peak(planned.step, call)) > self.budget:
+            return False
+        planned.fitting.insert(0, (call.conditions, call.sizes))
+        return True
+
+    def _plan(self, call: Recording, backward: Sequence[Piece]) -> Step:
+        build = partial(build_step, call, backward)
+        if self.budget is None:
+            order = self.plan.group(name for piece in call.pieces for name in piece.weights)
+            neighbours = list(order) if self.may_bucket else []
+            return build(default_buckets(self.plan, neighbours, self.hardware), self._schedule)
+        # Other traces on the same path first try its plan. The user's passes join the search only
+        # if they take its result over the budget.
+        path = path_of(call.pieces), call.is_training, self.may_bucket
+        if plan := self._plan_for_path.get(path):
+            step = build(plan, self._schedule)
+            if required(predict_peak(step, call)) <= self.budget:
+                return step
+        for schedule in (draft, self._schedule):
+            search = Search(call, self.plan, self.hardware, partial(build, schedule=schedule))
+            plan = _remember(
+                self._plan_for_path, path, search.fastest(self.budget, self.may_bucket)
+            )
+            step = build(plan, self._schedule)
+            if required(predict_peak(step, call)) <= self.budget:
+                break
+        return step
+
+
+def _bytes_left(piece: Piece, plan: Plan) -> int:
+    if not isinstance(piece, GraphCall):
+        return 0
+    footprint = footprint_of(bind(piece, plan).program, piece.sizes)
+    return footprint.saved + footprint.results
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > _MOST_REMEMBERED:
+        del table[next(iter(table))]
+    return value

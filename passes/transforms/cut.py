@@ -1,0 +1,89 @@
+"""Cut a trace into regions, so that collectives can stand between them."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, written_by
+from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.region import RegionContext
+
+
+def cut_regions(halves: Halves, context: RegionContext) -> None:
+    """Number the nodes. A region ends before a unit's first read, and after its last gradient."""
+    _cut(halves.forward, dict(context.units), has_gradients=False)
+    if halves.backward:
+        _cut(halves.backward, dict(context.units), has_gradients=True)
+
+
+def _cut(graph: fx.Graph, units: dict[int, int], has_gradients: bool) -> None:
+    _copy_returned_weights(graph)
+    roots = memory_roots(graph)
+    nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    finishers = _finishers(graph, units, roots) if has_gradients else {}
+    finishing = set(finishers.values())
+    reads = [
+        {units[roots[s].meta["input"]] for s in node.all_input_nodes if "weight" in roots[s].meta}
+        for node in nodes
+    ]
+    # What follows the last use of any weight would be a region with no collective around it.
+    last = max((at for at, n in enumerate(nodes) if reads[at] or n in finishing), default=0)
+    number, seen, has_read, is_complete = 0, set[int](), False, False
+    for index, node in enumerate(nodes):
+        is_part = node.target is operator.getitem  # stays with the node whose result it picks
+        if index <= last and not is_part and (is_complete or (has_read and reads[index] - seen)):
+            number, has_read, is_complete = number + 1, False, False
+        node.meta["region"] = number
+        seen |= reads[index]
+        has_read |= bool(reads[index])
+        is_complete |= node in finishing
+    ready = {at: finisher.meta.get("region", 0) for at, finisher in finishers.items()}
+    graph.output_node().meta["ready"] = ready
+    _remake_views(graph, nodes, roots)
+
+
+def _finishers(
+    graph: fx.Graph, units: dict[int, int], roots: dict[fx.Node, fx.Node]
+) -> dict[int, fx.Node]:
+    """For each weight with a gradient, the node after which all of its unit's are complete."""
+    returned: Any = graph.output_node().args[0]
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    last_write = {roots[written]: node for node in graph.nodes for written in written_by(node)}
+    gradients = {at: returned[at] for at in units if returned[at] is not None}
+    last: dict[int, fx.Node] = {}
+    for at, gradient in gradients.items():
+        makers = gradient, last_write.get(roots[gradient], gradient), last.get(units[at], gradient)
+        last[units[at]] = max(makers, key=position.__getitem__)
+    return {at: last[units[at]] for at in gradients}
+
+
+def _copy_returned_weights(graph: fx.Graph) -> None:
+    """A weight's buffer is reused after its free, so no view of one may leave the graph."""
+    roots, output = memory_roots(graph), graph.output_node()
+    for value in [node for node in output.all_input_nodes if "weight" in roots[node].meta]:
+        with graph.inserting_before(output):
+            copy = graph.call_function(torch.ops.aten.clone.default, (value,))
+        output.replace_input_with(value, copy)
+
+
+def _remake_views(graph: fx.Graph, nodes: list[fx.Node], roots: dict[fx.Node, fx.Node]) -> None:
+    """Each region makes its own views of weights, so a weight is read only where it is passed."""
+
+    def within(region: int, value: fx.Node) -> fx.Node:
+        is_view = roots[value] is not value and "weight" in roots[value].meta
+        if not is_view or value.meta["region"] == region:
+            return value
+        copy = graph.node_copy(value, lambda source: within(region, source))
+        copy.meta["region"] = region
+        return copy
+
+    for node in nodes:
+        with graph.inserting_before(node):
+            for source in node.all_input_nodes:
+                if (own := within(node.meta["region"], source)) is not source:
+                    node.replace_input_with(source, own)
+    remove_dead_nodes(graph)

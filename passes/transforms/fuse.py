@@ -1,0 +1,89 @@
+"""Group the operators of each region for a backend to compile.
+
+A backend sees one group at a time, as a pure function. So the order of everything with an effect
+stays the region's.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import defaultdict
+
+from torch import fx
+
+from shardpass.passes.compat import schema_of
+from shardpass.passes.ir.aliasing import aliased_input, is_random, memory_roots, written_by
+from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.region import RegionContext
+from shardpass.passes.ir.sizes import is_number, tensors_of
+
+# One operator has nothing to be fused with.
+_FEWEST_OPERATORS = 2
+
+
+def group_for_fusion(halves: Halves, context: RegionContext) -> None:
+    """With a backend that compiles, give the nodes of each group its number."""
+    for graph in (halves.forward, halves.backward) if context.is_compiled else ():
+        for number, nodes in enumerate(find_groups(graph) if graph else ()):
+            for node in nodes:
+                node.meta["group"] = number
+
+
+def find_groups(graph: fx.Graph) -> list[list[fx.Node]]:
+    roots = memory_roots(graph)
+    sharers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        sharers[roots[node]].append(node)
+    writes = [(node, roots[written]) for node in graph.nodes for written in written_by(node)]
+    outside = {node for node in graph.nodes if not _can_compile(node)}
+    while True:
+        group_of = _number_groups(graph, outside)
+        # A backend need not keep views as views. Memory that is written to is therefore either
+        # made and changed within one group, or stays in the outer graph with all its views.
+        shared = {
+            node
+            for writer, root in writes
+            if root not in group_of or group_of[root] != group_of.get(writer)
+            for node in (writer, *sharers[root])
+        }
+        shared = {n.all_input_nodes[0] if n.target is operator.getitem else n for n in shared}
+        if shared <= outside:
+            break
+        outside |= shared
+    groups: dict[int, list[fx.Node]] = defaultdict(list)
+    for node, number in group_of.items():
+        groups[number].append(node)
+    return [nodes for nodes in groups.values() if sum(map(_works, nodes)) >= _FEWEST_OPERATORS]
+
+
+def _can_compile(node: fx.Node) -> bool:
+    if node.op != "call_function":
+        return False
+    if node.target is operator.getitem or is_number(node):
+        return True
+    schema = schema_of(node.target)
+    # Random operators stay eager, and so draw the numbers that the unsharded model draws.
+    is_plain = schema is not None and schema.name.startswith(("aten::", "prims::"))
+    return is_plain and bool(tensors_of(node)) and not is_random(node)
+
+
+def _number_groups(graph: fx.Graph, outside: set[fx.Node]) -> dict[fx.Node, int]:
+    numbers = itertools.count()
+    current = next(numbers)
+    group_of: dict[fx.Node, int] = {}
+    for node in graph.nodes:
+        if node.meta.get("region") != node.prev.meta.get("region"):
+            current = next(numbers)
+        if node.target is operator.getitem and node.args[0] in group_of:
+            group_of[node] = group_of[node.args[0]]
+        elif node in outside or node.target is operator.getitem:
+            current = next(numbers)
+        else:
+            group_of[node] = current
+    return group_of
+
+
+def _works(node: fx.Node) -> bool:
+    is_operator = schema_of(node.target) is not None and not is_number(node)
+    return is_operator and (not aliased_input(node) or bool(written_by(node)))

@@ -1,0 +1,31 @@
+"""What a pass of your own needs to read and edit a step graph. docs/passes.md has an example."""
+
+from .passes.ir.ops import (
+    all_gather,
+    all_reduce,
+    eager,
+    free,
+    keep,
+    reclaim,
+    reduce_scatter,
+    sum_gradients,
+    units_of,
+    wait,
+    weights_of,
+)
+from .passes.ir.plan import Context
+
+__all__ = [
+    "Context",
+    "all_gather",
+    "all_reduce",
+    "eager",
+    "free",
+    "keep",
+    "reclaim",
+    "reduce_scatter",
+    "sum_gradients",
+    "units_of",
+    "wait",
+    "weights_of",
+]
