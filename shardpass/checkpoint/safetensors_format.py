@@ -1,7 +1,8 @@
 """Safetensors files, read and written a piece at a time.
 
-The format is a length, a JSON header and raw bytes. Its library maps whole files into memory to
-read, and needs all tensors at once to write, which is what a large model cannot afford.
+The library parses and validates headers. The bytes are moved here, since its `get_slice` either
+maps the file, which fails beyond the host's memory, or reads a whole tensor for any part of it,
+and its writer needs all tensors at once.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shardpass.passes.errors import ShardpassError
@@ -41,36 +43,20 @@ _DTYPES = {
     "C64": torch.complex64,
 }
 _LENGTH_BYTES = 8
-_LARGEST_HEADER = 100_000_000  # the format's own limit
 _WAY_OUT = "Download or copy it again."
 
 
 def open_file(file: Path) -> StoredTree:
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        start = stream.read(_LENGTH_BYTES + 1)
-        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
-        if start[_LENGTH_BYTES:] != b"{" or length > _LARGEST_HEADER:
-            raise ShardpassError(f"{file} is not a safetensors file. {_guess_format(start)}")
-        stream.seek(_LENGTH_BYTES)
-        header = stream.read(length)
     try:
-        entries = json.loads(header)
-        entries.pop("__metadata__", None)
-        tensors = {
-            key: _FileTensor(file, _LENGTH_BYTES + length, key, entry)
-            for key, entry in entries.items()
-        }
-    except (ValueError, KeyError, TypeError) as error:
-        raise ShardpassError(f"{file} has a damaged header ({error}). {_WAY_OUT}") from error
-    end = _LENGTH_BYTES + length
-    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.start, tensor.end)):
-        if tensor.start != end:
-            raise ShardpassError(f"{file} has a damaged header (gaps or overlaps). {_WAY_OUT}")
-        end = tensor.end
-    if size != end:
-        what = "truncated" if size < end else "altered"
-        raise ShardpassError(f"{file} is {what}: it has {size} bytes of {end}. {_WAY_OUT}")
+        with safe_open(file, "pt", backend="pread") as opened:
+            tensors = {k: _FileTensor(file, k, opened.get_slice(k)) for k in opened.offset_keys()}
+    except SafetensorError as error:
+        raise ShardpassError(f"{file} {_diagnose(file, error)}") from error
+    with file.open("rb") as stream:
+        header = stream.read(int.from_bytes(stream.read(_LENGTH_BYTES), "little"))
+    end = _LENGTH_BYTES + len(header)
+    for tensor in tensors.values():  # the format allows no gaps
+        tensor.start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
     return StoredTree(file, dict(tensors), hashlib.sha256(header).hexdigest())
 
 
@@ -97,17 +83,15 @@ def write_file(stream: BinaryIO, tensors: Mapping[str, StoredTensor]) -> None:
 
 
 class _FileTensor(StoredTensor):
-    def __init__(self, file: Path, base: int, key: str, entry: dict[str, Any]) -> None:
-        if entry["dtype"] not in _DTYPES:
+    start: int
+
+    def __init__(self, file: Path, key: str, entry: Any) -> None:
+        if (code := entry.get_dtype()) not in _DTYPES:
             raise ShardpassError(
-                f"{key!r} in {file} has the dtype {entry['dtype']}, which shardpass cannot read. "
+                f"{key!r} in {file} has the dtype {code}, which shardpass cannot read. "
                 "Use weights that are not quantized."
             )
-        self._file, self.dtype = file, _DTYPES[entry["dtype"]]
-        self.shape = tuple(map(int, entry["shape"]))
-        self.start, self.end = (base + int(offset) for offset in entry["data_offsets"])
-        if self.end - self.start != math.prod(self.shape) * self.dtype.itemsize:
-            raise ValueError(f"the size of {key!r} does not fit its shape")
+        self._file, self.dtype, self.shape = file, _DTYPES[code], tuple(entry.get_shape())
 
     def read_into(self, out: Tensor, box: Box) -> None:
         if not box.numel:
@@ -142,9 +126,14 @@ def _bytes_of(tensor: Tensor) -> Any:
     return tensor.view(-1).view(torch.uint8).numpy()
 
 
-def _guess_format(start: bytes) -> str:
+def _diagnose(file: Path, error: SafetensorError) -> str:
+    with file.open("rb") as stream:
+        start = stream.read(_LENGTH_BYTES + 1)
+    if start[_LENGTH_BYTES:] == b"{":
+        return f"is truncated or damaged ({error}). {_WAY_OUT}"
+    advice = "Pass such a file, a checkpoint's folder or a Hugging Face model folder."
     if start.startswith(b"version h"):
-        return "It is a Git LFS pointer: run `git lfs pull` in its folder."
-    if start.startswith((b"PK", b"\x80")):
-        return "It looks like torch.save's: convert it with safetensors.torch.save_file."
-    return "Pass such a file, a checkpoint's folder or a Hugging Face model folder."
+        advice = "It is a Git LFS pointer: run `git lfs pull` in its folder."
+    elif start.startswith((b"PK", b"\x80")):
+        advice = "It looks like torch.save's: convert it with safetensors.torch.save_file."
+    return f"is not a safetensors file. {advice}"

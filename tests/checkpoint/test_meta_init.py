@@ -169,6 +169,20 @@ def test_each_rank_reads_only_its_rows_of_a_safetensors_file(tmp_path):
     assert_same(snapshot(model), snapshot(reference))
 
 
+def test_a_safetensors_file_may_exceed_the_hosts_memory(tmp_path):
+    file, side = tmp_path / "sparse.safetensors", 2**19
+    entry = {"dtype": "U8", "shape": [side, side], "data_offsets": [0, side**2]}
+    header = json.dumps({"weight": entry}).encode()
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        stream.seek(side**2 - 1, os.SEEK_CUR)
+        stream.write(b"\7")
+    corner, stored = torch.ones(1, 2, dtype=torch.uint8), safetensors_format.open_file(file)
+    stored.tree["weight"].read_into(corner, boxes.Box((side - 1, side - 2), (1, 2)))
+    file.unlink()
+    assert corner.tolist() == [[0, 7]]
+
+
 @on_ranks(4)
 def test_uneven_tensor_parallel_shards_get_the_rows_that_sharding_gives_them(tmp_path):
     for hidden in (1, 3, 5, 6):
@@ -211,6 +225,8 @@ def test_hugging_face_folders(tmp_path):
     for damage, message in (
         (lambda: os.truncate(last, last.stat().st_size - 1), f"{last.name} is truncated"),
         (lambda: last.write_text("version https://git-lfs"), "Git LFS pointer"),
+        (lambda: last.write_bytes(bytes([2, *[0] * 7]) + b"{["), f"{last.name} is .* damaged"),
+        (lambda: torch.save({}, last), "looks like torch.save's"),
         (last.unlink, f"{last.name}, which .* is missing"),
         (lambda: index.write_text("{"), "index.json is not JSON"),
         (index.unlink, "no model.safetensors.index.json"),
