@@ -16,7 +16,7 @@ from .matching import is_extra_state, match
 from .meta import Allocator, installed, places_in
 from .names import listed, plain_name
 from .optimizers import Optimizers, as_list, read_state_dicts
-from .sources import find_optimizer, find_weights, open_source
+from .sources import find_optimizer, find_weights, open_together
 from .stored import StoredTensor, read_all
 from .tree import EXTRA
 
@@ -47,8 +47,7 @@ def load(
     """
     with operation(model, "load", _UNCHANGED) as coordinator:
         optimizers = as_list(optimizer)
-        source = open_source(path, coordinator.index, coordinator.size)
-        coordinator.require_same(source.identity[:16], f"the checksum of what they find at {path}")
+        source = open_together(coordinator, path)
         entries = model.state_dict(keep_vars=True)
         weights = find_weights(source, [plain_name(name) for name in entries])
         pairs, missing = match(model, entries, weights, source.path, strict)

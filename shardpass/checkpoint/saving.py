@@ -25,10 +25,10 @@ from .coordinator import Coordinator, operation
 from .index import Chunk, Index, encode_index
 from .manifest import Manifest, encode_manifest
 from .optimizers import Optimizers
-from .shares import Division, Part, parts_of
+from .shares import Division, Part, host_copy, parts_of
 from .tree import key_of
 
-_UNTOUCHED = "Any earlier checkpoint at this path is still whole."
+UNTOUCHED = "Any earlier checkpoint at this path is still whole."
 _EITHER = "This path holds the earlier checkpoint or the new one, whole."
 _SHARE = "Give all ranks the same path, on a file system that they share."
 
@@ -54,7 +54,7 @@ def save(
     Raises:
         ShardpassError: on every rank, if any rank fails.
     """
-    with operation(model, "save", _UNTOUCHED) as coordinator:
+    with operation(model, "save", UNTOUCHED) as coordinator:
         plan_save(coordinator, path, parts_of(model, optimizer, extra)).run()
 
 
@@ -70,7 +70,7 @@ def async_save(
     Training can go on. The future ends when the checkpoint is committed, or with the error. The
     next save or load, and the end of the process, wait for it.
     """
-    with operation(model, "async_save", _UNTOUCHED) as coordinator:
+    with operation(model, "async_save", UNTOUCHED) as coordinator:
         job = plan_save(coordinator, path, parts_of(model, optimizer, extra))
         job.parts = [part.snapshot() for part in job.parts]
     future: Future[None] = Future()
@@ -78,7 +78,7 @@ def async_save(
 
     def finish() -> None:
         try:
-            with coordinator.together("async_save", _UNTOUCHED):
+            with coordinator.together("async_save", UNTOUCHED):
                 job.run()
         except BaseException as error:
             _log.error("%s", error)  # in case nobody asks the future
@@ -172,8 +172,7 @@ def _payloads(part: Part) -> Iterator[tuple[Box, bytes | memoryview]]:
         yield part.box, part.value
         return
     for box in part.box.pieces(part.value.itemsize):
-        # A copy, since `torch.save` would write all the storage that a view belongs to.
-        piece = torch.empty(box.sizes, dtype=part.value.dtype, device="cpu")
         stream = io.BytesIO()
-        torch.save(piece.copy_(box.view(part.value, part.box)), stream)
+        # A copy, since `torch.save` would write all the storage that a view belongs to.
+        torch.save(host_copy(box.view(part.value, part.box)), stream)
         yield box, stream.getbuffer()

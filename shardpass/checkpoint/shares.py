@@ -47,12 +47,12 @@ class Part(NamedTuple):
             dtype = str(self.value.dtype).removeprefix("torch.")
             if self.is_sharded:
                 return Offer(self.path, dtype, self.shape, self.box, None)
-            content = _host_copy(self.value).view(-1).view(torch.uint8).numpy()
+            content = host_copy(self.value).view(-1).view(torch.uint8).numpy()
         return Offer(self.path, dtype, self.shape, self.box, hashlib.sha256(content).hexdigest())
 
     def snapshot(self) -> Part:
         if isinstance(self.value, Tensor):
-            return self._replace(value=_host_copy(self.value))
+            return self._replace(value=host_copy(self.value))
         return self
 
 
@@ -84,7 +84,7 @@ def object_part(path: KeyPath, value: Any) -> Part:
     return Part(path, to_bytes(value, key_of(path)), (), Box.whole(()), False)
 
 
-def _host_copy(tensor: Tensor) -> Tensor:
+def host_copy(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from shardpass.passes.errors import ShardpassError
 
+from .coordinator import Coordinator
 from .dcp_reader import open_checkpoint
 from .folder import as_path
 from .index import INDEX_FILE
@@ -32,6 +33,12 @@ def open_source(path: Any, rank: int = 0, world_size: int = 1) -> StoredTree:
         return open_checkpoint(path, rank, world_size)
     file = _weights_in(path) if path.is_dir() else path
     return _open_weight_map(file) if file.suffix == ".json" else open_file(file)
+
+
+def open_together(coordinator: Coordinator, path: Any) -> StoredTree:
+    source = open_source(path, coordinator.index, coordinator.size)
+    coordinator.require_same(source.identity[:16], f"the checksum of what they find at {path}")
+    return source
 
 
 def find_weights(source: StoredTree, names: Collection[str] | None) -> dict[str, Any]:

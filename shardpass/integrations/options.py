@@ -62,7 +62,7 @@ class Options:
             if callable(ignore) and not isinstance(ignore, nn.Module):
                 ignore = ignore(model)
             done = [module for module in model.modules() if STATE in vars(module)]
-            left_alone = {id(t) for t in (*ignored_tensors(model, ignore), *_parameters(done))}
+            left_alone = {id(t) for part in (ignore, done) for t in ignored_tensors(model, part)}
             before = dict(model.named_parameters())
             if not done or any(id(param) not in left_alone for param in before.values()):
                 is_single = isinstance(ignore, (nn.Module, torch.Tensor))
@@ -83,10 +83,6 @@ class Options:
             )
         names = ("replicate", "shard") if len(shape) == 2 else None
         return init_device_mesh(device.type, shape, mesh_dim_names=names)
-
-
-def _parameters(modules: Iterable[nn.Module]) -> Iterable[nn.Parameter]:
-    return chain.from_iterable(module.parameters() for module in modules)
 
 
 def _move_the_rest(module: nn.Module, device: torch.device) -> None:

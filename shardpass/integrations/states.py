@@ -22,9 +22,9 @@ from shardpass.checkpoint.folder import as_path
 from shardpass.checkpoint.index import INDEX_FILE
 from shardpass.checkpoint.objects import from_bytes
 from shardpass.checkpoint.optimizers import read_sharded
-from shardpass.checkpoint.saving import plan_save
+from shardpass.checkpoint.saving import UNTOUCHED, plan_save
 from shardpass.checkpoint.shares import object_part, part_of
-from shardpass.checkpoint.sources import open_source
+from shardpass.checkpoint.sources import open_source, open_together
 from shardpass.checkpoint.stored import StoredTensor, read_all
 from shardpass.checkpoint.tree import EXTRA, MODEL, flatten
 from shardpass.compat import tree_map_only
@@ -52,9 +52,7 @@ def save_state(
     `state[weights_key]` is a model's `state_dict()`. Each other DTensor is noted with the name of
     one of `params` that is split as it is, which tells how to split it on any number of ranks.
     """
-    with operation(
-        model, "Saving", "Any earlier checkpoint at this path is still whole."
-    ) as coordinator:
+    with operation(model, "Saving", UNTOUCHED) as coordinator:
         target, is_in_the_way = _first_ranks(coordinator, path)
         # A folder cannot replace a file in one step, so the file stays until the folder is whole.
         folder = target.with_name(f"{target.name}.partial") if is_in_the_way else target
@@ -92,11 +90,7 @@ def load_state(
         path = _first_ranks(coordinator, path)[0] if coordinator else as_path(path)
         if path.is_file():
             return _read_file(path)
-        source = open_source(path, *((coordinator.index, coordinator.size) if coordinator else ()))
-        if coordinator:
-            coordinator.require_same(
-                source.identity[:16], f"the checksum of what they find at {path}"
-            )
+        source = open_together(coordinator, path) if coordinator else open_source(path)
         extra = read_all(source.tree.get(EXTRA))
         if not isinstance(extra, dict) or extra.get(_FORMAT) != 1:
             raise ShardpassError(
