@@ -29,7 +29,7 @@ class Channel(Protocol):
 
 
 class DirectChannel:
-    """Each rank talks to each other, so the one that it waits for in vain is the one at fault."""
+    """Each rank talks to each other, so a round takes one hop."""
 
     def __init__(self, group: Any) -> None:
         self._group = group

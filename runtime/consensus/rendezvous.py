@@ -84,10 +84,9 @@ class Rendezvous:
             return Group(self.ranks, link, None, replicas)
         vendors.note_connected(self._backend)
         gloo = self._gloo_group("control", self.ranks)
-        if len(self.ranks) <= control.DIRECT_LIMIT:
-            return Group(self.ranks, link, DirectChannel(gloo), replicas)
-        roll_call = RollCall(self._store, self.ranks, dist.get_rank())
-        return Group(self.ranks, link, RelayChannel(gloo), replicas, roll_call)
+        channel = DirectChannel if len(self.ranks) <= control.DIRECT_LIMIT else RelayChannel
+        roll_call = RollCall(self._store, self.ranks, dist.get_rank()) if self.ranks[2:] else None
+        return Group(self.ranks, link, channel(gloo), replicas, roll_call)
 
     def _require_one_transport(self) -> None:
         answers = self.exchange("registered", vendors.factory_for(self._backend) is not None)

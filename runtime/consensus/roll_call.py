@@ -1,4 +1,4 @@
-"""Who is at fault, where ranks pass messages on and so mostly wait for an innocent neighbour.
+"""Who is at fault, since the rank that one waits for may only have lost another, and left.
 
 A rank whose wait has failed opens a roll in the store. Every rank that is waiting too, or has
 failed, signs it. Those who do not are dead, cut off or busy with something else.

@@ -83,6 +83,30 @@ def test_a_dead_rank_is_named_without_waiting_for_the_timeout():
         ranks.close()
 
 
+def die_and_leave(folder):
+    group = pair(Stack(), timeout=20)[0]._shardpass.engine.group
+    dist.barrier()
+    if rank() == 3:  # dies when it has talked to all but rank 0, for which the others then wait
+        group._channel._peers.remove(0)
+        group.end(None)
+        os._exit(1)
+    with pytest.raises(ShardpassError) as error:
+        group.end(None)
+        group.end(None)
+    (folder / str(rank())).write_text(str(error.value))
+    os._exit(0)
+
+
+def test_in_a_small_world_too_a_survivor_that_has_left_is_not_blamed(tmp_path):
+    ranks = Pool(4)
+    try:
+        ranks.run(die_and_leave, may_die=range(4), folder=tmp_path)
+    finally:
+        ranks.close()
+    for survivor in "012":
+        assert (tmp_path / survivor).read_text().startswith("rank 3 closed its connection")
+
+
 @on_ranks(3)
 def test_without_a_store_the_error_says_that_it_is_unsure():
     model, _ = relaying()
