@@ -22,7 +22,6 @@ LIMIT_SECONDS = 400
 SLACK_SECONDS = 5
 CASES = {
     "cut": ("static", ["--fault=cut"]),
-    "cut-relay": ("static", ["--fault=cut", "--relay"]),
     "kill": ("static", ["--fault=kill"]),
     "kill-c10d": ("c10d", ["--fault=kill"]),
     "kill-own-group": ("c10d", ["--fault=kill", "--own-group"]),

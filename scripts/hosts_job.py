@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import shardpass
-from shardpass.runtime.consensus import control
 
 STEPS, SAVE_BEFORE, FAULT_IN = 6, 3, 4
 WIDTH = 256
@@ -22,7 +21,6 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--fault", choices=["cut", "kill"])
 parser.add_argument("--timeout", type=float, required=True)
-parser.add_argument("--relay", action="store_true", help="agree as large worlds do")
 parser.add_argument("--own-group", action="store_true", help="call init_process_group first")
 arguments = parser.parse_args()
 pending_faults: list[str] = []
@@ -75,8 +73,6 @@ def train() -> None:
         report("step", step=step, loss=loss.item(), start=start)
 
 
-if arguments.relay:
-    control.DIRECT_LIMIT = 1
 if arguments.own_group:
     dist.init_process_group("gloo")
 if arguments.fault == "cut":

@@ -7,8 +7,7 @@ import operator
 from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
-from shardpass.passes.compat import schema_of
-from shardpass.passes.ir.aliasing import aliased_input, written_by
+from shardpass.passes.ir.aliasing import aliased_input, named_arguments, written_by
 from shardpass.passes.ir.region import Program, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 
@@ -57,14 +56,9 @@ def _flops(node: fx.Node, inputs: list[Tensor], sizes: Sizes) -> int:
         # Forward is two products of queries by keys. Backward, which takes a gradient first, five.
         products, (query, key) = (5, inputs[1:3]) if "backward" in name else (2, inputs[:2])
         flops = 2 * products * sizes.numel(query) * sizes.shape(key)[-2]
-        return flops // 2 if _is_causal(node) else flops
+        is_causal = named_arguments(node.target, node.args, node.kwargs).get("is_causal")
+        return flops // 2 if is_causal else flops
     if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
         args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), sizes.example)
         return formula(*args, **kwargs, out_val=result)
     return 0
-
-
-def _is_causal(attention: fx.Node) -> bool:
-    names = (argument.name for argument in schema_of(attention.target).arguments)
-    given = dict(zip(names, attention.args, strict=False), **attention.kwargs)
-    return bool(given.get("is_causal"))

@@ -99,6 +99,7 @@ class _Rank:
         #: Whole gradients that await their reduce: their bytes, and whether they are contiguous.
         self._whole: dict[str, tuple[int, bool]] = {}
         self._reduces: dict[fx.Node, tuple[traffic.Traffic, int]] = {}
+        self._running, self._with_autograd = step.forward.output_node(), 0
         self._arrived: dict[tuple[str, ...], int] = {}
         self._all_reduce: tuple[tuple[str, ...], int] | None = None
         pieces = step.backward_pieces
@@ -120,6 +121,8 @@ class _Rank:
             self._now["activations"] = self._saved + outside
 
     def backward(self, node: fx.Node) -> None:
+        self._now["gradients"] -= self._with_autograd
+        self._running, self._with_autograd = node, 0
         outside, pieces, index = (
             self._recording.outside,
             self._step.backward_pieces,
@@ -195,19 +198,26 @@ class _Rank:
         self._now["gradients"] += sent.chunk
         self._observe()
         in_place = sum(wholes[name][0] for name in sent.sent_in_place)
-        self._now["gradients"] -= sum(nbytes for nbytes, _ in wholes.values()) - in_place
+        self._release(node, sum(nbytes for nbytes, _ in wholes.values()) - in_place)
         self._reduces[node] = sent, in_place
 
     def _finish_reduce(self, node: fx.Node) -> None:
         sent, in_place = self._reduces.pop(node)
         self.pool_events.append((node, 0))
         self._observe(gradients=sent.unpacked)
-        self._now["gradients"] -= in_place
+        self._release(node, in_place)
         if self._plan.replicas > 1:
             self._arrived[ops.weights_of(node)] = sent.chunk
         else:
             self._now["gradients"] -= sent.chunk
             self._add_gradients(ops.weights_of(node))
+
+    def _release(self, reduce: fx.Node, nbytes: int) -> None:
+        """Autograd holds the gradients that it has summed until the next compute begins."""
+        if self._running in reduce.all_input_nodes and self._running.target is ops.sum_gradients:
+            self._with_autograd += nbytes
+        else:
+            self._now["gradients"] -= nbytes
 
     def _start_all_reduce(self, names: tuple[str, ...]) -> None:
         """It holds this replica's shards and their sums, until the next one starts."""

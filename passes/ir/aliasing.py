@@ -6,7 +6,6 @@ Graphs keep the model's in-place ops, so data edges alone do not tell.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import networkx as nx
@@ -23,11 +22,19 @@ _UNDECLARED_WRITERS = {
 }
 
 
-def _arguments(node: fx.Node) -> Iterable[tuple[Any, list[fx.Node]]]:
-    schema = schema_of(node.target)
-    for position, argument in enumerate(schema.arguments if schema else ()):
-        value = node.args[position] if position < len(node.args) else node.kwargs.get(argument.name)
-        yield argument, [leaf for leaf in tree_leaves(value) if isinstance(leaf, fx.Node)]
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """What an operator was given, by the names in its schema, and the defaults of the rest."""
+    declared = schema_of(op).arguments
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def aliased_arguments(op: Any, args: Any, kwargs: Any, written: bool) -> list[Any]:
+    """The values whose memory an operator shares with its result, or only those that it writes."""
+    declared = [a for a in schema_of(op).arguments if a.alias_info]
+    names = [a.name for a in declared if a.alias_info.is_write or not written]
+    given = named_arguments(op, args, kwargs) if names else {}
+    return [leaf for name in names for leaf in tree_leaves(given[name]) if leaf is not None]
 
 
 def running_statistics(node: fx.Node) -> list[fx.Node]:
@@ -46,14 +53,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         return []
     if schema.name in _UNDECLARED_WRITERS:
         return running_statistics(node)
-    if not schema.is_mutable:
-        return []
-    return [
-        written
-        for argument, nodes in _arguments(node)
-        if argument.alias_info and argument.alias_info.is_write
-        for written in nodes
-    ]
+    return aliased_arguments(node.target, node.args, node.kwargs, written=True)
 
 
 def _storages(node: fx.Node) -> set[int]:
@@ -71,7 +71,7 @@ def aliased_input(node: fx.Node) -> fx.Node | None:
     if schema is None:
         return None
     if any(result.alias_info for result in schema.returns):
-        return next((n for arg, nodes in _arguments(node) if arg.alias_info for n in nodes), None)
+        return next(iter(aliased_arguments(node.target, node.args, node.kwargs, False)), None)
     # Ops such as _unsafe_view hide the alias from their schema, but not from the traced values.
     storages = _storages(node)
     return next((n for n in node.all_input_nodes if storages & _storages(n)), None)
@@ -106,11 +106,7 @@ def is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     # Fused attention carries the tag whether or not it drops anything.
-    for position, argument in enumerate(schema_of(node.target).arguments):
-        if argument.name == "dropout_p":
-            given = node.args[position : position + 1]
-            return bool(given[0] if given else node.kwargs.get("dropout_p", argument.default_value))
-    return True
+    return bool(named_arguments(node.target, node.args, node.kwargs).get("dropout_p", True))
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -5,57 +5,21 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardpass.runtime.transport.backends import Messages, PeerLost
 
-#: Up to this many ranks, one hop to each peer is hardly more messages than several in a row.
-DIRECT_LIMIT = 8
-
 
 def digest(payload: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(payload, digest_size=8).digest(), "little", signed=True)
 
 
-class Channel(Protocol):
-    def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
-        """`None` if all ranks sent the same JSON. Else each message, by a rank that sent it."""
-
-
-class DirectChannel:
-    """Each rank talks to each other, so a round takes one hop."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self._peers = [peer for peer in range(group.size()) if peer != group.rank()]
-
-    def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
-        payload = json.dumps(message).encode()
-        ours = [digest(payload), len(payload)]
-        header = torch.tensor(ours, device="cpu")
-        headers = self._swap(header, lambda peer: 2, timeout)
-        if all(theirs == ours for theirs in headers):
-            return None
-        bodies = self._swap(_as_tensor(payload), lambda peer: headers[peer][1], timeout)
-        return {rank: json.loads(bytes(body)) for rank, body in enumerate(bodies)}
-
-    def _swap(self, ours: Tensor, length: Callable[[int], int], timeout: float) -> list[list[int]]:
-        received = {peer: ours.new_empty(length(peer)) for peer in self._peers}
-        messages = Messages(self._group)
-        for peer, buffer in received.items():
-            messages.receive(buffer, peer)
-            messages.send(ours, peer)
-        messages.wait(timeout)
-        return [received.get(rank, ours).tolist() for rank in range(self._group.size())]
-
-
-class RelayChannel:
+class Channel:
     """Each rank passes all that it has heard to the ranks 1, 2, 4... places on.
 
     After log2(ranks) hops everyone has heard of everyone, and of some twice, which changes neither
@@ -69,6 +33,7 @@ class RelayChannel:
         self._hops = [((rank - each) % size, (rank + each) % size) for each in distances]
 
     def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
+        """`None` if all ranks sent the same JSON. Else each message, by a rank that sent it."""
         payload, deadline = json.dumps(message), time.monotonic() + timeout
         try:
             return None if self._is_unanimous(payload, deadline) else self._union(payload, deadline)
@@ -86,7 +51,7 @@ class RelayChannel:
     def _union(self, payload: str, deadline: float) -> dict[int, Any]:
         senders = {payload: self._group.rank()}
         for hop in self._hops:
-            body = _as_tensor(json.dumps(senders).encode())
+            body = torch.frombuffer(bytearray(json.dumps(senders).encode()), dtype=torch.uint8)
             (length,) = self._pass(torch.tensor([len(body)], device="cpu"), 1, hop, deadline)
             for text, rank in json.loads(bytes(self._pass(body, length, hop, deadline))).items():
                 senders[text] = min(rank, senders.get(text, rank))
@@ -110,7 +75,3 @@ class RelayChannel:
             with suppress(RuntimeError):
                 never_sent = self._group.recv([torch.empty(1, device="cpu")], peer, 1)
                 never_sent.wait(timedelta(milliseconds=1))
-
-
-def _as_tensor(payload: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(payload), dtype=torch.uint8)

@@ -25,8 +25,7 @@ from shardpass.runtime.transport.backends import (
 from shardpass.runtime.transport.buffers import BufferPool
 from shardpass.runtime.transport.streams import Streams
 
-from . import control
-from .control import DirectChannel, RelayChannel, digest
+from .control import Channel, digest
 from .group import Group
 from .roll_call import RollCall
 from .stores import unused_part, wait_for_ranks
@@ -84,9 +83,8 @@ class Rendezvous:
             return Group(self.ranks, link, None, replicas)
         vendors.note_connected(self._backend)
         gloo = self._gloo_group("control", self.ranks)
-        channel = DirectChannel if len(self.ranks) <= control.DIRECT_LIMIT else RelayChannel
         roll_call = RollCall(self._store, self.ranks, dist.get_rank()) if self.ranks[2:] else None
-        return Group(self.ranks, link, channel(gloo), replicas, roll_call)
+        return Group(self.ranks, link, Channel(gloo), replicas, roll_call)
 
     def _require_one_transport(self) -> None:
         answers = self.exchange("registered", vendors.factory_for(self._backend) is not None)

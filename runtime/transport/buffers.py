@@ -34,7 +34,6 @@ class BufferPool:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.bytes_in_use = 0
         self._idle: list[Buffer] = []
 
     def take(self, nbytes: int) -> Buffer:
@@ -47,13 +46,11 @@ class BufferPool:
             if sizes:
                 del self._idle[sizes.index(max(sizes))]
             buffer = Buffer(nbytes, self.device)
-        self.bytes_in_use += buffer.nbytes
         return buffer
 
     def give_back(self, buffer: Buffer) -> None:
         if self.poison:
             buffer.memory.fill_(0xFF)
-        self.bytes_in_use -= buffer.nbytes
         self._idle.append(buffer)
 
     def trim(self) -> None:

@@ -140,7 +140,7 @@ class Compiler:
         compat.expose_data_assignments(module, weights)
         # A budget would need a plan for each of the two graphs.
         may_guard = self._settings.memory_budget is None
-        capture = partial(self._capture, inputs=inputs, then=_ending(module))
+        capture = partial(self._capture, inputs=inputs, then=_ending(module, self.log))
         return capture_with_causal_attention(capture, module, inputs, may_guard)
 
     def _capture(
@@ -159,11 +159,12 @@ class Compiler:
         return self._runner(Graph(module, shapes, traced, obstacle, then))
 
 
-def _ending(module: fx.GraphModule) -> str:
+def _ending(module: fx.GraphModule, log: BreakLog) -> str:
     code, found = compat.ending_of(module)
     if found and found.user_stack and ON_PURPOSE not in found.reason:
         place = found.user_stack[-1]
-        return str(Break(place.filename, place.lineno, gist(found.reason)))
+        logged = log.breaks.get((place.filename, place.lineno))  # which is in better words
+        return str(logged or Break(place.filename, place.lineno, gist(found.reason)))
     if found or code.co_filename != __file__ or not code.co_name.startswith("call_"):
         return str(Break(code.co_filename, code.co_firstlineno, "the code around this function"))
     return ""

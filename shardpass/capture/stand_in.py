@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
-from shardpass.passes.compat import schema_of, storage_id
+from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.aliasing import aliased_arguments
 from shardpass.runtime.shards import Shard
 
 aten = torch.ops.aten
@@ -269,7 +270,7 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
         by_name = model.read(own_sources)
         wholes.update((source, by_name[source.shard.name]) for source in own_sources)
     fetched: dict[int, StandIn] = {}
-    written = _written_stand_ins(op, args, kwargs)
+    written = [w for w in aliased_arguments(op, args, kwargs, True) if isinstance(w, StandIn)]
 
     def fetch(stand_in: StandIn) -> Tensor:
         source = stand_in.source
@@ -306,14 +307,3 @@ def _keep_old_values(target: Tensor) -> None:
             old = source.model.read([source])[source.shard.name].clone()
             for view in views:
                 view.written = view.apply(old)
-
-
-def _written_stand_ins(op: Any, args: Any, kwargs: dict[str, Any]) -> list[StandIn]:
-    schema = schema_of(op)
-    if not schema.is_mutable:
-        return []
-    values = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
-    targets = [
-        values.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
-    ]
-    return [leaf for leaf in compat.tree_leaves(targets) if isinstance(leaf, StandIn)]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
-from shardpass.passes.compat import schema_of, storage_id
+from shardpass.passes.compat import storage_id
+from shardpass.passes.ir.aliasing import aliased_arguments
 
 _MOST_REAL_ELEMENTS = 2**21
 
@@ -43,7 +44,9 @@ class MostlyFakeMode(compat.FakeTensorMode):
         if self._is_faking or func.namespace != "aten":
             return super().__torch_dispatch__(func, types, args, kwargs)
         inputs = _tensors((args, kwargs))
-        written = {storage_id(t) for t in _written(func, args, kwargs) if _has_values(t)}
+        written = {
+            storage_id(t) for t in aliased_arguments(func, args, kwargs, True) if _has_values(t)
+        }
         storages = {storage_id(t) for t in inputs if _has_values(t)}
         is_known = all(map(_has_values, inputs)) and storages.isdisjoint(self._void)
         if not (is_known and written <= self._own) or kwargs.get("generator") is not None:
@@ -88,9 +91,3 @@ def _emptied(tensor: Tensor) -> Tensor:
 
 def _tensors(values: Any) -> list[Tensor]:
     return [leaf for leaf in compat.tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
-def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    declared = schema_of(func).arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False), **kwargs)
-    return _tensors([given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write])

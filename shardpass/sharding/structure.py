@@ -50,12 +50,6 @@ def check_splits(model: nn.Module, ignored: Collection[int], mesh: DeviceMesh) -
             check_split(name, param, mesh)
 
 
-def plan_model(
-    model: nn.Module, policy: Any, options: UnitOptions, ignored: Collection[int], world_size: int
-) -> Plan:
-    return plan_with_casts(model, policy, options, ignored, world_size)[0]
-
-
 def plan_with_casts(
     model: nn.Module, policy: Any, options: UnitOptions, ignored: Collection[int], world_size: int
 ) -> tuple[Plan, dict[nn.Module, MixedPrecisionPolicy]]:

@@ -1,4 +1,4 @@
-"""The way in which many ranks agree, on few ranks with the threshold lowered."""
+"""The way in which many ranks agree, by relaying."""
 
 import os
 import time
@@ -11,14 +11,12 @@ from reference import WIDTH, Stack, assert_trains_alike, capture, data, pair, ra
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import ShardpassError
-from shardpass.runtime.consensus import control
 from shardpass.runtime.transport.backends import Messages
 
 
 def relaying(**options):
     """A model and its reference, on a group of their own so that the ranks connect anew."""
-    with mock.patch.object(control, "DIRECT_LIMIT", 1):
-        return pair(Stack(), mesh=DeviceMesh.from_group(dist.new_group(), DEVICE), **options)
+    return pair(Stack(), mesh=DeviceMesh.from_group(dist.new_group(), DEVICE), **options)
 
 
 @on_ranks(3, 4)
@@ -86,8 +84,8 @@ def test_a_dead_rank_is_named_without_waiting_for_the_timeout():
 def die_and_leave(folder):
     group = pair(Stack(), timeout=20)[0]._shardpass.engine.group
     dist.barrier()
-    if rank() == 3:  # dies when it has talked to all but rank 0, for which the others then wait
-        group._channel._peers.remove(0)
+    if rank() == 3:  # dies after the first hop, so some ranks finish the round and others do not
+        del group._channel._hops[1:]
         group.end(None)
         os._exit(1)
     with pytest.raises(ShardpassError) as error:
@@ -97,7 +95,7 @@ def die_and_leave(folder):
     os._exit(0)
 
 
-def test_in_a_small_world_too_a_survivor_that_has_left_is_not_blamed(tmp_path):
+def test_a_survivor_that_has_left_is_not_blamed(tmp_path):
     ranks = Pool(4)
     try:
         ranks.run(die_and_leave, may_die=range(4), folder=tmp_path)

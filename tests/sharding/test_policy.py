@@ -16,11 +16,11 @@ import shardpass
 from shardpass import ShardpassError
 from shardpass.options import parse_bytes
 from shardpass.passes.ir.plan import UnitOptions
-from shardpass.sharding.structure import plan_model
+from shardpass.sharding.structure import plan_with_casts
 
 
 def units(policy, model=None, **options):
-    return plan_model(model or Stack(), policy, UnitOptions(**options), (), 2).by_name
+    return plan_with_casts(model or Stack(), policy, UnitOptions(**options), (), 2)[0].by_name
 
 
 @pytest.mark.parametrize(
