@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from .collectives.all_reduce import AllReduce
-from .collectives.gather_reduce import Gather, Reduce
+from .collectives.gather_reduce import AllReduce, Gather, Reduce
 from .collectives.packed import PackedGather
 from .compat import local_of
 from .consensus.agreement import ALL_REDUCE, COPY, GATHER, REDUCE, SETTLE, WRITE, Request

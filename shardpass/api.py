@@ -104,14 +104,8 @@ def shard_compile(
             "offload": offload,
         }
         checked(for_model, "shard_compile")
-        settings = Settings(
-            fullgraph,
-            optimizer_slots,
-            timeout,
-            parse_bytes(memory_budget),
-            backend,
-            tuple(passes or ()),
-        )
+        budget, own = parse_bytes(memory_budget), tuple(passes or ())
+        settings = Settings(fullgraph, optimizer_slots, timeout, budget, backend, own)
         options = UnitOptions(**checked(for_units, "shard_compile"))
         left_alone = ignored_tensors(model, ignore)
         ignored = {id(tensor) for tensor in left_alone}

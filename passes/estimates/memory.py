@@ -123,11 +123,8 @@ class _Rank:
     def backward(self, node: fx.Node) -> None:
         self._now["gradients"] -= self._with_autograd
         self._running, self._with_autograd = node, 0
-        outside, pieces, index = (
-            self._recording.outside,
-            self._step.backward_pieces,
-            node.meta["piece"],
-        )
+        outside, pieces = self._recording.outside, self._step.backward_pieces
+        index = node.meta["piece"]
         if node.op == "call_module":
             self._run_region(node, pieces[index], self._held(self._moments[index] - 1), False)
             return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,10 +50,10 @@ class Timeline:
     @property
     def waits(self) -> dict[str, float]:
         """For each unit, how long compute stands still for its collectives."""
-        waits: dict[str, float] = {}
+        waits: dict[str, float] = defaultdict(float)
         for span in self.spans:
             if span.kind == WAIT:
-                waits[span.unit] = waits.get(span.unit, 0.0) + span.end - span.start
+                waits[span.unit] += span.end - span.start
         return waits
 
     @property

@@ -73,11 +73,8 @@ def of_weights(unit: Unit, names: Collection[str], world_size: int) -> Traffic:
 
 def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type: str) -> Traffic:
     """`strided` has the weights whose gradients are not contiguous."""
-    world_size, unit, names = (
-        plan.world_size,
-        plan.by_name[ops.unit_of(handle)],
-        ops.weights_of(handle),
-    )
+    world_size, unit = plan.world_size, plan.by_name[ops.unit_of(handle)]
+    names = ops.weights_of(handle)
     total, staged, unpacked, in_place = 0, 0, 0, []
     for weight in (weight for weight in unit.weights if weight.name in names):
         dtype = getattr(unit.options.mixed_precision, "reduce_dtype", None) or unit.dtype_of(weight)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partialmethod
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
-from torch import Tensor
 
 from shardpass.passes.errors import ShardpassError
 
@@ -76,18 +76,6 @@ class Guarded:
                 "See shardpass.Transport for the four methods."
             )
 
-    def all_gather(self, tables: Sequence[Tensor]) -> Finish:
-        return self._start("all_gather", tables)
-
-    def reduce_scatter(self, tables: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
-        return self._start("reduce_scatter", tables, sums)
-
-    def all_reduce(self, parts: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
-        return self._start("all_reduce", parts, sums)
-
-    def broadcast(self, tensor: Tensor, source: int) -> Finish:
-        return self._start("broadcast", tensor, source)
-
     def _start(self, method: str, *args: object) -> Finish:
         with self._reporting(method):
             theirs = getattr(self._transport, method)(*args)
@@ -102,6 +90,11 @@ class Guarded:
                 theirs(timeout)
 
         return finish
+
+    all_gather = partialmethod(_start, "all_gather")
+    reduce_scatter = partialmethod(_start, "reduce_scatter")
+    all_reduce = partialmethod(_start, "all_reduce")
+    broadcast = partialmethod(_start, "broadcast")
 
     @contextmanager
     def _reporting(self, method: str) -> Iterator[None]:

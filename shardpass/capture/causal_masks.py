@@ -161,10 +161,7 @@ def _attentions(mask: fx.Node) -> Iterator[fx.Node]:
     """The calls in which this mask covers all queries and keys, under checkpoints too."""
     for user in mask.users:
         if user.target is _ATTENTION:
-            given: dict[str, Any] = {
-                **dict(zip(_ARGUMENTS, user.args, strict=False)),
-                **user.kwargs,
-            }
+            given: dict[str, Any] = dict(zip(_ARGUMENTS, user.args, strict=False)) | user.kwargs
             if given.get("attn_mask") is mask and given.get("is_causal", False) is False:
                 rows, columns = _value(mask).shape[-2:]
                 lengths = [columns, *(_value(given[name]).shape[-2] for name in ("query", "key"))]

@@ -49,7 +49,4 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
     if isinstance(tensor, DTensor) and isinstance(other, DTensor):
         tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
     # Assigning registers the tables with the autograd record that came with the new contents.
-    if hooks is not None:
-        tensor._backward_hooks = hooks
-    if accumulation_hooks is not None:
-        tensor._post_accumulate_grad_hooks = accumulation_hooks
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks, accumulation_hooks

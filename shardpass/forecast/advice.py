@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -138,14 +137,10 @@ def _offload(job: Job, memory: Memory, room: int) -> Job | None:
     return replace(job, offload=True) if job.machine else None
 
 
-def _part(kinds: tuple[str, ...], memory: Memory) -> int:
-    return sum(getattr(memory, kind) for kind in kinds)
-
-
 _MOST_SAVED: dict[Remedy, Callable[[Memory], int]] = {
-    _recompute: partial(_part, ("activations",)),
-    _narrow: partial(_part, ("activations", "gathered", "gradients")),
-    _smaller_batch: partial(_part, ("activations",)),
+    _recompute: lambda memory: memory.activations,
+    _narrow: lambda memory: memory.activations + memory.gathered + memory.gradients,
+    _smaller_batch: lambda memory: memory.activations,
     _more_ranks: _split,
     _offload: _split,
 }

@@ -95,14 +95,11 @@ def dry_run(
     dry: Any = _DryModel(model)
     compiler, uses = dry.compiler, Uses()
     anchor = torch.empty(0, device=model.engine.group.link.pool.device)
-    stand_ins = {
-        shard: StandIn.make(
-            _hollow(shard),
-            anchor,
-            Source(dry, shard, uses, shard.version, is_dry=True),
-        ).requires_grad_(shard.param.requires_grad)
-        for shard in model.engine.shards.values()
-    }
+    stand_ins = {}
+    for shard in model.engine.shards.values():
+        source = Source(dry, shard, uses, shard.version, is_dry=True)
+        stand_in = StandIn.make(_hollow(shard), anchor, source)
+        stand_ins[shard] = stand_in.requires_grad_(shard.param.requires_grad)
     model.refresh()
     inputs, stopped = (args, dict(kwargs or {})), []
     modules = model.slots.modules

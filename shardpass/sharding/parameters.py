@@ -25,11 +25,6 @@ from .tensor_parallel import own_part, placement_over
 Slot = tuple[Any, Any]  # a dict or a list, and the key under which it holds a parameter
 
 
-def as_dtensor(local: Tensor, shape: tuple[int, ...], mesh: DeviceMesh) -> DTensor:
-    """This rank's rows as its part of a whole tensor of `shape`. Differentiable."""
-    return _from_local(local, shape, mesh, _placements(len(shape), mesh))
-
-
 def shard_of(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
     """This rank's shard of a plain tensor, or of one that tensor parallelism has split."""
     dim = shard_dim(mesh)
@@ -38,25 +33,16 @@ def shard_of(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
     local = rows.to(device, copy=True, memory_format=torch.contiguous_format)
     if local.device.type == "cpu" and mesh.device_type != "cpu":
         local = local.pin_memory()  # offloaded: only pinned memory is copied in the background
-    placements = _placements(whole.ndim, mesh)
+    placements: list[Placement] = [*[Replicate()] * dim, Split(0) if whole.ndim else Replicate()]
     if isinstance(whole, DTensor):
         placements[-1] = placement_over(whole) if whole.ndim else Replicate()
         placements += whole.placements
         mesh = compat.joined_mesh(mesh, whole.device_mesh)
     # Laid out on the meta device, since `from_local` would move an offloaded shard to the mesh's.
-    hollow = torch.empty(local.shape, dtype=local.dtype, device="meta")
-    return compat.dtensor_like(local, _from_local(hollow, whole.shape, mesh, placements))
-
-
-def _placements(ndim: int, mesh: DeviceMesh) -> list[Placement]:
-    return [*[Replicate()] * shard_dim(mesh), Split(0) if ndim else Replicate()]
-
-
-def _from_local(
-    local: Tensor, shape: tuple[int, ...], mesh: DeviceMesh, placements: list[Placement]
-) -> DTensor:
-    whole = torch.empty(shape, device="meta")
-    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+    like = torch.empty(whole.shape, dtype=local.dtype, device="meta")
+    hollow = like.new_empty(local.shape)
+    layout = DTensor.from_local(hollow, mesh, placements, shape=like.shape, stride=like.stride())
+    return compat.dtensor_like(local, layout)
 
 
 def slots_of(module: nn.Module) -> Iterator[Slot]:

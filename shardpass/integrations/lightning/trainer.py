@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -80,19 +80,19 @@ class ForTrainer(Ranks, ParallelStrategy):
         return self.no_sync(self._module)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
+        with self._spans.step(self._models):
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
+        with self._spans.step(self._models):
             return super().validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
+        with self._spans.step(self._models):
             return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
+        with self._spans.step(self._models):
             return super().predict_step(*args, **kwargs)
 
     def save_checkpoint(
@@ -137,11 +137,6 @@ class ForTrainer(Ranks, ParallelStrategy):
         self.precision_plugin.convert_module(module)
         self._shard(module)
         self._models = sharded_models_in(module)
-
-    @contextmanager
-    def _step(self) -> Iterator[None]:
-        with self._spans.step(self._models):
-            yield
 
 
 def check_checkpoint_io(io: Any, storage_options: Any = None) -> None:
