@@ -174,8 +174,9 @@ def operation(model: nn.Module, caller: str, aftermath: str = "") -> Iterator[Co
     state = state_of(model, caller)
     if state.slots.whole:
         raise ShardpassError(f"{caller} works on shards. Call it outside shardpass.gathered.")
+    # Those of other models too, which may be writing to the same folder.
+    wait([c.pending for each in _coordinators.values() for c in each.values() if c.pending])
     coordinators = _coordinators.setdefault(state.session, {})
-    wait([coordinator.pending for coordinator in coordinators.values() if coordinator.pending])
     # On the model's own connections, which notice at once a rank that is dead or elsewhere.
     with state.session.phase(f"the start of {caller}", state):
         pass

@@ -43,12 +43,10 @@ def manifest_name(save_id: str) -> str:
     return f"{save_id}.json"
 
 
-def prepare(folder: Path) -> None:
-    """Make the folder, and free the space that interrupted saves have taken."""
+def make(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise ShardpassError(f"{folder} is a file, and a checkpoint is a folder. Use another path.")
     folder.mkdir(parents=True, exist_ok=True)
-    _remove_unused(folder)
 
 
 def commit(folder: Path, save_id: str, index: bytes, manifest: bytes) -> None:
@@ -62,13 +60,13 @@ def commit(folder: Path, save_id: str, index: bytes, manifest: bytes) -> None:
         os.replace(staged, folder / INDEX_FILE)
         _sync_folder(folder)
     finally:
-        _remove_unused(folder)
+        remove_unused(folder)
     for name in replaced:  # those of PyTorch's own writer
         if name.endswith(".distcp"):
             remove(folder / name)
 
 
-def _remove_unused(folder: Path) -> None:
+def remove_unused(folder: Path) -> None:
     """Remove the files of all saves but the current one; of none, if that cannot be told."""
     in_use = _files_in_use(folder)
     if in_use is not None:

@@ -14,6 +14,7 @@ from shardpass.sharding.boxes import Box, local_box, local_part
 from .coordinator import Coordinator, operation
 from .meta import refuse_meta
 from .names import plain_name
+from .shares import digest_of, require_one_tensor
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def gather(
-    coordinator: Coordinator, name: str, local: Tensor, layout: Tensor, to_all: bool = False
+    coordinator: Coordinator, name: str, local: Tensor, layout: DTensor, to_all: bool = False
 ) -> Tensor:
     """The whole of a tensor that is split like `layout`. Empty but on the leader, or `to_all`."""
     box = local_box(layout)
@@ -48,15 +49,17 @@ def gather(
     shape = layout.shape if coordinator.is_leader or to_all else (0,)
     whole = torch.empty(shape, dtype=local.dtype, device="cpu")
     part = torch.empty(box.sizes, dtype=local.dtype, device="cpu").copy_(local)
+    digest = digest_of(part) if layout.device_mesh.size() < coordinator.size else None
     senders: dict[Box, int] = {}
 
     def choose_senders(reports: list[Any]) -> list[bool]:
-        for peer, report in enumerate(reports):
-            senders.setdefault(Box.of(*report), peer)
+        require_one_tensor(name, layout.shape, {(Box.of(*box), of) for box, of in reports})
+        for peer, (theirs, _) in enumerate(reports):
+            senders.setdefault(Box.of(*theirs), peer)
         return [peer in senders.values() for peer in range(coordinator.size)]
 
     coordinator.require_same([name, list(layout.shape), str(local.dtype)], "the tensor to gather")
-    is_sender = coordinator.decide(box, choose_senders)
+    is_sender = coordinator.decide((box, digest), choose_senders)
     if coordinator.is_leader:
         for theirs, peer in senders.items():
             if peer:

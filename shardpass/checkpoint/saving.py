@@ -19,12 +19,14 @@ from torch import Tensor, nn
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import Box
+from shardpass.sharding.slots import STATE
 
 from . import folder as files
 from .coordinator import Coordinator, operation
 from .index import Chunk, Index, encode_index
 from .manifest import Manifest, encode_manifest
 from .optimizers import Optimizers
+from .owners import claim, last_saved, refuse_to_replace
 from .shares import Division, Part, host_copy, parts_of
 from .tree import key_of
 
@@ -55,7 +57,7 @@ def save(
         ShardpassError: on every rank, if any rank fails.
     """
     with operation(model, "save", UNTOUCHED) as coordinator:
-        plan_save(coordinator, path, parts_of(model, optimizer, extra)).run()
+        plan_save(coordinator, path, model, parts_of(model, optimizer, extra)).run()
 
 
 def async_save(
@@ -71,7 +73,7 @@ def async_save(
     next save or load, and the end of the process, wait for it.
     """
     with operation(model, "async_save", UNTOUCHED) as coordinator:
-        job = plan_save(coordinator, path, parts_of(model, optimizer, extra))
+        job = plan_save(coordinator, path, model, parts_of(model, optimizer, extra))
         job.parts = [part.snapshot() for part in job.parts]
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()  # one rank cannot cancel what all have agreed on
@@ -153,18 +155,22 @@ class _Job:
         return [None] * self.coordinator.size
 
 
-def plan_save(coordinator: Coordinator, path: Any, parts: list[Part]) -> _Job:
+def plan_save(coordinator: Coordinator, path: Any, model: nn.Module, parts: list[Part]) -> _Job:
     folder, division = files.as_path(path), Division()
+    refuse_to_replace(folder, model)
 
     def assign(offers: list[Any]) -> list[Any]:
         shares = division.divide(offers)
-        files.prepare(folder)
-        save_id = files.new_save_id()
-        return [(save_id, share) for share in shares]
+        files.make(folder)
+        own, save_id = claim(folder, coordinator.ranks), files.new_save_id()
+        files.remove_unused(own)  # what interrupted saves have left
+        return [(str(own.relative_to(folder)), save_id, share) for share in shares]
 
-    save_id, share = coordinator.decide([part.offer() for part in parts], assign)
+    offers = [part.offer(coordinator.size) for part in parts]
+    inner, save_id, share = coordinator.decide(offers, assign)
+    last_saved[folder] = next(module for module in model.modules() if STATE in vars(module))
     ours = [parts[number]._replace(path=tuple(key_path)) for number, key_path in share]
-    return _Job(coordinator, folder, save_id, ours, division)
+    return _Job(coordinator, folder / inner, save_id, ours, division)
 
 
 def _payloads(part: Part) -> Iterator[tuple[Box, bytes | memoryview]]:

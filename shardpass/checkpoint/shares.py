@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +29,8 @@ class Offer(NamedTuple):
     dtype: str | None
     shape: tuple[int, ...]
     box: Box
-    #: Of a value that each rank holds for itself; `None` for a part of a DTensor.
+    is_sharded: bool
+    #: `None` where a mesh of all the ranks says who has the same values.
     digest: str | None
 
 
@@ -38,17 +41,14 @@ class Part(NamedTuple):
     value: Tensor | bytes
     shape: tuple[int, ...]
     box: Box
-    is_sharded: bool
+    #: Of a DTensor; 0 for a value that each rank holds for itself.
+    mesh_size: int = 0
 
-    def offer(self) -> Offer:
-        dtype = None
-        content: Any = self.value
-        if isinstance(self.value, Tensor):
-            dtype = str(self.value.dtype).removeprefix("torch.")
-            if self.is_sharded:
-                return Offer(self.path, dtype, self.shape, self.box, None)
-            content = host_copy(self.value).view(-1).view(torch.uint8).numpy()
-        return Offer(self.path, dtype, self.shape, self.box, hashlib.sha256(content).hexdigest())
+    def offer(self, ranks: int) -> Offer:
+        value = self.value
+        dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
+        digest = digest_of(value) if self.mesh_size < ranks else None
+        return Offer(self.path, dtype, self.shape, self.box, self.mesh_size > 0, digest)
 
     def snapshot(self) -> Part:
         if isinstance(self.value, Tensor):
@@ -73,19 +73,38 @@ def part_of(path: KeyPath, value: Any) -> Part:
         if any(placement.is_partial() for placement in value.placements):
             settled = [Replicate() if p.is_partial() else p for p in value.placements]
             value = value.redistribute(placements=settled)
-        return Part(path, local_part(value), tuple(value.shape), local_box(value), True)
+        ranks = value.device_mesh.size()
+        return Part(path, local_part(value), tuple(value.shape), local_box(value), ranks)
     is_plain = type(value) in (Tensor, nn.Parameter)
     if is_plain and value.layout == torch.strided and not value.is_quantized:
-        return Part(path, value.detach(), tuple(value.shape), Box.whole(value.shape), False)
+        return Part(path, value.detach(), tuple(value.shape), Box.whole(value.shape))
     return object_part(path, value)
 
 
 def object_part(path: KeyPath, value: Any) -> Part:
-    return Part(path, to_bytes(value, key_of(path)), (), Box.whole(()), False)
+    return Part(path, to_bytes(value, key_of(path)), (), Box.whole(()))
 
 
 def host_copy(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def digest_of(value: Tensor | bytes) -> str:
+    raw: Any = (
+        host_copy(value).view(-1).view(torch.uint8).numpy() if isinstance(value, Tensor) else value
+    )
+    return hashlib.sha256(raw).hexdigest()
+
+
+def require_one_tensor(key: str, shape: Sequence[int], parts: set[tuple[Box, str | None]]) -> None:
+    """Ranks in different meshes may hold different tensors under one name, as experts are held."""
+    if sum(box.numel for box, _ in parts) > math.prod(shape):
+        raise ShardpassError(
+            f"{key!r} differs between groups of ranks, and only one group's values would be kept. "
+            "Pass the module that has it in a call of its own, as in save(path, model.experts), "
+            "and an nn.ModuleDict of the other modules in another. Or make it one DTensor that "
+            "is split over all those groups."
+        )
 
 
 class Division:
@@ -99,26 +118,30 @@ class Division:
     def divide(self, reports: list[Any]) -> list[list[tuple[int, KeyPath]]]:
         """For each rank, the numbers of the offers that it writes, and under which paths."""
         offers = [
-            [Offer(tuple(p), dtype, tuple(shape), Box.of(*box), d) for p, dtype, shape, box, d in r]
+            [Offer(tuple(p), t, tuple(shape), Box.of(*box), *rest) for p, t, shape, box, *rest in r]
             for r in reports
         ]
         first = {offer.path: offer for offer in offers[0]}
-        self.sharded = [key_of(offer.path) for offer in offers[0] if offer.digest is None]
+        self.sharded = [key_of(offer.path) for offer in offers[0] if offer.is_sharded]
         shares: list[list[tuple[int, KeyPath]]] = [[] for _ in offers]
         holders: dict[tuple[KeyPath, Box], list[tuple[int, int]]] = {}
+        contents: dict[KeyPath, set[tuple[Box, str | None]]] = {}
         for rank, own in enumerate(offers):
             _check_same_shards(offers[0], own, rank)
             if lacking := first.keys() - {offer.path for offer in own}:
                 self.absent[str(rank)] = sorted(map(key_of, lacking))
             for number, offer in enumerate(own):
-                if offer.digest is None:
+                if offer.is_sharded:
                     holders.setdefault((offer.path, offer.box), []).append((rank, number))
+                    contents.setdefault(offer.path, set()).add((offer.box, offer.digest))
                     if not rank:
                         self._add(offer.path, offer)
                 elif not rank or offer != first.get(offer.path):
                     path = (RANKS, str(rank), *offer.path) if rank else offer.path
                     self._add(path, offer)
                     shares[rank].append((number, path))
+        for path, parts in contents.items():
+            require_one_tensor(key_of(path), first[path].shape, parts)
         written = [0] * len(offers)
         for (path, box), replicas in holders.items():
             rank, number = min(replicas, key=lambda replica: written[replica[0]])
@@ -135,7 +158,7 @@ class Division:
 
 def _check_same_shards(first: list[Offer], other: list[Offer], rank: int) -> None:
     ours, theirs = (
-        {(key_of(o.path), o.dtype, o.shape) for o in offers if o.digest is None}
+        {(key_of(o.path), o.dtype, o.shape) for o in offers if o.is_sharded}
         for offers in (first, other)
     )
     if ours != theirs:

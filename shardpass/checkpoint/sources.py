@@ -10,50 +10,56 @@ from typing import Any
 
 from shardpass.passes.errors import ShardpassError
 
-from .coordinator import Coordinator
+from .coordinator import Coordinator, Ranks
 from .dcp_reader import open_checkpoint
 from .folder import as_path
 from .index import INDEX_FILE
 from .names import listed
+from .owners import last_saved, own_folder
 from .safetensors_format import open_file
-from .stored import StoredTensor, StoredTree
+from .stored import StoredTree
 from .tree import EXTRA, MODEL, KeyPath, key_of
 
 _WEIGHTS_FILE, _MAP_SUFFIX = "model.safetensors", ".safetensors.index.json"
 
 
-def open_source(path: Any, rank: int = 0, world_size: int = 1) -> StoredTree:
+def open_source(path: Any, ranks: Ranks = (), index: int = 0) -> StoredTree:
+    """What the rank at `index` among `ranks` should see, or without them a lone process."""
     path = as_path(path)
     if not path.exists():
         raise ShardpassError(
             f"{path} does not exist. Pass a checkpoint's folder, a safetensors file, or a Hugging "
             "Face model folder that you have downloaded."
         )
+    path = path.parent if path.name == INDEX_FILE else own_folder(path, ranks)
     if (path / INDEX_FILE).is_file():
-        return open_checkpoint(path, rank, world_size)
+        return open_checkpoint(path, index, len(ranks) or 1)
     file = _weights_in(path) if path.is_dir() else path
     return _open_weight_map(file) if file.suffix == ".json" else open_file(file)
 
 
 def open_together(coordinator: Coordinator, path: Any) -> StoredTree:
-    source = open_source(path, coordinator.index, coordinator.size)
+    source = open_source(path, coordinator.ranks, coordinator.index)
+    last_saved.pop(as_path(path), None)  # a model that goes on from a checkpoint may replace it
     coordinator.require_same(source.identity[:16], f"the checksum of what they find at {path}")
     return source
 
 
-def find_weights(source: StoredTree, names: Collection[str] | None) -> dict[str, Any]:
-    """The part of the tree that has the most of a model's `names`, or else the most tensors."""
-
-    def merit(path: KeyPath, node: dict[str, Any]) -> tuple[int, ...]:
-        is_named = path[-1:] == (MODEL,)
-        if names is None:
-            return is_named, sum(isinstance(value, StoredTensor) for value in node.values())
-        return sum(name in node for name in names), is_named, not path
-
+def models_in(source: StoredTree) -> dict[KeyPath, dict[str, Any]]:
+    """The parts of the tree that may be a model's state."""
     nodes = {path: node for path, node in _nodes(source.tree) if "param_groups" not in node}
     if not nodes:
         raise ShardpassError(f"{source.path} holds an optimizer and no model.")
-    merits = {path: merit(path, node) for path, node in nodes.items()}
+    return nodes
+
+
+def find_weights(source: StoredTree, names: Collection[str]) -> dict[str, Any]:
+    """The part of the tree that has the most of a model's `names`."""
+    nodes = models_in(source)
+    merits = {
+        path: (sum(name in node for name in names), path[-1:] == (MODEL,), not path)
+        for path, node in nodes.items()
+    }
     highest = max(merits.values())
     best = [path for path in nodes if merits[path] == highest]
     if len(best) > 1:
@@ -85,6 +91,11 @@ def _nodes(node: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, 
 
 
 def _weights_in(folder: Path) -> Path:
+    if any(folder.glob("*.distcp")):  # safetensors beside these would be of an earlier export
+        raise ShardpassError(
+            f"{folder / INDEX_FILE} is missing: the save did not finish, or a copy left out this "
+            "hidden file. Restore it, or use another checkpoint."
+        )
     # In the order in which transformers looks; other libraries use other names.
     for pattern in (_WEIGHTS_FILE, f"model{_MAP_SUFFIX}", f"*{_MAP_SUFFIX}", "*.safetensors"):
         files = sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
@@ -95,11 +106,6 @@ def _weights_in(folder: Path) -> Path:
                 f"{folder} has {listed(file.name for file in files)}, and no model{_MAP_SUFFIX} "
                 "that says which to use. Restore that file, or pass the path of one."
             )
-    if any(folder.glob("*.distcp")):
-        raise ShardpassError(
-            f"{folder / INDEX_FILE} is missing: the save did not finish, or a copy left out this "
-            "hidden file. Restore it, or use another checkpoint."
-        )
     if any(folder.glob("*.bin")):
         raise ShardpassError(
             f"{folder} has pickled weights and no safetensors. Convert them, as from_pretrained "

@@ -11,6 +11,8 @@ KeyPath = tuple[str | int, ...]
 
 # The top of the tree. `RANKS` has, under each rank's number, what differs from the first rank's.
 MODEL, OPTIMIZER, EXTRA, RANKS = "model", "optimizer", "extra", "ranks"
+#: Where a framework's state has its DTensors other than the weights.
+SHARDED = "sharded"
 
 
 def key_of(path: KeyPath) -> str:

@@ -26,12 +26,12 @@ from shardpass.checkpoint.saving import UNTOUCHED, plan_save
 from shardpass.checkpoint.shares import object_part, part_of
 from shardpass.checkpoint.sources import open_source, open_together
 from shardpass.checkpoint.stored import StoredTensor, read_all
-from shardpass.checkpoint.tree import EXTRA, MODEL, flatten
+from shardpass.checkpoint.tree import EXTRA, MODEL, SHARDED, flatten
 from shardpass.compat import tree_map_only
 from shardpass.passes.errors import ShardpassError
 
-#: The top-level key of the DTensors that were taken out of the state, and their mark in it.
-_SHARDED, _MARK = "sharded", "\0shardpass:"
+#: Stands in the state for each DTensor that was taken out of it.
+_MARK = "\0shardpass:"
 _FORMAT = "shardpass_state"
 
 
@@ -68,9 +68,9 @@ def save_state(
         rest = tree_map_only(DTensor, take_out, rest)
         extra = {_FORMAT: 1, "state": rest, "like": like, "weights_key": weights_key}
         leaves = [] if not weights else list(flatten(dict(weights), (MODEL,)))
-        leaves += [((_SHARDED, str(number)), value) for number, value in enumerate(sharded)]
+        leaves += [((SHARDED, str(number)), value) for number, value in enumerate(sharded)]
         parts = [part_of(key, value) for key, value in leaves]
-        plan_save(coordinator, folder, [*parts, object_part((EXTRA,), extra)]).run()
+        plan_save(coordinator, folder, model, [*parts, object_part((EXTRA,), extra)]).run()
         if is_in_the_way and coordinator.is_leader:
             target.unlink()
             if folder.is_dir():
@@ -102,7 +102,7 @@ def load_state(
             if not text.startswith(_MARK):
                 return text
             number = text.removeprefix(_MARK)
-            return _read(source.tree[_SHARDED][number], params.get(extra["like"][int(number)]))
+            return _read(source.tree[SHARDED][number], params.get(extra["like"][int(number)]))
 
         state = tree_map_only(str, put_back, extra["state"])
         if (key := extra["weights_key"]) is not None:

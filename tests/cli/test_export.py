@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import pool
+from reference import rank
 from safetensors.torch import load_file
 from saved import assert_same, build, unsharded
 
@@ -44,6 +45,38 @@ def test_four_ranks_export_to_a_file_that_needs_no_shardpass(tmp_path, capsys):
         assert message in capsys.readouterr().err
     assert [file.name for file in (tmp_path / "b").iterdir()] == ["model.safetensors"]
     assert_same(load_file(tmp_path / "b" / "model.safetensors"), expected)
+
+
+def save_several(path):
+    small, large = {"weight": torch.ones(2)}, {"weight": torch.zeros(2), "bias": torch.zeros(2)}
+    others = {"loss": torch.tensor(0.5), "random": {"cpu": torch.get_rng_state()}}
+    dcp.save({"critic": small, "actor": large}, checkpoint_id=path / "two")
+    dcp.save({"model": small, "ema": large}, checkpoint_id=path / "named")
+    dcp.save({"net": small, **others}, checkpoint_id=path / "one")
+    model, _ = build()
+    model.count.fill_(rank())
+    shardpass.save(path / "ours", model)
+
+
+def test_export_never_picks_a_model_or_a_stale_file_silently(tmp_path, capsys):
+    def export(name, *options):
+        status = main(["export", str(tmp_path / name), str(tmp_path / name), *options])
+        return status, capsys.readouterr().err
+
+    pool(2).run(save_several, path=tmp_path)
+    for options in ((), ("--key", "absent")):
+        status, message = export("two", *options)
+        assert status == 1 and "'critic', 'actor'. Name one with --key" in message
+    assert export("two", "--key", "critic") == export("one") == (0, "")
+    assert "left out 'ema'" in export("named")[1]
+    assert "first rank's 'model.count'" in export("ours")[1]
+    for name in ("two", "named", "one"):
+        assert_same(load_file(tmp_path / name / "model.safetensors"), {"weight": torch.ones(2)})
+    for pattern, expected in ((".metadata", ".metadata is missing"), ("*.distcp", "no checkpoint")):
+        for file in (tmp_path / "one").glob(pattern):
+            file.unlink()
+        status, message = export("one")
+        assert status == 1 and expected in message
 
 
 def run_example(path):

@@ -1,0 +1,90 @@
+"""Whose checkpoint a folder holds, so that no save replaces another's.
+
+Groups of a job's ranks, such as pipeline stages, save without hearing of each other. The first to
+claim a folder writes into it as a whole job would, and each other gets a folder inside it.
+"""
+
+from __future__ import annotations
+
+import gc
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import torch.distributed as dist
+from torch import nn
+
+from shardpass.passes.errors import ShardpassError
+
+from .coordinator import Ranks
+from .folder import remove
+from .index import INDEX_FILE
+from .names import listed, plain_name
+
+_CLAIM, _GROUP = "shardpass-first-of-{}", "shardpass-group-{}-of-{}"
+#: The model that this process last saved to each folder, unless one has loaded from there since.
+last_saved: WeakValueDictionary[Path, nn.Module] = WeakValueDictionary()
+
+
+def claim(folder: Path, ranks: Ranks) -> Path:
+    """Where these ranks save. Only the first of them calls this."""
+    size = dist.get_world_size()
+    file, is_group = folder / _CLAIM.format(size), len(ranks) < size
+    if is_group and (file.exists() or not _groups_in(folder)):
+        with suppress(FileExistsError), file.open("x") as stream:
+            stream.write(str(ranks[0]))
+        if not _has_claimed(folder, ranks):
+            (folder / _GROUP.format(ranks[0], size)).mkdir(exist_ok=True)
+    own = own_folder(folder, ranks)
+    for other in folder.glob(_CLAIM.format("*")):
+        if other != file or not is_group:
+            remove(other)
+    return own
+
+
+def own_folder(folder: Path, ranks: Ranks) -> Path:
+    """Where the checkpoint of these ranks is. A process outside any job has no `ranks`."""
+    groups = _groups_in(folder)
+    if ranks and len(ranks) < (size := dist.get_world_size()):
+        if (own := folder / _GROUP.format(ranks[0], size)) in groups:
+            return own
+        if _has_claimed(folder, ranks):
+            return folder
+        if not groups and (folder / _CLAIM.format(size)).exists():
+            warnings.warn(f"{folder} was saved by other ranks than {list(ranks)}.", stacklevel=2)
+    if groups:
+        raise ShardpassError(
+            f"{folder} holds a checkpoint for each of several groups of ranks, and none is this "
+            "caller's. Save to another folder. To read one, add its name to the path: "
+            f"{listed([INDEX_FILE, *(group.name for group in groups)])}."
+        )
+    return folder
+
+
+def refuse_to_replace(folder: Path, model: nn.Module) -> None:
+    """A model that is still in use keeps its checkpoint, unless this one could take its place."""
+    if _would_lose(last_saved.get(folder), model) and (folder / INDEX_FILE).exists():
+        gc.collect()  # a sharded model that was dropped lives on in its own cycles
+        if lost := _would_lose(last_saved.get(folder), model):
+            raise ShardpassError(
+                f"{folder} holds another model's checkpoint, whose {listed(lost)} would be lost. "
+                "Give each model its own folder, or save an nn.ModuleDict of them. To replace "
+                "the checkpoint, delete it first."
+            )
+
+
+def _would_lose(saved: nn.Module | None, model: nn.Module) -> list[str]:
+    if saved is None or not set(saved.modules()).isdisjoint(model.modules()):
+        return []
+    shapes = {plain_name(name): param.shape for name, param in model.named_parameters()}
+    return [name for name, p in saved.named_parameters() if shapes.get(plain_name(name)) != p.shape]
+
+
+def _groups_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob(_GROUP.format("*", "*")))
+
+
+def _has_claimed(folder: Path, ranks: Ranks) -> bool:
+    file = folder / _CLAIM.format(dist.get_world_size())
+    return file.exists() and file.read_text() == str(ranks[0])
