@@ -6,6 +6,7 @@ import copy
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +24,7 @@ from shardpass.runtime.calibration import hardware_of
 from shardpass.runtime.engine import Engine
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.weight_cache import Role
+from shardpass.sharding.casts import call_from_outside
 from shardpass.sharding.slots import STATE, Slots
 
 from .attachment import Attacher, Attachment
@@ -101,7 +103,8 @@ class ShardedModel:
             return entry.__wrapped__(*args, **kwargs)
         with self.scope():
             if entry.name in CALLS:
-                return self._hand_out(self._call(entry, args, kwargs))
+                call = partial(self._call, entry)
+                return self._hand_out(call_from_outside(entry.module, call, args, kwargs))
             # A method that is given tensors may compute with weights before it calls any module.
             # Others, such as `save_pretrained`, must go on seeing the parameters themselves.
             if not self._attachment and any(type(a) is Tensor for a in (*args, *kwargs.values())):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -21,14 +22,22 @@ _CASTS = "_shardpass_casts"
 _Change = tuple[Any, Any, Any]  # a container, what it held, and what it holds now
 
 
+class Casting(Enum):
+    ALWAYS = auto()
+    #: Inputs alone, and only if the first floating-point one is of another dtype.
+    ON_MISMATCH = auto()
+    #: The same, but not when the model's own forward calls the module.
+    FROM_OUTSIDE = auto()
+
+
 class CastingForward:
     """Stands in a module's `__dict__` for its `forward`."""
 
-    def __init__(self, module: nn.Module, policy: MixedPrecisionPolicy) -> None:
-        self.module, self.shadowed = module, vars(module).get("forward")
+    def __init__(self, module: nn.Module, policy: MixedPrecisionPolicy, when: Casting) -> None:
+        self.module, self.shadowed, self.when = module, vars(module).get("forward"), when
         self.param_dtype, self.output_dtype = policy.param_dtype, policy.output_dtype
-        self.casts_inputs = policy.cast_forward_inputs
-        self.is_paused = False
+        self.input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
+        self.is_paused = self.was_cast_from_outside = False
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -36,19 +45,27 @@ class CastingForward:
         return self.shadowed or type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_paused:
+        if self.is_paused or not (self.when is Casting.ALWAYS or self.is_mismatch(args, kwargs)):
             return self._forward(args, kwargs)
+        output = self.with_inputs_cast(self._forward_with_statistics, args, kwargs)
+        if self.output_dtype is None or self.when is not Casting.ALWAYS:
+            return output
+        return _cast(output, self.output_dtype, [])
+
+    def is_mismatch(self, args: Any, kwargs: Any) -> bool:
+        return _first_dtype((args, kwargs)) not in (None, self.input_dtype)
+
+    def with_inputs_cast(self, call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
         changes: list[_Change] = []
         try:
-            if self.casts_inputs and self.param_dtype is not None:
-                args, kwargs = _cast((args, kwargs), self.param_dtype, changes)
-            output = self._forward_with_statistics(args, kwargs)
+            if self.input_dtype is not None:
+                args, kwargs = _cast((args, kwargs), self.input_dtype, changes)
+            return call(args, kwargs)
         finally:
             for container, before, after in changes:
                 for key, item in _entries(container):
                     if _is_same(item, after):
                         _put(container, key, before)
-        return output if self.output_dtype is None else _cast(output, self.output_dtype, [])
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         if self.shadowed is not None:
@@ -75,10 +92,25 @@ class CastingForward:
         return output
 
 
-def add_casts(module: nn.Module, policy: MixedPrecisionPolicy) -> None:
+def add_casts(module: nn.Module, choice: tuple[MixedPrecisionPolicy, Casting]) -> None:
+    policy, when = choice
     if policy.param_dtype is not None or policy.output_dtype is not None:
-        casts = CastingForward(module, policy)
-        vars(module).update({"forward": casts, _CASTS: casts})
+        vars(module)[_CASTS] = casts = CastingForward(module, policy, when)
+        if when is not Casting.FROM_OUTSIDE:
+            vars(module)["forward"] = casts
+
+
+def call_from_outside(
+    module: nn.Module, call: Callable[[Any, Any], Any], args: Any, kwargs: Any
+) -> Any:
+    """A submodule that is called directly does not get its inputs through the root's casts."""
+    casts = vars(module).get(_CASTS)
+    if casts and casts.when is Casting.FROM_OUTSIDE and casts.is_mismatch(args, kwargs):
+        # A checkpoint's recompute comes from outside too, and must do as its forward did.
+        casts.was_cast_from_outside |= compat.graph_task_id() == -1
+        if casts.was_cast_from_outside:
+            return casts.with_inputs_cast(call, args, kwargs)
+    return call(args, kwargs)
 
 
 @contextmanager
@@ -93,6 +125,15 @@ def without_casts(root: nn.Module) -> Iterator[None]:
     finally:
         for casts in active:
             casts.is_paused = False
+
+
+def _first_dtype(value: Any) -> torch.dtype | None:
+    if isinstance(value, Tensor):
+        return value.dtype if value.is_floating_point() else None
+    for _, item in _entries(value):
+        if (dtype := _first_dtype(item)) is not None:
+            return dtype
+    return None
 
 
 def _cast(value: Any, dtype: torch.dtype, changes: list[_Change]) -> Any:

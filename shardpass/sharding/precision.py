@@ -1,4 +1,4 @@
-"""Which dtypes a plan asks for: the checks on them, and BatchNorm's exception."""
+"""Which dtypes a plan asks for: where to cast, the checks on them, and BatchNorm's exception."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from shardpass import compat
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan, UnitOptions
 from shardpass.passes.planning.units import UnitChoice
+
+from .casts import Casting
 
 _HALVES = (torch.bfloat16, torch.float16)
 _SUPPORTED = (*_HALVES, torch.float32, torch.float64)
@@ -38,6 +41,34 @@ def batch_norm_units(
                 replace(options, mixed_precision=None), "BatchNorm stays in fp32"
             )
     return units
+
+
+def choose_casts(
+    modules: Mapping[str, nn.Module],
+    chosen: Mapping[str, UnitChoice],
+    root: MixedPrecisionPolicy | None,
+    explicit: Collection[str],
+    ignored: Collection[int],
+) -> dict[nn.Module, tuple[MixedPrecisionPolicy, Casting]]:
+    """FSDP2 casts at every unit, which rounds a residual stream that a model keeps in fp32.
+
+    Here a unit does so only after a module that may hand it another dtype.
+    """
+    casts, handed, inherited = {}, set(), {"": root}
+    for name, module in modules.items():
+        above = inherited[name.rpartition(".")[0]]
+        policy = inherited[name] = chosen[name].options.mixed_precision if name in chosen else above
+        dtype = getattr(policy, "param_dtype", None)
+        if policy and (name in explicit or not name):
+            casts[module] = policy, Casting.ALWAYS
+        elif policy and dtype and any(id(p) not in ignored for p in module.parameters()):
+            may_mismatch = name in chosen and handed - {dtype}
+            casts[module] = policy, Casting.ON_MISMATCH if may_mismatch else Casting.FROM_OUTSIDE
+        own = [p for p in module.parameters(recurse=False) if p.is_floating_point()]
+        handed |= {p.dtype for p in own if id(p) in ignored}
+        if name and name in explicit and not getattr(policy, "output_dtype", None):
+            handed |= {dtype} if dtype else {p.dtype for p in module.parameters()}
+    return casts
 
 
 def check_dtypes(plan: Plan) -> None:

@@ -18,8 +18,9 @@ from shardpass.passes.ir.plan import PackedWeight, Plan, UnitOptions, Weight, un
 from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, make_plan
 from shardpass.runtime.collectives.float8 import is_float8_weight
 
+from .casts import Casting
 from .policy import apply_policy
-from .precision import batch_norm_units, check_dtypes
+from .precision import batch_norm_units, check_dtypes, choose_casts
 from .slots import STATE
 from .subclasses import check_subclass
 from .tensor_parallel import check_split, own_part
@@ -52,7 +53,7 @@ def check_splits(model: nn.Module, ignored: Collection[int], mesh: DeviceMesh) -
 
 def plan_with_casts(
     model: nn.Module, policy: Any, options: UnitOptions, ignored: Collection[int], world_size: int
-) -> tuple[Plan, dict[nn.Module, MixedPrecisionPolicy]]:
+) -> tuple[Plan, dict[nn.Module, tuple[MixedPrecisionPolicy, Casting]]]:
     """The plan, and the modules whose inputs and outputs are cast."""
     modules = dict(model.named_modules())
     for name, module in modules.items():
@@ -104,8 +105,7 @@ def plan_with_casts(
     plan = make_plan(tree, chosen, replace(options, recompute=None), world_size)
     plan = replace(plan, may_regroup=policy is None)
     check_dtypes(plan)
-    casts = {"": inherited, **explicit}
-    return plan, {modules[name]: precision for name, precision in casts.items() if precision}
+    return plan, choose_casts(modules, chosen, inherited, explicit, ignored)
 
 
 def _describe(name: str, param: nn.Parameter) -> Weight:

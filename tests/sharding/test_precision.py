@@ -20,6 +20,8 @@ from reference import (
     assert_same_weights,
     assert_trains_alike,
     averaged,
+    both_modes,
+    capture,
     data,
     link_of,
     pair,
@@ -229,6 +231,46 @@ def test_casts_are_at_the_root_and_explicit_units_and_keep_containers():
     assert dtypes == [torch.bfloat16, torch.float16, torch.float32]
     assert {result.dtype for result in output["results"]} == {torch.float32}
     assert batch["seen"] and batch["x"] is x and extras.shift is shift
+
+
+class Widening(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.float())
+
+
+@pytest.mark.parametrize(("mode", "is_ignored"), [("graph", False), ("eager", True)])
+@on_ranks(2)
+def test_an_fp32_module_between_bf16_units_equals_fsdp2(mode, is_ignored):
+    bf16, fp32 = MixedPrecisionPolicy(torch.bfloat16), MixedPrecisionPolicy(torch.float32)
+    model = nn.Sequential(Block(), Widening(WIDTH, WIDTH), Block())
+    peer = copy.deepcopy(model)
+    if is_ignored:
+        shardpass.shard_compile(model, policy=Block, mixed_precision=bf16, ignore=model[1])
+    else:
+        policy = [Block, lambda name, _: name == "1" and {"mixed_precision": fp32}]
+        shardpass.shard_compile(model, policy=policy, mixed_precision=bf16, fullgraph=True)
+        fully_shard(peer[1], mp_policy=fp32)
+    for module in (peer[0], peer[2]):
+        fully_shard(module, mp_policy=bf16)
+    fully_shard(peer, mp_policy=bf16, ignored_params=set(peer[1].parameters()))
+    for each in (model, peer):
+        with capture(mode):
+            square_loss(each, 0).backward()
+        sgd(each).step()
+    assert_equal_parameters(model, peer)
+
+
+@both_modes
+@on_ranks(2)
+def test_a_child_that_is_called_directly_casts_its_inputs(mode):
+    model, master = pair(Stack(1), policy=Block, mixed_precision=BF16)
+    x, reference = data(4, WIDTH), master.bfloat16()
+    with capture(mode):
+        assert torch.equal(model.head(x), reference.head(x.bfloat16()))
+        checkpoint(model.blocks[0], x, use_reentrant=False).sum().backward()
+    reference.blocks[0](x.bfloat16()).sum().backward()
+    expected = averaged(reference.blocks[0].up.weight.grad.float(), None)
+    assert torch.equal(whole(model.blocks[0].up.weight.grad), expected)
 
 
 @pytest.mark.parametrize("block", [Block, EagerBlock])
