@@ -39,7 +39,7 @@ class Shard:
     split_spec: Any = None
     part_shape: tuple[int, ...] | None = None
     precision: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
-    #: Set if a tensor subclass packs the weight for gathers: a weak reference to its module.
+    #: A weak reference to its module. Without one, no tensor subclass packs it for gathers.
     holder: Callable[[], Any] | None = None
 
     def __post_init__(self) -> None:

@@ -107,6 +107,11 @@ class PackedGather(Gather):
 
 def _padded(shard: Shard, device: torch.device) -> Any:
     """The shard on the device, still of its subclass, and with as many rows as on every rank."""
+    if "fsdp_pre_all_gather" in vars(shard.local):
+        raise ShardpassError(
+            f"fsdp_pre_all_gather was set on the shard of parameter {shard.name!r}, and its padded "
+            "copies would lack it. Define it in a wrapper subclass, before shard_compile."
+        )
     local = shard.local.detach()
     # Without the float8 all-gather, too, the cast comes before the scaling.
     dtype = shard.dtype if float8.is_float8_weight(local) else local.dtype

@@ -87,8 +87,7 @@ def shard_parameters(
         shards[old] = Shard(name, unit.name, new, group.link.size, spec, tuple(part.shape))
         if unit.options.mixed_precision:
             shards[old].precision = unit.options.mixed_precision
-        if hasattr(part, "fsdp_pre_all_gather"):
-            shards[old].holder = weakref.ref(model.get_submodule(name.rpartition(".")[0]))
+        shards[old].holder = weakref.ref(model.get_submodule(name.rpartition(".")[0]))
     buffers = {b: from_first_rank(b, "") for b in shared_buffers(model, ignored).values()}
 
     _replace(model, {id(old): shard.param for old, shard in shards.items()})

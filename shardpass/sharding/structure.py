@@ -120,9 +120,9 @@ def _describe(name: str, param: nn.Parameter) -> Weight:
             "sharded. Pass it in ignore=."
         )
     description = (name, tuple(part.shape), param.dtype, param.requires_grad)
+    check_subclass(name, own_part(param), is_split=isinstance(param, DTensor))
     if type(part) is torch.Tensor:
         return Weight(*description)
-    check_subclass(name, part, is_split=isinstance(param, DTensor))
     return PackedWeight(
         *description, subclass=type(part).__name__, is_float8=is_float8_weight(part)
     )

@@ -11,12 +11,15 @@ from torch import Tensor
 
 from shardpass.passes.errors import ShardpassError
 
+_METHODS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
 
-def check_subclass(name: str, part: Any, is_split: bool) -> None:
-    if obstacle := _obstacle(part, is_split):
+
+def check_subclass(name: str, weight: Tensor, is_split: bool) -> None:
+    is_plain = type(weight.data) is Tensor and not any(hasattr(weight, m) for m in _METHODS)
+    if not is_plain and (obstacle := _obstacle(weight, is_split)):
         raise ShardpassError(
-            f"Parameter {name!r} is a {type(part).__name__}, which cannot be sharded, since "
-            f"{obstacle}. Pass it in ignore=."
+            f"Parameter {name!r} is a {type(weight).__name__}, which cannot be sharded, since "
+            f"{obstacle}. Change that, or pass it in ignore=."
         )
 
 
@@ -30,7 +33,9 @@ def plain_parts(tensor: Any) -> Iterator[Tensor]:
 
 
 def _obstacle(part: Any, is_split: bool) -> str:
-    if not all(hasattr(part, f"fsdp_{when}_all_gather") for when in ("pre", "post")):
+    if any(method in vars(part) for method in _METHODS):
+        return "its all-gather methods are set on the instance, and shards keep only the class's"
+    if not all(hasattr(part, method) for method in _METHODS):
         return "it lacks fsdp_pre_all_gather or fsdp_post_all_gather"
     if len(inspect.signature(part.fsdp_pre_all_gather).parameters) not in (1, 5):
         return (
@@ -43,7 +48,7 @@ def _obstacle(part: Any, is_split: bool) -> str:
         return "tensor parallelism has split it"
     if not part.numel() or not part.ndim:
         return "it has no rows"
-    row = part[:1].to(copy=True, memory_format=torch.contiguous_format)
+    row = part.data[:1].to(copy=True, memory_format=torch.contiguous_format)
     if {type(row), type(row.new_zeros(row.shape))} != {type(part)}:
         return "slicing, copying or new_zeros does not keep its class"
     return ""

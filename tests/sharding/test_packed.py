@@ -14,6 +14,7 @@ from reference import (
     average_gradients,
     averaged,
     bytes_moved,
+    capture,
     data,
     link_of,
     rank,
@@ -188,6 +189,32 @@ def test_a_subclass_without_the_protocol_is_refused_by_name():
     model.down.weight = nn.Parameter(model.down.weight.detach().as_subclass(Unknown))
     with pytest.raises(shardpass.ShardpassError, match=r"'down\.weight' is a Unknown.*ignore="):
         shardpass.shard_compile(model)
+
+
+class Packing(nn.Parameter):
+    fsdp_pre_all_gather = Halves.fsdp_pre_all_gather
+    fsdp_post_all_gather = Halves.fsdp_post_all_gather
+
+
+@on_ranks(2)
+def test_all_gather_methods_that_shards_would_lose_are_refused():
+    def with_methods(tensor):
+        tensor.fsdp_pre_all_gather = tensor.fsdp_post_all_gather = lambda mesh: None
+        return tensor
+
+    model = nn.Linear(2, 2)
+    for weight, message in (
+        (Packing(torch.ones(2, 2)), "is a Packing.* no wrapper subclass"),
+        (with_methods(nn.Parameter(torch.ones(2, 2))), "set on the instance"),
+        (with_methods(nn.Parameter(Halves(torch.ones(2, 2)))), "set on the instance"),
+    ):
+        model.weight = weight
+        with pytest.raises(shardpass.ShardpassError, match=f"'weight' .*{message}"):
+            shardpass.shard_compile(model)
+    model = shardpass.shard_compile(nn.Linear(2, 2))
+    with_methods(model.weight._local_tensor)
+    with capture("eager"), pytest.raises(shardpass.ShardpassError, match=r"shard of .* 'weight'"):
+        model(data(2, 2))
 
 
 @on_ranks(2)
