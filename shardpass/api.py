@@ -26,11 +26,9 @@ from .sharding.casts import add_casts
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
 from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
-from .torch_patches.autograd import watch_losses
-from .torch_patches.dtensor_access import mend_access
-from .torch_patches.grad_scaler import share_overflows
 from .torch_patches.optimizers import retire
 from .torch_patches.process_groups import named_group
+from .torch_patches.shard_tensor import mark
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -134,9 +132,8 @@ def shard_compile(
     ).take_over()
     retire(shards)
     allow_edits(model)
-    mend_access()
-    share_overflows()
-    watch_losses()
+    for shard in shards.values():
+        mark(shard.param)
     return model
 
 

@@ -14,7 +14,8 @@ from shardpass.capture.stand_in import StandIn
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.slots import STATE
 from shardpass.sharding.tensor_parallel import stand_in_of
-from shardpass.torch_patches.dtensor_access import rows_of
+from shardpass.torch_patches.shard_tensor import ShardTensor, mark
+from shardpass.torch_patches.whole_values import rows_of
 
 
 def allow_edits(root: nn.Module) -> None:
@@ -32,10 +33,12 @@ def _split_whole_values(module: nn.Module, state: dict[str, Any], prefix: str, *
     for name, param in compat.parameter_table(module).items():
         whole: Any = state.get(prefix + name)
         is_plain = isinstance(whole, Tensor) and not isinstance(whole, DTensor)
-        if isinstance(param, DTensor) and is_plain and whole.shape == param.shape:
-            state[prefix + name] = rows_of(whole, param)
-        elif isinstance(param, DTensor) and isinstance(whole, DTensor):
+        if isinstance(param, ShardTensor) and is_plain and whole.shape == param.shape:
+            state[prefix + name] = mark(rows_of(whole, param))
+        elif isinstance(param, ShardTensor) and isinstance(whole, DTensor):
             _check_is_ours(prefix + name, whole, param)
+            if type(whole) is DTensor:  # with `assign=True` it becomes the parameter
+                state[prefix + name] = mark(whole.detach())
 
 
 def _check_is_ours(name: str, value: DTensor, param: DTensor) -> None:

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from shardpass import compat
 from shardpass.runtime.shards import Shard
+from shardpass.torch_patches.anomaly import allow_nan_checks
+from shardpass.torch_patches.shard_tensor import mark
 
 
 def as_gradient(shard: Shard, part: Tensor) -> Tensor:
-    return compat.dtensor_like(part.to(shard.local), shard.param)
+    allow_nan_checks()
+    return mark(compat.dtensor_like(part.to(shard.local), shard.param))
 
 
 def hand_over(parts: dict[Shard, Tensor]) -> None:

@@ -35,6 +35,7 @@ def clip_grad_norm_(
 @torch.no_grad()
 def total_norm(tensors: list[Tensor], order: float) -> Tensor:
     """The norm of all `tensors` together, as a plain tensor. Every rank calls this."""
+    tensors = [tensor for tensor in tensors if tensor.numel()]
     if not tensors:
         return torch.tensor(0.0)
     by_layout: dict[Any, list[Tensor]] = defaultdict(list)
@@ -43,25 +44,24 @@ def total_norm(tensors: list[Tensor], order: float) -> Tensor:
             by_layout[tensor.device_mesh, tensor.placements].append(local_of(tensor))
         else:
             by_layout[None].append(tensor)
-    norms = [_norm(parts, layout, order) for layout, parts in by_layout.items()]
-    return torch.linalg.vector_norm(torch.stack([n.to(norms[0]) for n in norms]), order)
+    norms = [_norms(parts, layout, order) for layout, parts in by_layout.items()]
+    return torch.linalg.vector_norm(torch.cat([n.to(norms[0]) for n in norms]), order)
 
 
-def _norm(parts: list[Tensor], layout: Any, order: float) -> Tensor:
-    """The norm of tensors that are all split in the same way, with one collective."""
+def _norms(parts: list[Tensor], layout: Any, order: float) -> Tensor:
+    """The norms of tensors that are all split in the same way, with one collective."""
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in parts) else torch.float32
     device = parts[0].device if layout is None else torch.device(layout[0].device_type)
-    norms = [
-        torch.linalg.vector_norm(part, order).to(device, dtype) for part in parts if part.numel()
-    ]
-    zero = torch.zeros((), dtype=dtype, device=device)
-    local = torch.linalg.vector_norm(torch.stack(norms), order) if norms else zero
+    neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=dtype, device=device)
+    local = torch.stack(
+        [torch.linalg.vector_norm(p, order).to(neutral) if p.numel() else neutral for p in parts]
+    )
     if layout is None:
         return local
     mesh, placements = layout
-    is_max = math.isinf(order)
-    across = [p if p.is_replicate() else Partial("max" if is_max else "sum") for p in placements]
+    reduce_op = {math.inf: "max", -math.inf: "min"}.get(order, "sum")
+    across = [p if p.is_replicate() else Partial(reduce_op) for p in placements]
+    power = order if order and reduce_op == "sum" else 1
     # A maximum over ranks may drop a NaN, and a scaler relies on seeing one.
-    term = local.nan_to_num(math.inf, math.inf) if is_max else local**order
-    total = DTensor.from_local(term, mesh, across).full_tensor()
-    return total if is_max else total ** (1 / order)
+    terms = local.nan_to_num(math.inf, math.inf) if reduce_op == "max" else local**power
+    return DTensor.from_local(terms, mesh, across).full_tensor() ** (1 / power)

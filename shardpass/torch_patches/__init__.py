@@ -1,1 +1,1 @@
-"""Every process-wide change to PyTorch. Each module gives its reason."""
+"""Where shardpass changes what PyTorch does: its own tensor class, and the process-wide patches."""

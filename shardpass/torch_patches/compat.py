@@ -1,68 +1,44 @@
-"""Where the patches take hold. PyTorch has no public hook for any of these."""
+"""Private PyTorch names that `ShardTensor` and the patches need."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import _foreach_supported_types as optimizer_types
+from torch.utils._foreach_utils import _foreach_supported_types as utility_types
 
-#: The operator behind `.item()`, `float()` and `bool()`.
-item_op: Any = torch.ops.aten._local_scalar_dense.default
+without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 #: The operator with which `detect_anomaly` looks at each gradient.
 any_op: Any = torch.ops.aten._is_any_true.default
-#: The operator with which `GradScaler` looks for overflows.
-unscale_op: Any = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+#: The live table of operators that DTensor runs by a function instead of a sharding rule.
+dtensor_handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
 
 
-def around_backward(context: Callable[[Sequence[Any]], AbstractContextManager[None]]) -> None:
-    """Run every pass that starts from a DTensor within `context(roots)`.
-
-    Autograd has no hook for the start of a pass; `backward` and `grad` both end in this function.
-    """
-    stock = torch.autograd._engine_run_backward
-
-    @wraps(stock)
-    def run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(root, DTensor) for root in roots):
-            return stock(roots, *args, **kwargs)
-        with context(roots):
-            return stock(roots, *args, **kwargs)
-
-    vars(torch.autograd)["_engine_run_backward"] = run
+def allow_foreach(kind: Any) -> None:
+    """Optimizers and clipping take their foreach paths only for the exact types on these lists."""
+    optimizer_types.append(kind)
+    utility_types.append(kind)
 
 
-def after_total_norm(change: Callable[[Tensor], Tensor]) -> None:
-    """Pass the norm that the stock `clip_grad_norm_` uses and returns through `change`."""
-    names = vars(torch.nn.utils.clip_grad)
-    stock = names["_get_total_norm"]
-    names["_get_total_norm"] = lambda *args, **kwargs: change(stock(*args, **kwargs))
+def never_compile(function: Any) -> None:
+    """Like `torch.compiler.disable`, but free of cost, and Dynamo may still inline the function."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
-def on_write_to_plain(explain: Callable[[Any, DeviceMesh], None]) -> None:
-    """Let `explain(op, mesh)` raise where a DTensor is added in place to a plain scalar.
-
-    DTensor's own error for that has no text.
-    """
-    dispatcher: Any = DTensor._op_dispatcher
-    finish = dispatcher._dispatch_fast_path_python_tail
-
-    def explained(op: Any, args: Any, kwargs: Any, mesh: DeviceMesh, *others: Any) -> Any:
-        try:
-            return finish(op, args, kwargs, mesh, *others)
-        except AssertionError:
-            if not isinstance(args[0], DTensor):
-                explain(op, mesh)
-            raise
-
-    dispatcher._dispatch_fast_path_python_tail = explained
+def same_layout(first: Any, second: Any) -> bool:
+    """The public properties would take most of the time of an optimizer's step."""
+    ours, theirs = first._spec, second._spec
+    return ours is theirs or (ours.tensor_meta.shape, ours.placements, ours.mesh) == (
+        theirs.tensor_meta.shape,
+        theirs.placements,
+        theirs.mesh,
+    )
 
 
-def dtensor_handlers() -> dict[Any, Any]:
-    """The live table of operators that DTensor runs by a function instead of a sharding rule."""
-    return DTensor._op_dispatcher._custom_op_handlers
+def has_no_rule(error: Exception) -> bool:
+    """Whether DTensor gave up before it ran anything, as it then does on every rank."""
+    return isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)

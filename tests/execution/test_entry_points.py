@@ -31,6 +31,7 @@ from torch.distributed.tensor import DTensor
 
 import shardpass
 from shardpass import ShardpassError
+from shardpass.torch_patches.shard_tensor import ShardTensor
 
 
 class WithMethods(Stack):
@@ -69,7 +70,7 @@ def test_other_entry_points(name):
     model, reference = pair(WithMethods())
     assert_trains_alike(model, reference, lambda m, s: CALLS[name](m, data(4, WIDTH, step=s)), 2)
     if rank() == 0:
-        assert model.kinds() == {DTensor}
+        assert model.kinds() == {ShardTensor}
 
 
 @on_ranks(2)

@@ -47,7 +47,29 @@ def gradient_norm(model, loss):
     return loss + grad.square().sum()
 
 
+def added_in_place(model, loss):
+    total, other = torch.zeros(()), model.bias.sum()
+    total += model.weight.norm()
+    other += loss
+    other *= rank() + 1
+    return total * other
+
+
+def second_order(model, loss):
+    (grad,) = torch.autograd.grad(
+        (model.scales**3 * 1.0).sum() * torch.ones(()), model.scales, create_graph=True
+    )
+    return loss * grad.square().sum()
+
+
 TOTALS = {
+    "root": lambda m, loss: (loss + penalty(m)).sqrt(),
+    "factor by rank": lambda m, loss: loss + (rank() * m.weight.square().sum()).cos(),
+    "output into rows": lambda m, loss: (loss * m.scales).square().sum(),
+    "product with data": lambda m, loss: loss + (data(2, WIDTH) @ m.weight.T).sin().sum(),
+    "views": lambda m, loss: loss * m.weight.view(-1)[3:12].sum() + m.weight.diagonal().prod(),
+    "in place": added_in_place,
+    "second order": second_order,
     "penalty": lambda m, loss: loss + penalty(m),
     "norms": lambda m, loss: loss + m.weight.norm() + m.bias.abs().mean(),
     "penalty weighted by rank": lambda m, loss: (loss + penalty(m)) / (rank() + 1),
@@ -73,17 +95,20 @@ def test_a_loss_with_parameters_in_it(name):
 
 
 @on_ranks(2)
-def test_a_loss_that_mixes_the_output_into_rows_is_refused():
-    model = shardpass.shard_compile(Weighted())
-    with pytest.raises(ShardpassError, match=r"shardpass\.unshard"):
-        (square_loss(model, 0) * model.scales).square().sum().backward()
-
-
-@on_ranks(2)
-def test_a_sum_in_place_with_a_parameter_names_the_way_out():
-    model, total = shardpass.shard_compile(Weighted()), torch.zeros(())
-    with pytest.raises(ShardpassError, match=r"shardpass\.unshard"):
-        total += model.weight.norm()
+def test_a_loss_with_parameters_in_it_has_this_ranks_value():
+    model, reference = pair(Weighted())
+    with capture("eager"):
+        ours, theirs = ((square_loss(m, 0) + penalty(m)) / 2 for m in (model, reference))
+    file = io.BytesIO()
+    torch.save(ours.detach(), file)
+    for value in (
+        ours,
+        ours.full_tensor(),
+        ours.to_local(),
+        torch.load(io.BytesIO(file.getvalue())),
+    ):
+        assert value.item() == pytest.approx(theirs.item(), rel=1e-6)
+    assert f"{ours:.3f}" == f"{theirs:.3f}"
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -185,16 +210,18 @@ def test_edits_of_shards(edit):
 
 
 @on_ranks(2)
-def test_edits_that_would_be_lost_are_refused():
+def test_edits_that_cannot_land_are_refused():
     model = shardpass.shard_compile(Weighted())
-    with pytest.raises(ShardpassError, match="would be lost"):
-        nn.init.zeros_(model.weight.data[1])
-    with pytest.raises(ShardpassError, match="would be lost"):
-        model.weight.data[:2][1] = 0
-    with pytest.raises(ShardpassError, match="would be lost"):
-        model.weight.data.chunk(3)[1].zero_()
     with pytest.raises(ShardpassError, match="Resize parameters before"):
         model.bias.data = torch.zeros(4)
+    with pytest.raises(ShardpassError, match="Resize parameters before"):
+        model.weight.t_()
+    with pytest.raises(ShardpassError, match="one at a time"):
+        torch._foreach_zero_([model.weight.data[0], model.weight.data[1]])
+    with pytest.raises(ShardpassError, match="while autograd records"):
+        model.weight.clone()[0] = 1
+    with pytest.raises(ShardpassError, match="while autograd records"):
+        model.weight.sum().add_(data(1).requires_grad_().sum())
 
 
 @on_ranks(2)

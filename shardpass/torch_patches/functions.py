@@ -1,0 +1,84 @@
+"""What a torch function does to its operands, by PyTorch's naming rules and operator tags."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_VIEW_PROPERTIES = ("data", "T", "mT", "H", "mH", "real", "imag")
+_METADATA = (
+    r"_?is_(?!nonzero).*|register_.*|size|dim|ndimension|numel|nelement|stride|element_size|"
+    r"data_ptr|.*storage.*|get_device|requires_grad_|retain_grad|detach_|share_memory_|"
+    r"_use_count|_has_compatible.*|result_type|__len__|__repr__|__dir__|__setstate__"
+)
+_WRITES = r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__"
+_ELEMENTWISE = r"_(foreach|fused)_.*_|copy_|fill_|zero_|constant_|masked_fill_|__r(sub|div|pow)__"
+_NUMBERS = r"item|tolist|numpy|equal|allclose|is_nonzero|__(bool|int|float|complex|index|format)__"
+_REDUCTIONS = r".*norm(alize)?|(_foreach_|a|arg|amin)?(max|min)|.*mean|std|var|logsumexp|dist"
+
+
+class Traits(NamedTuple):
+    name: str
+    #: It neither reads nor writes values.
+    is_metadata: bool
+    #: It writes to its first argument.
+    is_in_place: bool = False
+    is_elementwise: bool = False
+    is_random: bool = False
+    #: It has no answer for a rank without rows.
+    is_reduction: bool = False
+    gives_numbers: bool = False
+
+
+@lru_cache(4096)
+def traits_of(func: Any) -> Traits:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name in ("__get__", "__set__", "__delete__"):
+        field = getattr(func.__self__, "__name__", "")
+        return Traits(f"{field}.{name}", field not in _VIEW_PROPERTIES)
+
+    def matches(pattern: str) -> bool:
+        return re.fullmatch(pattern, name) is not None
+
+    # Not every in-place operator has the tags of its functional form.
+    packets = [getattr(torch.ops.aten, each, None) for each in (name, name.removesuffix("_"))]
+    overloads = [getattr(p, each) for p in packets for each in getattr(p, "overloads", list)()]
+    tags = {tag for overload in overloads for tag in overload.tags}
+    is_random = torch.Tag.nondeterministic_seeded in tags or name == "kaiming_uniform_"
+    is_pointwise = torch.Tag.pointwise in tags and not (is_random or matches(_REDUCTIONS))
+    return Traits(
+        name,
+        is_metadata=matches(_METADATA),
+        is_in_place=matches(_WRITES),
+        is_elementwise=is_pointwise or matches(_ELEMENTWISE),
+        is_random=is_random,
+        is_reduction=matches(_REDUCTIONS),
+        gives_numbers=matches(_NUMBERS),
+    )
+
+
+def tensors_in(*values: Any) -> list[Any]:
+    """Several times as fast as a pytree, which an optimizer's step would feel."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(*value)
+    return found
+
+
+def call_with(change: Callable[[Any], Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `func` with each tensor among the arguments passed through `change`."""
+
+    def changed(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(changed, value))
+        return change(value) if isinstance(value, Tensor) else value
+
+    return func(*map(changed, args), **{key: changed(value) for key, value in kwargs.items()})

@@ -1,0 +1,91 @@
+"""Between a DTensor and the whole, plain tensor that it stands for."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+
+from shardpass import compat
+from shardpass.runtime.compat import local_of
+from shardpass.sharding.boxes import local_box
+
+from .anomaly import allow_nan_checks
+
+
+def is_replicated(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
+def is_partial(tensor: DTensor) -> bool:
+    return _has_partial(compat.spec_of(tensor).placements)
+
+
+@cache
+def _has_partial(placements: tuple[Any, ...]) -> bool:
+    return any(placement.is_partial() for placement in placements)
+
+
+def has_empty_shards(tensor: DTensor) -> bool:
+    """Whether some rank has no elements. All ranks give the same answer."""
+    sizes = list(tensor.shape)
+    for ranks, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            sizes[dim] -= -(-sizes[dim] // ranks) * (ranks - 1)  # what is left for the last rank
+            if sizes[dim] <= 0:
+                return True
+    return False
+
+
+def whole_of(tensor: DTensor) -> Tensor:
+    """Differentiable, for a use that is the same on all ranks."""
+    if is_replicated(tensor):
+        return DTensor.to_local(tensor) if tensor.requires_grad else local_of(tensor)
+    on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # an offloaded shard is not
+    everywhere = [Replicate()] * tensor.device_mesh.ndim
+    return DTensor.redistribute(on_mesh, placements=everywhere).to_local().to(tensor.device)
+
+
+def rows_of(whole: Tensor, like: DTensor) -> DTensor:
+    """A copy of this rank's part of a plain tensor, laid out as `like` is."""
+    device = like.device_mesh.device_type if like.is_meta else local_of(like).device
+    part = local_box(like).view(whole.detach())
+    part = part.to(device, copy=True, memory_format=torch.contiguous_format)
+    return compat.dtensor_with(part, compat.spec_of(like))
+
+
+def from_first_rank(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    return local_of(distribute_tensor(whole.detach().contiguous(), mesh)).to(whole.device)
+
+
+def across_ranks(term: Tensor, mesh: DeviceMesh, reduce_op: str) -> Tensor:
+    return DTensor.from_local(term, mesh, [Partial(reduce_op)] * mesh.ndim).full_tensor()
+
+
+class WholeForRank(torch.autograd.Function):
+    """`whole_of` for a use that may differ by rank, so that its gradient is an average."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.mesh = tensor.device_mesh
+        return whole_of(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        allow_nan_checks()
+        return _Average.apply(grad, ctx.mesh)
+
+
+class _Average(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, mesh: DeviceMesh) -> Tensor:
+        mean = across_ranks(term.to_dense() / mesh.size(), mesh, "sum")
+        return DTensor.from_local(mean, mesh).to(term.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[Tensor, None]:
+        return WholeForRank.apply(grad), None
