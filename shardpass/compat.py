@@ -124,10 +124,6 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
-
-
 def share_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 

@@ -39,6 +39,11 @@ def same_layout(first: Any, second: Any) -> bool:
     )
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def has_no_rule(error: Exception) -> bool:
-    """Whether DTensor gave up before it ran anything, as it then does on every rank."""
-    return isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
+    """Whether DTensor gave up on an operator, or on a view in inference mode, on every rank."""
+    texts = ("Sharding propagation failed", "Cannot set version_counter")
+    return isinstance(error, NotImplementedError) or any(text in str(error) for text in texts)

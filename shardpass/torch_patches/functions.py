@@ -14,11 +14,11 @@ _VIEW_PROPERTIES = ("data", "T", "mT", "H", "mH", "real", "imag")
 _METADATA = (
     r"_?is_(?!nonzero).*|register_.*|size|dim|ndimension|numel|nelement|stride|element_size|"
     r"data_ptr|.*storage.*|get_device|requires_grad_|retain_grad|detach_|share_memory_|"
-    r"_use_count|_has_compatible.*|result_type|__len__|__repr__|__dir__|__setstate__"
+    r"_use_count|_has_compatible.*|result_type|__len__|__repr__|__format__|__dir__|__setstate__"
 )
 _WRITES = r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__"
 _ELEMENTWISE = r"_(foreach|fused)_.*_|copy_|fill_|zero_|constant_|masked_fill_|__r(sub|div|pow)__"
-_NUMBERS = r"item|tolist|numpy|equal|allclose|is_nonzero|__(bool|int|float|complex|index|format)__"
+_NUMBERS = r"item|tolist|equal|allclose|is_nonzero|__(bool|int|float|complex|index)__"
 _REDUCTIONS = r".*norm(alize)?|(_foreach_|a|arg|amin)?(max|min)|.*mean|std|var|logsumexp|dist"
 
 
@@ -77,8 +77,8 @@ def call_with(change: Callable[[Any], Any], func: Any, args: Any, kwargs: dict[s
     """Call `func` with each tensor among the arguments passed through `change`."""
 
     def changed(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(changed, value))
+        if isinstance(value, (list, tuple)) and tensors_in(value):
+            return (list if isinstance(value, list) else tuple)(map(changed, value))
         return change(value) if isinstance(value, Tensor) else value
 
     return func(*map(changed, args), **{key: changed(value) for key, value in kwargs.items()})

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, increment_version
+from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -25,15 +25,24 @@ from shardpass import compat
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import local_of, version_of
 from shardpass.sharding.boxes import local_box, local_part
+from shardpass.sharding.tensor_parallel import own_part
 
 from . import whole_values as values
-from .compat import allow_foreach, has_no_rule, never_compile, same_layout, without_subclasses
+from .compat import (
+    allow_foreach,
+    has_no_rule,
+    never_compile,
+    same_layout,
+    view_base,
+    without_subclasses,
+)
 from .functions import Traits, call_with, tensors_in, traits_of
 from .owners import session_on
 from .whole_values import is_partial, is_replicated, rows_of, whole_of
 
 Kwargs = dict[str, Any]
 _stock_grad: Any = Tensor.grad
+_stock_data: Any = Tensor.data
 #: These take only a shape, dtype or device from their other operand.
 _LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 
@@ -58,13 +67,15 @@ class ShardTensor(DTensor):
     # Optimizers read these for each parameter, and `__torch_function__` takes microseconds.
     grad = property(_get_grad, _stock_grad.__set__, _stock_grad.__delete__)
     is_sparse = False
+    # Dynamo would read this without `__torch_function__`, and so drop the class.
+    data = property(torch.compiler.disable(lambda t: _stock_data.__get__(t)), _stock_data.__set__)
     __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, ("add", "sub", "mul", "div"))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return _dispatch(func, args, kwargs or {})
-        if torch.is_grad_enabled() or not _is_traceable(func):
+        if cls is not ShardTensor or not _is_traceable(func, torch.is_grad_enabled()):
             return _dispatch_outside_graph(func, args, kwargs or {})
         with without_subclasses():
             return func(*args, **(kwargs or {}))
@@ -155,18 +166,13 @@ def _dispatch(func: Any, args: Any, kwargs: Kwargs) -> Any:
         if traits.is_metadata:
             return func(*args, **kwargs)
         if args and not torch.is_grad_enabled():  # short cuts for optimizers and clipping
-            first = args[0]
-            if (
-                traits.is_in_place
-                and traits.is_elementwise
-                and _write_rows(func, args, kwargs, first)
-            ):
+            first, is_step = args[0], traits.is_in_place and traits.is_elementwise
+            if is_step and _write_rows(func, args, kwargs, first):
                 return first
             if traits.name == "to" and type(first) is ShardTensor:
                 return mark(func(*args, **kwargs))
-            if traits.name == "_foreach_sqrt" and _are_shards(first):
-                roots = func(list(map(local_of, first)))
-                return tuple(map(mark, map(compat.dtensor_with, roots, map(compat.spec_of, first))))
+            if traits.name == "_foreach_sqrt" and not any(map(_needs_whole, first)):
+                return tuple(map(_like, func(list(map(own_part, first))), first))
         return _run(func, traits, args, kwargs)
 
 
@@ -174,9 +180,9 @@ _dispatch_outside_graph = torch.compiler.disable(_dispatch)
 
 
 @torch.compiler.assume_constant_result
-def _is_traceable(func: Any) -> bool:
+def _is_traceable(func: Any, is_recorded: bool) -> bool:
     """What a compiled optimizer step is made of."""
-    return traits_of(func).is_metadata or traits_of(func).is_elementwise
+    return traits_of(func).is_metadata or (traits_of(func).is_elementwise and not is_recorded)
 
 
 def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
@@ -195,17 +201,18 @@ def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
         return torch.no_grad()(_run)(func, traits, args, kwargs)  # as they do themselves
     if traits.is_elementwise and not is_recorded and _write_rows(func, args, kwargs, written):
         return written
-    is_own = len(shared) < len(operands)
+    plain = [tensor for tensor in operands if not isinstance(tensor, DTensor)]
+    is_own = bool(plain)
     if not any(tensor.ndim for tensor in shared):
         # A factor may differ by rank too. The zero that `sum` starts from need not cost a gather.
         numbers = [n for n in args if isinstance(n, (int, float)) and (n or traits.name != "add")]
         is_own |= is_recorded and traits.is_elementwise and bool(numbers)
     elif is_own and not is_recorded:
         # Learning rates and the like must not make a whole tensor of every shard.
-        is_own = any(t.numel() != 1 for t in operands if not isinstance(t, DTensor))
+        is_own = any(tensor.numel() != 1 for tensor in plain)
     if targets and is_recorded:
         is_local = traits.is_elementwise and not any(map(_needs_whole, targets))
-        if not is_local or any(t.requires_grad for t in operands if not isinstance(t, DTensor)):
+        if not is_local or any(t.requires_grad or t.numel() != 1 for t in plain):
             raise ShardpassError(
                 f"{traits.name} cannot write to a sharded tensor while autograd records. Use the "
                 "form that returns a new tensor, or torch.no_grad(), or shardpass.unshard(param)."
@@ -221,23 +228,33 @@ def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
                 raise
             result = _on_wholes(func, traits, args, kwargs, shared, targets, is_own)
         for index, view in enumerate(() if traits.is_elementwise else tensors_in(result)):
-            is_view = type(view) is ShardTensor and compat.is_view(view)
-            if is_view and not any(
-                compat.share_memory(local_of(view), local_of(t)) for t in shared
-            ):
+            if type(view) is ShardTensor and _loses_writes(view, shared[0]):
                 _remember(view, shared[0], func, args, kwargs, index)
     for param in shared if is_recorded else ():
-        if param.is_leaf and param.requires_grad:
-            _watch_gradient(param)
+        if param.is_leaf and param.requires_grad and not compat.is_tracing():
+            values.watch_gradient(param)
     return result
+
+
+def _loses_writes(result: DTensor, source: DTensor) -> bool:
+    """DTensor gathers to take some of the rows, and a write to a partial sum replaces its terms."""
+    if compat.share_memory(local_of(result), local_of(source)):
+        return result is not source and is_partial(source)
+    return view_base(result) is view_base(source)
 
 
 def _is_recorded(operands: list[Any]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
 
 
-def _needs_whole(tensor: DTensor) -> bool:
-    return type(tensor) is _GatheredView or is_partial(tensor)
+def _needs_whole(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and (type(tensor) is _GatheredView or is_partial(tensor))
+
+
+def _like(part: Tensor, like: Tensor) -> Tensor:
+    return (
+        mark(compat.dtensor_with(part, compat.spec_of(like))) if isinstance(like, DTensor) else part
+    )
 
 
 def _is_beyond_dtensor(traits: Traits, shared: list[DTensor]) -> bool:
@@ -247,31 +264,27 @@ def _is_beyond_dtensor(traits: Traits, shared: list[DTensor]) -> bool:
     return traits.is_reduction and any(is_partial(t) or values.has_empty_shards(t) for t in shared)
 
 
-def _are_shards(tensors: Any) -> bool:
-    return all(type(tensor) is ShardTensor and not is_partial(tensor) for tensor in tensors)
-
-
 def _write_rows(func: Any, args: Any, kwargs: Kwargs, written: Any) -> bool:
-    """Run an elementwise write on this rank's rows, if all that it writes to are shards."""
+    """Run an elementwise write on this rank's rows, if it needs no others."""
     is_foreach = isinstance(written, (list, tuple))
     targets = written if is_foreach else (written,)
-    if not _are_shards(targets):
+    if not any(isinstance(t, DTensor) for t in targets) or any(map(_needs_whole, targets)):
         return False
 
     def part(arg: Any) -> Any:
-        if isinstance(arg, Tensor):
-            return _whole(arg) if is_foreach else _part_for(written, arg)
-        return (
-            list(map(_part_for, targets, arg)) if is_foreach and type(arg) in (list, tuple) else arg
-        )
+        if is_foreach and isinstance(arg, (list, tuple)):
+            return list(map(_part_for, targets, arg))
+        return _part_for(None if is_foreach else written, arg) if isinstance(arg, Tensor) else arg
 
     func(*map(part, args), **{key: part(value) for key, value in kwargs.items()})
     increment_version(targets)
     return True
 
 
-def _part_for(target: DTensor, operand: Any) -> Any:
+def _part_for(target: Any, operand: Any) -> Any:
     """The elements of an operand that meet this rank's part of `target`."""
+    if not isinstance(target, DTensor):
+        return _whole(operand)
     if operand is target or _is_laid_out_as(operand, target):
         return local_of(operand)
     if not isinstance(operand, Tensor) or not (operand := _whole(operand)).ndim:
@@ -314,7 +327,8 @@ def _on_wholes(
     """Run as if unsharded. With `is_own`, the result may differ by rank, and so is plain."""
     first, mesh = shared[0], shared[0].device_mesh
     bases = {id(base): base for base in map(_base_of, shared)}
-    if not all(map(is_replicated, bases.values())) and (session := session_on(mesh)):
+    is_local = all(map(is_replicated, bases.values())) or compat.is_tracing()
+    if not is_local and (session := session_on(mesh)):
         action = f".{traits.name}() of a value from sharded tensors"
         session.meet(f"{action} (a collective: every rank must do it)")
     # A draw that autograd records, as in dropout, is this rank's own.
@@ -328,15 +342,13 @@ def _on_wholes(
     agreed = partial(values.from_first_rank, mesh=mesh) if traits.is_random else lambda each: each
     written = {id(_base_of(target)) for target in targets}
     changed = [k for k, whole in wholes.items() if k in written or version_of(whole) != versions[k]]
-    if any(
-        compat.share_memory(*pair)
-        for pair in combinations([local_of(bases[k]) for k in changed], 2)
-    ):
+    parts = [local_of(bases[key]) for key in changed]
+    if any(compat.share_memory(*pair) for pair in combinations(parts, 2)):
         raise ShardpassError(
             f"{traits.name} writes to two views of one sharded tensor. Write to one at a time."
         )
     for key in changed:
-        _write_back(bases[key], agreed(wholes[key]))
+        values.write_back(bases[key], agreed(wholes[key]))
     given = {id(tensor): tensor for tensor in tensors_in(*args, *kwargs.values())}
     given |= {id(seen[id(tensor)]): tensor for tensor in shared}
     indices = {id(tensor): index for index, tensor in enumerate(tensors_in(result))}
@@ -359,44 +371,8 @@ def _on_wholes(
     return compat.tree_map_only(Tensor, wrap, result)
 
 
-@torch.no_grad()
-def _write_back(tensor: DTensor, whole: Tensor) -> None:
-    _check_shape(tensor, whole)
-    if is_partial(tensor):
-        compat.take_contents(tensor, DTensor.from_local(whole, tensor.device_mesh))
-    else:
-        local_of(tensor).copy_(local_box(tensor).view(whole))
-    increment_version(tensor)
-
-
-def _check_shape(tensor: DTensor, value: Tensor) -> None:
-    if value.shape != tensor.shape:
-        raise ShardpassError(
-            f"A sharded tensor of shape {tuple(tensor.shape)} cannot take values of shape "
-            f"{tuple(value.shape)}. Resize parameters before shard_compile."
-        )
-
-
-def _watch_gradient(param: DTensor) -> None:
-    """Lay the gradient out as the parameter is. Under `no_sync` it may have to wait."""
-    node, spec, key = get_gradient_edge(param).node, compat.spec_of(param), id(param)
-
-    def arrive(grads: tuple[Any]) -> tuple[Tensor | None]:
-        if not isinstance(grads[0], DTensor):
-            return grads
-        grad, session = grads[0].redistribute(placements=spec.placements), session_on(spec.mesh)
-        for engine in session.engines() if session else ():
-            for shard in engine.shards.values():
-                if id(shard.param) == key and engine.add_to_held(shard, local_part(grad)):
-                    return (None,)
-        return (grad,)
-
-    if __name__ not in node.metadata:
-        node.metadata[__name__] = node.register_prehook(arrive)
-
-
 def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
-    _check_shape(tensor, value)
+    values.check_shape(tensor, value)
     if _is_laid_out_as(value, tensor):
         return value
     with torch.no_grad():
@@ -460,13 +436,6 @@ def _reduce_each(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _unscale(func: Any, grads: list[Tensor], found: Tensor, scale: Tensor) -> None:
-    """DTensor would tell `GradScaler` only of the ranks that split the first gradient."""
-    func(list(map(local_part, grads)), found, scale)
-    for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
-        found.copy_(values.across_ranks(found, mesh, "max"))
-
-
 _UNMARKED = {"grad", "backward", "__deepcopy__", "__reduce_ex__"}
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "grad.__set__": _set_grad,
@@ -474,5 +443,5 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_"), _reshape),
     "_foreach_norm": _reduce_each,
     "_foreach_max": _reduce_each,
-    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "_amp_foreach_non_finite_check_and_unscale_": values.unscale,
 }

@@ -1,4 +1,4 @@
-"""Between a DTensor and the whole, plain tensor that it stands for."""
+"""Between a DTensor and the whole, plain tensor that it stands for, in both directions."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, increment_version
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
 from shardpass import compat
+from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import local_of
-from shardpass.sharding.boxes import local_box
+from shardpass.sharding.boxes import local_box, local_part
 
 from .anomaly import allow_nan_checks
+from .owners import session_on
 
 
 def is_replicated(tensor: DTensor) -> bool:
@@ -44,7 +47,7 @@ def has_empty_shards(tensor: DTensor) -> bool:
 def whole_of(tensor: DTensor) -> Tensor:
     """Differentiable, for a use that is the same on all ranks."""
     if is_replicated(tensor):
-        return DTensor.to_local(tensor) if tensor.requires_grad else local_of(tensor)
+        return DTensor.to_local(tensor) if tensor.requires_grad else local_part(tensor)
     on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # an offloaded shard is not
     everywhere = [Replicate()] * tensor.device_mesh.ndim
     return DTensor.redistribute(on_mesh, placements=everywhere).to_local().to(tensor.device)
@@ -64,6 +67,49 @@ def from_first_rank(whole: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def across_ranks(term: Tensor, mesh: DeviceMesh, reduce_op: str) -> Tensor:
     return DTensor.from_local(term, mesh, [Partial(reduce_op)] * mesh.ndim).full_tensor()
+
+
+@torch.no_grad()
+def write_back(tensor: DTensor, whole: Tensor) -> None:
+    check_shape(tensor, whole)
+    if is_partial(tensor):
+        compat.take_contents(tensor, DTensor.from_local(whole, tensor.device_mesh))
+    else:
+        local_of(tensor).copy_(local_box(tensor).view(whole))
+    increment_version(tensor)
+
+
+def check_shape(tensor: DTensor, value: Tensor) -> None:
+    if value.shape != tensor.shape:
+        raise ShardpassError(
+            f"A sharded tensor of shape {tuple(tensor.shape)} cannot take values of shape "
+            f"{tuple(value.shape)}. Resize parameters before shard_compile."
+        )
+
+
+def watch_gradient(param: DTensor) -> None:
+    """Lay the gradient out as the parameter is. Under `no_sync` it may have to wait."""
+    node, spec, key = get_gradient_edge(param).node, compat.spec_of(param), id(param)
+
+    def arrive(grads: tuple[Any]) -> tuple[Tensor | None]:
+        if not isinstance(grads[0], DTensor):
+            return grads
+        grad, session = grads[0].redistribute(placements=spec.placements), session_on(spec.mesh)
+        for engine in session.engines() if session else ():
+            for shard in engine.shards.values():
+                if id(shard.param) == key and engine.add_to_held(shard, local_part(grad)):
+                    return (None,)
+        return (grad,)
+
+    if __name__ not in node.metadata:
+        node.metadata[__name__] = node.register_prehook(arrive)
+
+
+def unscale(func: Any, grads: list[Tensor], found: Tensor, scale: Tensor) -> None:
+    """DTensor would tell `GradScaler` only of the ranks that split the first gradient."""
+    func(list(map(local_part, grads)), found, scale)
+    for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
+        found.copy_(across_ranks(found, mesh, "max"))
 
 
 class WholeForRank(torch.autograd.Function):

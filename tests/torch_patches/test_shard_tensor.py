@@ -23,6 +23,7 @@ from reference import (
 )
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.optimizer import _default_to_fused_or_foreach
 
@@ -43,6 +44,11 @@ def with_gradients(**options):
     square_loss(reference, 0).backward()
     average_gradients(reference)
     return model, reference
+
+
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
 
 
 def ramp(like):
@@ -66,7 +72,15 @@ def each_row(w):
         row += index
 
 
+def through_a_view_of_a_sum(w):
+    sums = w.sum(0)
+    sums[1:].data.neg_()
+    w.mul_(sums)
+
+
 WRITES = [
+    through_a_view_of_a_sum,
+    lambda w: torch.inference_mode()(operator_on_a_row)(w),
     operator_on_a_row,
     view_taken_before_another_write,
     each_row,
@@ -222,9 +236,7 @@ def test_the_class_reaches_all_that_derives_from_a_parameter():
     derived = [weight, weight.grad, weight.data * 2, optimizer.state[weight]["exp_avg"]]
     derived += [copy.deepcopy(model)[0].weight, model.double()[0].weight]
     assert all(type(tensor) is ShardTensor for tensor in derived)
-    file = io.BytesIO()
-    torch.save(model.state_dict(), file)
-    state = torch.load(io.BytesIO(file.getvalue()))
+    state = saved_and_loaded(model.state_dict())
     model.load_state_dict(state, assign=True)
     assert type(model[0].weight) is ShardTensor and type(state["0.weight"]) is DTensor
     choice = _default_to_fused_or_foreach
@@ -233,10 +245,49 @@ def test_the_class_reaches_all_that_derives_from_a_parameter():
     )
 
 
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+@pytest.mark.parametrize("case", ["an ignored parameter", "loaded state"])
+@on_ranks(3)
+def test_a_step_moves_no_bytes(kind, case):
+    model = layers()
+    model, reference = pair(model, ignore=[model[1]] * (case == "an ignored parameter"))
+    optimizers = [torch.optim.AdamW(m.parameters(), **{kind: True}) for m in (model, reference)]
+    for _ in range(2):
+        for param in (*model.parameters(), *reference.parameters()):
+            param.grad = ramp(param).cos()
+        with CommDebugMode() as counter:
+            for optimizer in optimizers:
+                optimizer.step()
+        assert counter.get_total_counts() == 0
+        if case == "loaded state":
+            optimizers[0].load_state_dict(saved_and_loaded(optimizers[0].state_dict()))
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@on_ranks(2)
+def test_a_compiled_function_of_parameters(backend):
+    def total(model, loss):
+        model[2].bias.data[1].mul_(2)
+        row = model[1].bias.data[:2]
+        row *= 3
+        return (loss + model[2].weight.square().sum()).sqrt()
+
+    model, reference = pair(layers())
+    with capture("eager"):
+        loss = square_loss(model, 0)
+    torch.compile(total, backend=backend)(model, loss).backward()
+    total(reference, square_loss(reference, 0)).backward()
+    average_gradients(reference)
+    assert_same_weights(model, reference)
+    assert_same_gradients(model, reference)
+
+
 @on_ranks(2)
 def test_a_compiled_optimizer_step():
     model, reference = with_gradients()
-    torch.compile(torch.optim.Adam(model[2].parameters()).step, backend="aot_eager")()
+    optimizer = torch.optim.Adam(model[2].parameters(), foreach=True)
+    torch.compile(optimizer.step, backend="aot_eager")()
     torch.optim.Adam(reference[2].parameters()).step()
     assert_same_weights(model, reference)
 
