@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from shardpass.compat import dtensor_like, tree_map_only
+from shardpass.compat import compute_local_shape_and_global_offset, dtensor_like, tree_map_only
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import local_box, local_part
 
-from . import compat
 from .names import listed, plain_name
 from .stored import Stored, StoredTensor, read_all
 
@@ -154,7 +153,7 @@ def read_sharded(stored: StoredTensor, param: DTensor) -> DTensor:
         return stored.shape[dim] == param.shape[dim]
 
     mesh, placements = param.device_mesh, [p if fits(p) else Replicate() for p in param.placements]
-    sizes, _ = compat.compute_local_shape_and_global_offset(stored.shape, mesh, placements)
+    sizes, _ = compute_local_shape_and_global_offset(stored.shape, mesh, placements)
     whole = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
     layout = DTensor.from_local(
         whole.new_empty(sizes), mesh, placements, shape=whole.shape, stride=whole.stride()
