@@ -19,6 +19,7 @@ from .ir.region import Half, Program, Region, RegionContext
 from .transforms.cut import cut_regions
 from .transforms.fuse import group_for_fusion
 from .transforms.gather import insert_frees, insert_gathers
+from .transforms.protect import copy_escaping_weights
 from .transforms.prune import prune_backward
 from .transforms.recompute import recompute, recomputing_unit
 from .transforms.reduce import insert_all_reduces, insert_reduces
@@ -37,7 +38,7 @@ class Pass(NamedTuple):
 
 
 #: On a trace's forward and backward. They run once for all like blocks.
-REGION_PASSES = [recompute, prune_backward, cut_regions, group_for_fusion]
+REGION_PASSES = [recompute, prune_backward, copy_escaping_weights, cut_regions, group_for_fusion]
 
 #: On the forward and the backward step graph. The user's passes follow.
 STEP_PASSES = [

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import compiled_autograd
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import (
@@ -68,9 +69,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def result_shape(node: Any, index: int) -> Sequence[int]:
-    """The shape of a tensor that has this autograd node as its `grad_fn`."""
-    return node._input_metadata[index].shape
+def is_autograd_compiled() -> bool:
+    return compiled_autograd.in_compiled_autograd_region
+
+
+def zero_tensor_for(node: Any, index: int) -> Tensor:
+    """A gradient without memory for a result of an autograd node. A sum of two is another."""
+    like = node._input_metadata[index]
+    return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
 
 
 def run_as_soon_as_ready(node: Any) -> None:

@@ -6,6 +6,7 @@ Graphs keep the model's in-place ops, so data edges alone do not tell.
 from __future__ import annotations
 
 import operator
+from collections.abc import Container
 from typing import Any
 
 import networkx as nx
@@ -59,7 +60,8 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 def _storages(node: fx.Node) -> set[int]:
     value = node.meta.get("val")
     values = value if isinstance(value, (tuple, list)) else (value,)
-    return {storage_id(v) for v in values if isinstance(v, torch.Tensor) and not v.is_sparse}
+    dense = (v for v in values if isinstance(v, torch.Tensor) and v.layout == torch.strided)
+    return set(map(storage_id, dense))
 
 
 def aliased_input(node: fx.Node) -> fx.Node | None:
@@ -75,6 +77,19 @@ def aliased_input(node: fx.Node) -> fx.Node | None:
     # Ops such as _unsafe_view hide the alias from their schema, but not from the traced values.
     storages = _storages(node)
     return next((n for n in node.all_input_nodes if storages & _storages(n)), None)
+
+
+def is_understood(node: fx.Node) -> bool:
+    """Whether all that an operator may share or keep of its inputs' memory is known.
+
+    Another library's may hold on to an input, and a sparse tensor does so without a storage.
+    """
+    schema = schema_of(node.target)
+    if schema is None:
+        return node.op != "call_function" or node.target is operator.getitem
+    values = tree_leaves(node.meta.get("val"))
+    is_dense = all(v.layout == torch.strided for v in values if isinstance(v, torch.Tensor))
+    return is_dense and schema.name.startswith(("aten::", "prims::"))
 
 
 def memory_roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
@@ -121,7 +136,9 @@ def has_effect(node: fx.Node) -> bool:
     return is_foreign or not schema.returns or is_random(node) or bool(written_by(node))
 
 
-def remove_dead_nodes(graph: fx.Graph) -> None:
+def remove_dead_nodes(graph: fx.Graph, harmless: Container[fx.Node] = ()) -> None:
+    """The operators in `harmless` write only to their own results."""
     for node in reversed(graph.nodes):
-        if not node.users and not has_effect(node):
+        is_pure = not has_effect(node) or (node in harmless and node.op != "placeholder")
+        if not node.users and is_pure:
             graph.erase_node(node)

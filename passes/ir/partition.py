@@ -46,6 +46,13 @@ class Halves:
         return outputs[len(outputs) - sum("saved" in node.meta for node in inputs) :]
 
 
+def if_used(gradient: Any, blank: Any, results: tuple[int, ...]) -> None:
+    """In a backward: `gradient` if any of these results has one, or else zeros laid out as `blank`.
+
+    It never runs. `prune_backward` replaces it, once it is known what the loss used.
+    """
+
+
 def copy_of(graph: fx.Graph) -> fx.Graph:
     copied = fx.Graph()
     copied.output(copied.graph_copy(graph, {}))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 from torch import fx
 
 from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, written_by
@@ -21,7 +20,6 @@ def cut_regions(halves: Halves, context: RegionContext) -> None:
 
 
 def _cut(graph: fx.Graph, units: dict[int, int], has_gradients: bool) -> None:
-    _copy_returned_weights(graph)
     roots = memory_roots(graph)
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     finishers = _finishers(graph, units, roots) if has_gradients else {}
@@ -59,15 +57,6 @@ def _finishers(
         makers = gradient, last_write.get(roots[gradient], gradient), last.get(units[at], gradient)
         last[units[at]] = max(makers, key=position.__getitem__)
     return {at: last[units[at]] for at in gradients}
-
-
-def _copy_returned_weights(graph: fx.Graph) -> None:
-    """A weight's buffer is reused after its free, so no view of one may leave the graph."""
-    roots, output = memory_roots(graph), graph.output_node()
-    for value in [node for node in output.all_input_nodes if "weight" in roots[node].meta]:
-        with graph.inserting_before(output):
-            copy = graph.call_function(torch.ops.aten.clone.default, (value,))
-        output.replace_input_with(value, copy)
 
 
 def _remake_views(graph: fx.Graph, nodes: list[fx.Node], roots: dict[fx.Node, fx.Node]) -> None:

@@ -2,54 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from typing import Any
 
-import networkx as nx
 import torch
 from torch import fx
 
-from shardpass.passes.ir.aliasing import dependence, remove_dead_nodes, written_by
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.aliasing import remove_dead_nodes, written_by
+from shardpass.passes.ir.partition import Halves, if_used
 from shardpass.passes.ir.region import RegionContext
+
+aten = torch.ops.aten
 
 
 def prune_backward(halves: Halves, context: RegionContext) -> None:
-    """Drop the work for outputs that have no gradient (`absent`) and for `unwanted` inputs.
+    """Drop the work for results that have no gradient (`absent`) and for `unwanted` inputs.
 
-    An input that only absent outputs depend on gets `None`, as in eager autograd: with zeros an
+    An input that only absent results depend on gets `None`, as in eager autograd: with zeros an
     optimizer would still decay it. An absent tangent that is still read must be fed zeros.
     """
     graph, absent, unwanted = halves.backward, context.absent, context.unwanted
     if graph is None:
         return
-    zeros = _zeros(graph, absent) if absent else set()
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
-        terms = [term for term in node.args if term not in zeros]
-        if len(terms) == 1 and not node.kwargs and _can_stand_for(terms[0], node):
-            node.replace_all_uses_with(terms[0])
+    zeros = {node for node in graph.nodes if node.meta.get("tangent") in absent}
+    for node in list(graph.nodes):
+        if node.target is if_used:
+            gradient, blank, results = node.args
+            if absent.issuperset(results):
+                node.target, node.args = aten.zero_.default, (blank,)
+                node.meta["val"] = blank.meta["val"]
+                zeros.add(node)
+            else:
+                node.replace_all_uses_with(gradient)
+                graph.erase_node(node)
+        elif node.target is aten.add.Tensor and not node.kwargs:
+            terms = [term for term in node.args if term not in zeros]
+            if not terms:
+                zeros.add(node)
+            elif len(terms) == 1 and _can_stand_for(terms[0], node):
+                node.replace_all_uses_with(terms[0])
     output = graph.output_node()
-    gradients = output.args[0]
-    assert isinstance(gradients, tuple)
-    output.args = (
-        tuple(
-            None if position in unwanted or gradient in zeros else gradient
-            for position, gradient in enumerate(gradients)
-        ),
-    )
-    remove_dead_nodes(graph)
-
-
-def _zeros(graph: fx.Graph, absent: Collection[int]) -> set[fx.Node]:
-    """Backward is linear in the tangents, so what only absent ones reach is zero."""
-    edges = dependence(graph)
-    tangents = [node for node in graph.find_nodes(op="placeholder") if "tangent" in node.meta]
-
-    def reached(sources: list[fx.Node]) -> set[fx.Node]:
-        return {node for layer in nx.bfs_layers(edges, sources) for node in layer}
-
-    missing = [node for node in tangents if node.meta["tangent"] in absent]
-    present = [node for node in tangents if node.meta["tangent"] not in absent]
-    return reached(missing) - reached(present)
+    gradients: Any = output.args[0]
+    kept = (None if at in unwanted or g in zeros else g for at, g in enumerate(gradients))
+    output.args = (tuple(kept),)
+    remove_dead_nodes(graph, harmless=zeros)
 
 
 def _can_stand_for(term: object, total: fx.Node) -> bool:

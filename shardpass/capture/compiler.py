@@ -61,6 +61,8 @@ class Compiler:
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._entered: set[nn.Module] = set()
         self._regions_around_calls: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: For each compiled call that is under way, the eager checkpoint around it, if any.
+        self._checkpoints: list[Any] = []
         self.log = BreakLog()
         #: How many graphs with weights have been traced.
         self.captures = 0
@@ -78,6 +80,11 @@ class Compiler:
         if after is None:
             return str(next(iter(self.log.breaks.values()), "code that Dynamo did not capture"))
         return after.then or (str(self._loops.running[-1]) if self._loops.running else "")
+
+    def is_under_inner_checkpoint(self) -> bool:
+        """Whether a hook has begun one within compiled code. Its recompute will be eager."""
+        region = compat.checkpoint_region()[0]
+        return region is not None and self._checkpoints[-1:] != [region]
 
     def call(
         self, module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -118,7 +125,7 @@ class Compiler:
     def _call_compiled(
         self, module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if compat.checkpoint_region()[0] is not None:
+        if (region := compat.checkpoint_region()[0]) is not None:
             # A newer graph in the recompute could save like tensors in another order, unnoticed.
             prefer_oldest_graphs()
         key = (type(module), name)
@@ -128,7 +135,11 @@ class Compiler:
             self._compiled[key] = compat.compile_apart(
                 FunctionType(code, globals()), self._weak_backend, self._settings.fullgraph
             )
-        return self._compiled[key](module, name, args, kwargs)
+        self._checkpoints.append(region)
+        try:
+            return self._compiled[key](module, name, args, kwargs)
+        finally:
+            self._checkpoints.pop()
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if has_split_weights(inputs):

@@ -175,6 +175,7 @@ class StandIn(Tensor):
             self.source.shard.param.grad = value
 
     @property
+    @torch.compiler.disable  # or Dynamo would compile this into a call of itself
     def data(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
@@ -280,6 +281,8 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
             value = step.apply(value)
             if step.op is aten._to_copy.default and any(stand_in is w for w in written):
                 step.written = value
+        if op.namespace != "aten" and not any(stand_in is w for w in written):
+            return value.clone()  # another library's operator may keep what it is given
         fetched[id(value)] = stand_in
         return value
 
@@ -293,8 +296,9 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
     def own(tensor: Tensor) -> Tensor:
         if id(tensor) in fetched:
             return fetched[id(tensor)]
-        is_hidden_view = type(tensor) is Tensor and not tensor.is_sparse
-        return tensor.clone() if is_hidden_view and storage_id(tensor) in buffers else tensor
+        # A sparse tensor may have the weight as its values, and has no storage that would tell.
+        is_shared = not compat.has_storage(tensor) or storage_id(tensor) in buffers
+        return tensor.clone() if is_shared else tensor
 
     return compat.tree_map_only(Tensor, own, result)
 

@@ -24,6 +24,7 @@ from shardpass.passes.ir.sizes import size_inputs
 from . import compat
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
 from .labels import Labels, module_path
+from .reach import Reach, Results
 from .results import CannotCapture, OutputLayout, lay_out
 from .stand_in import StandIn
 
@@ -41,13 +42,19 @@ class Trace:
     written: tuple[int, ...]
     is_random: bool
     device: torch.device
+    #: See `Reach.inexact`.
+    inexact: Collection[tuple[Results, Results]]
+
+    def is_exact_without(self, absent: Results) -> bool:
+        """Whether the traced backward is eager's if these results get no gradient."""
+        return not any(unused <= absent and not others <= absent for unused, others in self.inexact)
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> Trace:
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
     device = inputs[min(weights)].device
     fakes = [_fake(value) for value in inputs]
-    root, layout = _trace_joint(module, fakes, weights, device)
+    root, layout, inexact = _trace_joint(module, fakes, weights, device)
     graph = root.graph
 
     placeholders = graph.find_nodes(op="placeholder")
@@ -77,12 +84,13 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> T
         tuple(sorted(written)),
         any(map(is_random, halves.forward.nodes)),
         device,
+        inexact,
     )
 
 
 def _trace_joint(
     module: fx.GraphModule, fakes: Sequence[Any], weights: Collection[int], device: torch.device
-) -> tuple[fx.GraphModule, OutputLayout]:
+) -> tuple[fx.GraphModule, OutputLayout, Any]:
     found: dict[str, Any] = {}
 
     def joint(*args: Any) -> tuple[list[Any], list[Tensor | None]]:
@@ -93,7 +101,7 @@ def _trace_joint(
             torch.set_grad_enabled(state[0])
             raise CannotCapture("it leaves grad mode or autocast switched")
         found["layout"], results = lay_out(args, weights, outputs)
-        gradients = _trace_backward(args, results, labels)
+        gradients, found["inexact"] = _trace_backward(args, results, labels)
         labels.switch("")
         return results, gradients
 
@@ -105,7 +113,7 @@ def _trace_joint(
             stack.enter_context(compat.enable_python_dispatcher())
         # Without a table, torch 2.14 turns each detach into an alias, which would be saved twice.
         root = compat.make_fx(joint, decomposition_table={})(*fakes)
-    return root, found["layout"]
+    return root, found["layout"], found["inexact"]
 
 
 def _fake(value: Any) -> Any:
@@ -131,7 +139,7 @@ def _global_state(device: torch.device) -> tuple[bool, bool]:
 
 def _trace_backward(
     inputs: Sequence[Any], results: list[Any], labels: Labels
-) -> list[Tensor | None]:
+) -> tuple[list[Tensor | None], Any]:
     def needs_grad(values: Sequence[Any]) -> dict[int, Tensor]:
         return {i: v for i, v in enumerate(values) if isinstance(v, Tensor) and v.requires_grad}
 
@@ -139,9 +147,9 @@ def _trace_backward(
     if any(target.grad_fn is None for target in targets.values()):
         raise CannotCapture("it creates a tensor that needs a gradient")
     if not targets:
-        return [None] * len(inputs)
+        return [None] * len(inputs), ()
     labels.switch("")
-    tangents = []
+    tangents, reach = [], Reach(targets, labels)
     for position, target in targets.items():
         tangents.append(torch.empty_like(target, memory_format=torch.contiguous_format))
         labels.newest_node().meta["tangent"] = position
@@ -151,8 +159,8 @@ def _trace_backward(
         )
     if any(gradient is not None and gradient.is_sparse for gradient in gradients):
         raise CannotCapture("it has a sparse gradient")
-    by_position = dict(zip(sources, gradients, strict=True))
-    return [by_position.get(position) for position in range(len(inputs))]
+    found = dict(zip(sources, map(reach.of_input, sources.values(), gradients), strict=True))
+    return [found.get(position) for position in range(len(inputs))], reach.inexact()
 
 
 def _written_inputs(graph: fx.Graph) -> set[int]:

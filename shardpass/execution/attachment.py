@@ -23,7 +23,7 @@ from shardpass.runtime.consensus.agreement import SETTLE, Request
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees, distribute
 
-from .gradients import as_gradient
+from .gradients import as_gradient, own_backward
 from .session import Participant
 
 Attachment = dict[Shard, Tensor]
@@ -95,7 +95,7 @@ class _Collect(torch.autograd.Function):
         return tuple(map(make, shards))
 
     @staticmethod
-    @torch.compiler.disable
+    @own_backward
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         model: Participant = ctx.model
         wholes = {s: _plain(g) for s, g in zip(ctx.shards, grads, strict=True) if g is not None}

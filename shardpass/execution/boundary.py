@@ -20,6 +20,7 @@ from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.pipeline import bind
 from shardpass.runtime.compat import version_of
 
+from .gradients import own_backward
 from .replay import Replay, Snapshot
 from .session import Participant
 
@@ -37,7 +38,7 @@ class GraphRunner:
         sources = {i: weight.source for i, weight in weights.items() if weight.source}
         model = cast(Participant, next(iter(sources.values())).model)
         names = {i: source.shard.name for i, source in sources.items()}
-        if (obstacle := self._obstacle(list(weights.values()))) or trace is None:
+        if (obstacle := self._obstacle(model, list(weights.values()))) or trace is None:
             if model.settings.fullgraph:
                 raise not_one_graph(obstacle)
             model.steps.note_eager(names.values(), f"its graph runs eagerly, since {obstacle}")
@@ -62,7 +63,9 @@ class GraphRunner:
                     call.expose(results)
             return trace.layout.assemble(inputs, results)
 
-    def _obstacle(self, weights: list[StandIn]) -> str:
+    def _obstacle(self, model: Participant, weights: list[StandIn]) -> str:
+        if model.compiler.is_under_inner_checkpoint():
+            return "a hook has put it under a checkpoint"
         sources = [weight.source for weight in weights if weight.source]
         if any(weight.steps for weight in weights):
             return "it takes a view of a weight from eager code"
@@ -105,20 +108,23 @@ class _Call:
         """The gradients of the inputs. Those of weights are here only if they are not reduced."""
         self.model.session.join_backward(self.model)
         grads, self._replayed, self._watch = self._replayed, {}, (-1, None)
-        if tangents and torch.is_grad_enabled():
+        absent = frozenset(self.trace.upstream.keys() - tangents.keys())
+        if tangents and (torch.is_grad_enabled() or not self.trace.is_exact_without(absent)):
             grads = Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
         elif tangents:
-            grads = self._run_backward(ctx, tangents)
+            grads = self._run_backward(ctx, tangents, absent)
         if not compat.retains_graph():
             self._snapshot = None
         return grads
 
-    def _run_backward(self, ctx: Any, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _run_backward(
+        self, ctx: Any, tangents: dict[int, Tensor], absent: frozenset[int]
+    ) -> dict[int, Tensor]:
         shards = (self._sources[index].shard for index in self._collectors)
         piece = replace(
             self._piece,
             is_backward=True,
-            absent=frozenset(self.trace.upstream.keys() - tangents.keys()),
+            absent=absent,
             unwanted=self._unwanted(),
             shared=frozenset(shard.name for shard in shards if self._uses.is_shared(shard.unit)),
         )
@@ -234,7 +240,7 @@ class _Graph(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @torch.compiler.disable
+    @own_backward
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         grads = ctx.call.backward(ctx, {p: t for p, t in enumerate(tangents) if t is not None})
         return None, *(grads.get(index) for index in range(ctx.input_count))
@@ -250,7 +256,7 @@ class _Exposed(torch.autograd.Function):
         return result.detach()
 
     @staticmethod
-    @torch.compiler.disable
+    @own_backward
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         upstream = ctx.call.trace.upstream[ctx.position]
         routed = None if grad is None else ctx.call.through_replay(ctx.position, grad)

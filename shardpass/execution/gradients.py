@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,24 @@ from shardpass.torch_patches.shard_tensor import mark
 def as_gradient(shard: Shard, part: Tensor) -> Tensor:
     allow_nan_checks()
     return mark(compat.dtensor_like(part.to(shard.local), shard.param))
+
+
+def own_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For our autograd nodes. Compiled autograd cannot add `None`, so it gets symbolic zeros."""
+
+    @torch.compiler.disable
+    def run(ctx: Any, *grads: Tensor | None) -> Any:
+        if not compat.is_autograd_compiled():
+            return backward(ctx, *grads)
+        given = (None if grad is None or compat.is_zero_tensor(grad) else grad for grad in grads)
+        results = list(backward(ctx, *given))
+        needed = (at for at, is_needed in enumerate(ctx.needs_input_grad) if is_needed)
+        for at, edge in zip(needed, (e for e in ctx.next_functions if e[0]), strict=True):
+            if results[at] is None:
+                results[at] = compat.zero_tensor_for(*edge)
+        return tuple(results)
+
+    return run
 
 
 def hand_over(parts: dict[Shard, Tensor]) -> None:

@@ -1,7 +1,8 @@
 """Run a captured forward again under eager autograd, for what a traced backward cannot give.
 
-That is a gradient that is itself differentiable, or one with respect to an output that other
-outputs were computed from. Both are only asked for after forward has run.
+That is a gradient that is itself differentiable, one with respect to an output that other outputs
+were computed from, or one for only some results of an operator such as `eigh`. All are only asked
+for after forward has run.
 """
 
 from __future__ import annotations

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Number
+from types import NoneType
 from typing import Any
 
 import torch
-from torch._dynamo import config, utils
+from torch import Tensor
+from torch._dynamo import config, exc, utils
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, lists
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch.distributed import ProcessGroup
+
+from shardpass.compat import is_transforming
+
+from .function_state import is_library_code, mentions, state_read_by
 
 _iter_contains: Any = getattr(utils, "iter_contains", None)
 _stock_config_for_logging: Any = getattr(utils, "_get_dynamo_config_for_logging", None)
+_stock_apply: Any = AutogradFunctionVariable.call_apply
+_PLAIN = (Tensor, Number, str, NoneType, torch.SymInt, torch.dtype, torch.device, ProcessGroup)
+_WAY_OUT = "Pass what backward needs to apply, as tensors or numbers."
 
 
 def _contains(items: Iterable[Any], search: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,24 +43,61 @@ def _config_for_logging() -> Any:
         return _stock_config_for_logging()
 
 
+def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo traces a custom Function wrongly in these cases, so it has to run eagerly."""
+    function = self.fn_cls
+    if torch.is_grad_enabled() and not is_library_code(function):
+        # Under `fullgraph` the user has asked for a graph, with `torch.compile`'s constants.
+        cause = _obstacle(function, [*args, *kwargs.values()], tx.output.root_tx.one_graph)
+        if cause:
+            name = f"the autograd.Function {function.__name__} {cause}"
+            exc.unimplemented(gb_type=name, context="", explanation=_WAY_OUT, hints=[])
+    return _stock_apply(self, tx, args, kwargs)
+
+
+def _obstacle(function: Any, arguments: list[Any], is_one_graph: bool) -> str:
+    if is_transforming():
+        return "runs under torch.func"
+    if state := state_read_by(function.backward, trusts_constants=is_one_graph):
+        return f"reads {state} in backward"
+    if is_one_graph:
+        return ""
+    for method in (function.forward, function.setup_context):
+        if mentions(method, "set_materialize_grads"):
+            return "tells missing gradients from zeros"
+        if state := state_read_by(method, trusts_constants=True):
+            return f"may keep {state} for backward"
+    return "" if all(map(_is_plain, arguments)) else "takes an object that may change"
+
+
+def _is_plain(argument: Any) -> bool:
+    """Whether backward would find in an argument what forward did, had it been put on `ctx`."""
+    if isinstance(argument, (lists.TupleVariable, lists.SizeVariable)) or (
+        isinstance(argument, lists.ListVariable) and argument.source is None
+    ):
+        return all(map(_is_plain, argument.items))
+    return issubclass(argument.python_type(), _PLAIN)
+
+
 _MENDS = (
-    (vars(utils), "iter_contains", _iter_contains, _contains),
-    (vars(lists), "iter_contains", _iter_contains, _contains),
-    (vars(utils), "_get_dynamo_config_for_logging", _stock_config_for_logging, _config_for_logging),
+    (utils, "iter_contains", _iter_contains, _contains),
+    (lists, "iter_contains", _iter_contains, _contains),
+    (utils, "_get_dynamo_config_for_logging", _stock_config_for_logging, _config_for_logging),
+    (AutogradFunctionVariable, "call_apply", _stock_apply, _apply),
 )
 
 
 @contextmanager
 def mended() -> Iterator[None]:
     """For the span of one call, so that the user's other code sees PyTorch as it is."""
-    due = [mend for mend in _MENDS if mend[0].get(mend[1], 0) is mend[2]]
-    for table, name, _, ours in due:
-        table[name] = ours
+    due = [mend for mend in _MENDS if vars(mend[0]).get(mend[1], 0) is mend[2]]
+    for owner, name, _, ours in due:
+        setattr(owner, name, ours)
     try:
         yield
     finally:
-        for table, name, stock, _ in due:
-            table[name] = stock
+        for owner, name, stock, _ in due:
+            setattr(owner, name, stock)
 
 
 def prefer_oldest_graphs() -> None:

@@ -1,0 +1,82 @@
+"""Whether a custom `autograd.Function` can be traced ahead of its backward.
+
+Dynamo traces backward together with forward, and guards what it reads only then. State that is set
+in between, such as a loss scale, would be missed. This reads the bytecode, and errs towards state.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+_LIBRARIES = ("torch", "numpy", "shardpass", *sys.stdlib_module_names)
+_IMMUTABLE = (int, float, complex, str, bytes, tuple, frozenset, type(None), torch.device)
+_FIXED = (ModuleType, type, torch.dtype, enum.Enum)
+_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def state_read_by(function: Any, trusts_constants: bool, seen: set[Any] | None = None) -> str:
+    """The name of a variable that a function, or one that it calls, takes from outside; or "".
+
+    With `trusts_constants`, a name that is bound to a number or a string does not count.
+    """
+    function, seen = inspect.unwrap(function), set() if seen is None else seen
+    if not inspect.isfunction(function) or function in seen or is_library_code(function):
+        return ""
+    seen.add(function)
+    for name, value in _outside_values(function):
+        if inspect.isfunction(value := getattr(value, "__func__", value)):
+            if inner := state_read_by(value, trusts_constants, seen):
+                return inner
+        elif isinstance(value, _IMMUTABLE):
+            if not trusts_constants:
+                return name
+        elif not (isinstance(value, _FIXED) or (callable(value) and _is_kernel(value))):
+            return name
+    return ""
+
+
+def is_library_code(value: Any) -> bool:
+    return (getattr(value, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+
+
+def mentions(function: Any, attribute: str) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and attribute in code.co_names
+
+
+def _is_kernel(value: Any) -> bool:
+    return inspect.isbuiltin(value) or type(value).__module__.startswith(("torch._", "triton"))
+
+
+def _outside_values(function: Any) -> Iterator[tuple[str, Any]]:
+    """Globals and cells, followed through the attributes of the user's modules and classes."""
+    cells = inspect.getclosurevars(function).nonlocals
+    for code in _codes(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            table = {"LOAD_GLOBAL": function.__globals__, "LOAD_DEREF": cells}.get(step.opname, {})
+            if not table or step.argval not in table:
+                continue
+            name, value = step.argval, table[step.argval]
+            for following in steps[at + 1 :]:
+                if following.opname not in _ATTRIBUTE or not isinstance(value, ModuleType | type):
+                    break
+                if getattr(value, "__name__", "").partition(".")[0] in _LIBRARIES:
+                    break
+                name, value = f"{name}.{following.argval}", getattr(value, following.argval, None)
+            yield name, value
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
