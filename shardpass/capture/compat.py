@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.guards import CheckFunctionManager
 from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
@@ -78,6 +81,21 @@ def compile_apart(function: Callable[..., Any], backend: Any, fullgraph: bool) -
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     extra: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
     return torch.compile(function, backend=backend, fullgraph=fullgraph, **extra)
+
+
+def forget(codes: Iterable[CodeType]) -> None:
+    """Drop what Dynamo has compiled for these frames.
+
+    Its guards wait for the death of each class that they check, which keeps them alive for good.
+    """
+    guards = []
+    for code in codes:
+        guards += [entry.guard_manager for entry in _debug_get_cache_entry_list(code)]
+        reset_code(code)
+    for finalizer, waiting in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        owner = getattr(getattr(waiting.func, "func", None), "__self__", None)
+        if isinstance(owner, CheckFunctionManager) and vars(owner).get("guard_manager") in guards:
+            finalizer.detach()
 
 
 def fake_mode() -> Any:
@@ -150,6 +168,16 @@ def expose_data_assignments(module: fx.GraphModule, weights: Collection[int]) ->
         if any(holder is inputs[index] for index in weights):
             node.target = _assign_data
             module.recompile()
+
+
+def inherit_grad_mode(module: fx.GraphModule) -> None:
+    """Dynamo wraps a custom Function's backward in `no_grad`, which loses its second derivative."""
+    for name, inner in module.named_modules():
+        if name.rpartition(".")[2].startswith("bwd_body"):
+            switches = inner.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+            for node in (*switches[:1], *switches[1:][-1:]):
+                inner.graph.erase_node(node)
+            inner.recompile()
 
 
 def _assign_data(weight: Any, value: Tensor) -> Tensor:

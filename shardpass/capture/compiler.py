@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +66,10 @@ class Compiler:
         self.log = BreakLog()
         #: How many graphs with weights have been traced.
         self.captures = 0
-        # Dynamo's caches keep a backend for good, which must not keep the model's shards alive.
+        # Dynamo keeps a backend and what it returns for good, so it gets only weak references.
+        self._runners: list[Callable[..., Any]] = []
+        self._codes: list[CodeType] = []
+        weakref.finalize(self, compat.forget, self._codes).atexit = False
         backend = weakref.WeakMethod(self._backend)
         self._weak_backend = lambda module, inputs: backend()(module, inputs)  # type: ignore[misc]
 
@@ -132,8 +135,9 @@ class Compiler:
         if key not in self._compiled:
             # Dynamo keeps what it learns on the code object, so each kind of call gets its own.
             code = _call.__code__.replace(co_name=f"call_{next(_frame_numbers)}")
+            self._codes.append(code)
             self._compiled[key] = compat.compile_apart(
-                FunctionType(code, globals()), self._weak_backend, self._settings.fullgraph
+                FunctionType(code, dict(globals())), self._weak_backend, self._settings.fullgraph
             )
         self._checkpoints.append(region)
         try:
@@ -145,6 +149,7 @@ class Compiler:
         if has_split_weights(inputs):
             return compile_on_parts(self._backend, module, inputs)
         rewrite_checkpoints(module)
+        compat.inherit_grad_mode(module)
         if not any(isinstance(value, StandIn) for value in inputs):
             return module.forward
         weights = [i for i, value in enumerate(inputs) if isinstance(value, StandIn)]
@@ -167,7 +172,9 @@ class Compiler:
         except Exception as error:  # eager code can do whatever failed, or raises the real error
             obstacle = f"tracing it raised {type(error).__name__}: {error}"
         shapes = [value.shape for value in inputs if isinstance(value, StandIn)]
-        return self._runner(Graph(module, shapes, traced, obstacle, then))
+        self._runners.append(self._runner(Graph(module, shapes, traced, obstacle, then)))
+        runner: Any = weakref.ref(self._runners[-1])
+        return lambda *inputs: runner()(*inputs)
 
 
 def _ending(module: fx.GraphModule, log: BreakLog) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,9 @@ from . import compat
 class Labels:
     """Marks the nodes of the graph being traced with the module that they come from."""
 
-    def __init__(self) -> None:
+    def __init__(self, undo: ExitStack) -> None:
+        """`undo` removes the hooks, whose cycles through autograd Python could never collect."""
+        self.undo = undo
         self._graph = compat.graph_being_traced()
         self._module = ""
         self._hooked: set[Any] = set()
@@ -36,7 +39,7 @@ class Labels:
             node = leaf.grad_fn if isinstance(leaf, Tensor) else None
             if node is not None and node not in self._hooked:
                 self._hooked.add(node)
-                node.register_prehook(partial(self.switch, module))
+                self.undo.enter_context(node.register_prehook(partial(self.switch, module)))
 
 
 def module_path(node: fx.Node) -> str:

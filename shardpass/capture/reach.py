@@ -49,7 +49,8 @@ class Reach:
         self._meetings = {to for node, to in edges if self._of_node[node] != self._of_node[to]}
         self._meetings |= {target.grad_fn for target in targets.values()}
         for node in {node for node, to in edges if to in self._meetings}:
-            node.register_hook(partial(self._pass_on, node.next_functions, self._of_node[node]))
+            hook = partial(self._pass_on, node.next_functions, self._of_node[node])
+            labels.undo.enter_context(node.register_hook(hook))
 
     def of_input(self, source: Tensor, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or len(self._all) == 1:

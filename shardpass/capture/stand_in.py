@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -131,6 +131,10 @@ class StandIn(Tensor):
             return decomposed
         if args and isinstance(args[0], StandIn) and (op.is_view or _is_cast(op, args[0], kwargs)):
             return _record(op, args[0], args[1:], kwargs)
+        for view in stand_ins if compat.graph_task_id() == -1 else ():
+            # One that was kept from an earlier call follows the parameter, as it does unsharded.
+            if view.steps and view.source and view.source.version != view.source.shard.version:
+                vars(view)["source"] = replace(view.source, version=view.source.shard.version)
         with source.model.scope():
             return _compute(op, args, kwargs, [s.source for s in stand_ins if s.source])
 

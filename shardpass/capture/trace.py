@@ -94,7 +94,7 @@ def _trace_joint(
     found: dict[str, Any] = {}
 
     def joint(*args: Any) -> tuple[list[Any], list[Tensor | None]]:
-        labels = Labels()
+        labels = Labels(stack)
         state = _global_state(device)
         outputs = _Tracer(module, labels, device).run(*args)
         if _global_state(device) != state:

@@ -26,6 +26,7 @@ from shardpass.runtime.shards import Shard
 from shardpass.runtime.weight_cache import Role
 from shardpass.sharding.casts import call_from_outside
 from shardpass.sharding.slots import STATE, Slots
+from shardpass.torch_patches.owners import Touches
 
 from .attachment import Attacher, Attachment
 from .boundary import GraphRunner
@@ -63,7 +64,7 @@ class ShardedModel:
         self._scope_depth = 0
         self._has_begun = False
         self._is_in_call = False
-        self._copies = 0
+        self._copies = self._touches = 0
         session.add(name, self)
         MODELS.add(self)
 
@@ -183,10 +184,11 @@ class ShardedModel:
     def _drop_whole_weights(self) -> None:
         """Writes through `.data` leave no trace, so nothing gathered earlier serves a new forward.
 
-        That is, unless `no_sync` has said that the step is not over.
+        That is, unless `no_sync` has said that the step is not over, and no shard was touched.
         """
         self.steps.executor.in_use = []
-        self.steps.executor.cache.drop(Role.CARRIED)
+        is_untouched, self._touches = self._touches == Touches.count, Touches.count
+        self.steps.executor.cache.drop(*[Role.CARRIED] * is_untouched)
 
     def _call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with compat.outside_transforms():
@@ -208,9 +210,11 @@ class ShardedModel:
                 recording.has_new_graphs = self.compiler.captures > captures
             return output
 
+        # Its entry keeps a decoding loop eager. Dynamo would trace each helper for each length.
+        entries = [e for e in self.entries if e.name != "generate" or self.settings.fullgraph]
         self._is_in_call = True
         try:
-            with lifted(self.entries, self.slots.modules):
+            with lifted(entries, self.slots.modules):
                 kind = id(entry.module), entry.module.training
                 return run(None) if is_recompute else self.steps.forward(kind, (args, kwargs), run)
         finally:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import config, exc, utils
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, lists
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, lists
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.distributed import ProcessGroup
 
@@ -22,6 +22,7 @@ from .function_state import is_library_code, mentions, state_read_by
 _iter_contains: Any = getattr(utils, "iter_contains", None)
 _stock_config_for_logging: Any = getattr(utils, "_get_dynamo_config_for_logging", None)
 _stock_apply: Any = AutogradFunctionVariable.call_apply
+_stock_register_hook: Any = TensorVariable.method_register_hook
 _PLAIN = (Tensor, Number, str, NoneType, torch.SymInt, torch.dtype, torch.device, ProcessGroup)
 _WAY_OUT = "Pass what backward needs to apply, as tensors or numbers."
 
@@ -79,11 +80,19 @@ def _is_plain(argument: Any) -> bool:
     return issubclass(argument.python_type(), _PLAIN)
 
 
+def _register_hook(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """From 2.13, Dynamo traces such a hook ahead of backward, with the state that it finds now."""
+    if not (self.source or tx.output.root_tx.one_graph):
+        exc.unimplemented(gb_type="a hook on an activation", context="", explanation="", hints=[])
+    return _stock_register_hook(self, tx, *args, **kwargs)
+
+
 _MENDS = (
     (utils, "iter_contains", _iter_contains, _contains),
     (lists, "iter_contains", _iter_contains, _contains),
     (utils, "_get_dynamo_config_for_logging", _stock_config_for_logging, _config_for_logging),
     (AutogradFunctionVariable, "call_apply", _stock_apply, _apply),
+    (TensorVariable, "method_register_hook", _stock_register_hook, _register_hook),
 )
 
 

@@ -15,6 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.shards import Shard
 
+from .owners import Touches
+
 _replaced = WeakIdKeyDictionary()  # an old parameter -> its name
 
 
@@ -36,10 +38,11 @@ def retire(shards: Mapping[nn.Parameter, Shard]) -> None:
 
 @cache
 def _watch_optimizer_steps() -> None:
-    register_optimizer_step_pre_hook(_refuse_step)
+    register_optimizer_step_pre_hook(_before_step)
 
 
-def _refuse_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    Touches.count += 1
     if not _replaced:
         return
     for group in optimizer.param_groups:

@@ -25,3 +25,9 @@ OWNERS: WeakValueDictionary[int, Owner] = WeakValueDictionary()
 def session_on(mesh: DeviceMesh) -> Owner | None:
     """The session of the latest model that was sharded on a mesh."""
     return OWNERS.get(hash(mesh))
+
+
+class Touches:
+    """Counts what may have written to a shard unseen: its `.data`, its local rows, a fused step."""
+
+    count = 0

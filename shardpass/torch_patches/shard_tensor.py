@@ -37,7 +37,7 @@ from .compat import (
     without_subclasses,
 )
 from .functions import Traits, call_with, tensors_in, traits_of
-from .owners import session_on
+from .owners import Touches, session_on
 from .whole_values import is_partial, is_replicated, rows_of, whole_of
 
 Kwargs = dict[str, Any]
@@ -79,6 +79,11 @@ class ShardTensor(DTensor):
             return _dispatch_outside_graph(func, args, kwargs or {})
         with without_subclasses():
             return func(*args, **(kwargs or {}))
+
+    def to_local(self, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling():
+            Touches.count += 1
+        return DTensor.to_local(self, **kwargs)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         return mark(DTensor.redistribute(self, *args, **kwargs))
@@ -165,6 +170,7 @@ def _dispatch(func: Any, args: Any, kwargs: Kwargs) -> Any:
             return _SPECIAL[traits.name](func, *args, **kwargs)
         if traits.is_metadata:
             return func(*args, **kwargs)
+        Touches.count += 1
         if args and not torch.is_grad_enabled():  # short cuts for optimizers and clipping
             first, is_step = args[0], traits.is_in_place and traits.is_elementwise
             if is_step and _write_rows(func, args, kwargs, first):
@@ -383,6 +389,7 @@ def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
 
 
 def _set_data(func: Any, tensor: DTensor, value: Tensor) -> None:
+    Touches.count += 1
     # No copy into the old memory: users keep `param.data` to put it back later.
     value = _laid_out_as(tensor, value)
     value = compat.dtensor_with(local_part(value).contiguous(), compat.spec_of(value))

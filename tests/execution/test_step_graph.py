@@ -35,7 +35,7 @@ def stack(depth, has_breaks):
     model = Stack(depth)
     if has_breaks:
         model.blocks[1] = BreakingBlock()
-        model.blocks[-1].up.register_forward_hook(
+        model.blocks[depth // 2 - 1].up.register_forward_hook(
             torch.compiler.disable(lambda m, x, y: y * m.bias)
         )
     return model
