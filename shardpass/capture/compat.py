@@ -185,6 +185,11 @@ def _assign_data(weight: Any, value: Tensor) -> Tensor:
     return weight
 
 
+def is_custom_function(target: object) -> bool:
+    """Whether this is how Dynamo's graph applies a user's `autograd.Function`."""
+    return target is torch.ops.higher_order.autograd_function_apply
+
+
 def is_operator(target: object) -> bool:
     """Whether this is one of `torch.ops`, with or without its overload named."""
     return isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))

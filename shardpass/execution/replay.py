@@ -7,16 +7,19 @@ for after forward has run.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from shardpass.capture.checkpointing import get_rng_state, run_checkpointed, set_rng_state
-from shardpass.capture.compat import view_base
+from shardpass.capture.compat import is_custom_function, view_base
 from shardpass.capture.stand_in import StandIn
 from shardpass.capture.trace import Trace
+from shardpass.compat import tree_leaves
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import version_of
 
@@ -50,6 +53,8 @@ class Replay(fx.Interpreter):
         outputs: Any = snapshot.module.graph.output_node().args[0]
         origins = trace.layout.origins
         self._cuts = {outputs[origins[p][0]]: (p, t) for p, t in cuts.items() if not origins[p][1]}
+        #: Whether an operator may get its gradient in parts, where eager autograd has their sum.
+        self._is_partial = bool(cuts) or torch.is_grad_enabled()
         self._uncut: dict[int, Tensor] = {}
         self._stops: dict[int, Tensor] = {}
         outer_rng = get_rng_state(trace.device)
@@ -83,7 +88,11 @@ class Replay(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is run_checkpointed:
             return args[0](*args[1:])
-        return super().call_function(target, args, kwargs)
+        result = super().call_function(target, args, kwargs)
+        if self._is_partial and is_custom_function(target):
+            for node in {each.grad_fn for each in tree_leaves(result) if _needs_grad(each)}:
+                node.register_hook(partial(_require_linear, weakref.ref(node)))
+        return result
 
     def gradients(
         self, tangents: Mapping[int, Tensor], skipped: frozenset[int]
@@ -106,6 +115,25 @@ class Replay(fx.Interpreter):
             return {k: _plain(v) for k, v in zip(keys, values, strict=True) if v is not None}
 
         return present(inputs, grads[: len(inputs)]), present(self._stops, grads[len(inputs) :])
+
+
+@torch.no_grad()
+def _require_linear(node: Any, results: Any, given: Any) -> None:
+    if any(grad is None for grad in given):
+        return
+    scaled = tree_leaves(node().apply(*(-2 * grad for grad in given)))
+    pairs = ((a, b) for a, b in zip(results, scaled, strict=False) if a is not None)
+    if not all(torch.allclose(-2 * a, _like(b, a), 1e-3, equal_nan=True) for a, b in pairs):
+        raise ShardpassError(
+            "The backward of a custom autograd.Function is not linear in its gradient, as when it "
+            "clips it or adds its own. With create_graph=True, or a hook on an inner output, that "
+            "has to run eagerly: decorate the function that applies it with torch.compiler.disable."
+        )
+
+
+def _like(grad: Tensor, other: Tensor) -> Tensor:
+    """As autograd fits what a Function returns to its input."""
+    return grad.sum_to_size(other.shape).to(other)
 
 
 def _plain(grad: Tensor) -> Tensor:

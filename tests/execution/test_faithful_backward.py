@@ -241,14 +241,26 @@ class Exp(torch.autograd.Function):
         return grad * ctx.saved_tensors[0]
 
 
+def gradient_penalty(model, step):
+    x = data(4, WIDTH, step=step).requires_grad_()
+    output = model(x).sum()
+    return output + torch.autograd.grad(output, x, create_graph=True)[0].square().mean()
+
+
 @on_ranks(2)
 def test_the_second_derivative_of_a_function():
-    def run(model, step):
-        x = data(4, WIDTH, step=step).requires_grad_()
-        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
-
     model = Around(lambda m, h: m.head(Cubed.apply(h.tanh()) + Exp.apply(h.tanh())))
-    assert_trains_alike(*pair(model), run, steps=2)
+    assert_trains_alike(*pair(model), gradient_penalty, steps=2)
+
+
+@on_ranks(2)
+def test_that_of_a_function_which_adds_a_gradient_is_refused_with_a_way_out():
+    def first(model, h):
+        return balanced(model, h)[0]
+
+    with pytest.raises(ShardpassError, match=r"not linear.*torch\.compiler\.disable"):
+        gradient_penalty(shardpass.shard_compile(Around(first)), 0)
+    assert_trains_alike(*pair(Around(torch.compiler.disable(first))), gradient_penalty, steps=2)
 
 
 class Square(nn.Module):

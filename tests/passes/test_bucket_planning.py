@@ -5,14 +5,17 @@ from functools import cache, partial
 
 import pytest
 import small_graphs
+import torch
 from small_graphs import UNITS, schedule, step_of
 
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.estimates.memory import predict_peak
 from shardpass.passes.estimates.timeline import simulate
 from shardpass.passes.ir import ops
+from shardpass.passes.ir.plan import Plan, Unit, Weight
 from shardpass.passes.planning.buckets import fill_buckets
 from shardpass.passes.planning.budget import Search, required
+from shardpass.passes.planning.split import split_units
 from shardpass.runtime.consensus.agreement import GATHER, REDUCE, Request, grouped_differently
 
 SLOW_TO_START = Hardware(link_latency=1e-2)
@@ -92,3 +95,11 @@ def test_only_another_grouping_of_a_weight_counts_as_differing():
     assert grouped_differently([bucket, alone]) == {"m"}
     assert not grouped_differently([bucket, bucket._replace(kind=REDUCE, names=("a.weight",))])
     assert not grouped_differently([bucket, alone._replace(model="other")])
+
+
+def test_parts_have_unique_names_where_a_layers_weight_is_tied_elsewhere():
+    def unit(name, *weights):
+        return Unit(name, tuple(Weight(each, (4, 4), torch.float32) for each in weights))
+
+    units = unit("", "a.x.bias", "b.x.bias"), unit("a", "a.x.weight", "a.y.weight", "a.z.weight")
+    assert [part.name for part in split_units(Plan(units)).units] == ["", "a", "a.y", "a.z"]

@@ -1,0 +1,22 @@
+"""PyTorch's own modules on three ranks. SHARDPASS_SAMPLES is the most inputs to try for each."""
+
+import os
+
+import module_sweep
+import pytest
+from ranks import Pool, slow
+
+
+@pytest.mark.parametrize("names", [["nn.GRU", "nn.BatchNorm2d", "nn.Bilinear"], slow(None)])
+def test_modules_match_the_reference(names):
+    most = int(os.environ.get("SHARDPASS_SAMPLES", 1))
+    # Ranks of their own, since importing the database changes PyTorch's global settings.
+    ranks, counts, failures = Pool(3), {}, {}
+    for name in names or ranks.run(module_sweep.names)[0]:
+        try:
+            counts[name] = ranks.run(module_sweep.check, name=name, most_samples=most)[0]
+        except pytest.fail.Exception as failure:
+            ranks, failures[name] = Pool(3), str(failure).splitlines()[-8:]
+    ranks.close()
+    print(f"{len(counts)} modules match on {sum(counts.values())} samples; {len(failures)} fail")
+    assert counts and not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
