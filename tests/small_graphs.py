@@ -1,9 +1,13 @@
 """Four small layers as a trace and as a step, with no process group."""
 
+from contextlib import ExitStack
+
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from shardpass.capture.checkpointing import RANDOM_STATE
+from shardpass.capture.labels import Labels
+from shardpass.capture.trace import trace_backward
 from shardpass.passes.ir import ops
 from shardpass.passes.ir.partition import partition
 from shardpass.passes.ir.plan import Plan, Unit, UnitOptions, Weight
@@ -24,14 +28,11 @@ def layers(x, *weights):
 
 def halves_of(function=layers, frozen=()):
     """A function of one input and four layers' weights, traced and partitioned."""
-    tangents = []
 
     def joint(*args):
-        results = function(*args)
-        tangents.extend(torch.empty_like(result) for result in results)
-        sources = [arg for arg in args if arg.requires_grad]
-        grads = iter(torch.autograd.grad(results, sources, tangents, allow_unused=True))
-        return results, [next(grads) if arg.requires_grad else None for arg in args]
+        with ExitStack() as undo:
+            results = function(*args)
+            return results, trace_backward(args, results, Labels(undo))[0]
 
     weights = [
         torch.zeros((3, 3) if "weight" in name else 3, requires_grad=name[0] not in frozen)
@@ -40,8 +41,6 @@ def halves_of(function=layers, frozen=()):
     graph = make_fx(joint, tracing_mode="fake")(torch.zeros(2, 3), *weights).graph
     for index, node in enumerate(graph.find_nodes(op="placeholder")):
         node.meta.update(input=index, **({"weight": index} if index else {}))
-    for index, node in enumerate(ops.find(graph, aten.empty_like.default)):
-        node.meta["tangent"] = index
     return partition(graph)
 
 

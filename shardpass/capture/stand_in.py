@@ -185,7 +185,7 @@ class StandIn(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self.data.set_(value.detach())  # type: ignore[call-overload]
+        self.data.set_(value.detach())
 
     @torch.compiler.disable
     def tolist(self) -> Any:

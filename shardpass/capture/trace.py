@@ -101,7 +101,7 @@ def _trace_joint(
             torch.set_grad_enabled(state[0])
             raise CannotCapture("it leaves grad mode or autocast switched")
         found["layout"], results = lay_out(args, weights, outputs)
-        gradients, found["inexact"] = _trace_backward(args, results, labels)
+        gradients, found["inexact"] = trace_backward(args, results, labels)
         labels.switch("")
         return results, gradients
 
@@ -137,7 +137,7 @@ def _global_state(device: torch.device) -> tuple[bool, bool]:
     return torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
 
 
-def _trace_backward(
+def trace_backward(
     inputs: Sequence[Any], results: list[Any], labels: Labels
 ) -> tuple[list[Tensor | None], Any]:
     def needs_grad(values: Sequence[Any]) -> dict[int, Tensor]:

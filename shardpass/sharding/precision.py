@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -54,7 +55,7 @@ def choose_casts(
 
     Here a unit does so only after a module that may hand it another dtype.
     """
-    casts, handed, inherited = {}, set(), {"": root}
+    casts, handed, inherited = {}, set[Any](), {"": root}
     for name, module in modules.items():
         above = inherited[name.rpartition(".")[0]]
         policy = inherited[name] = chosen[name].options.mixed_precision if name in chosen else above

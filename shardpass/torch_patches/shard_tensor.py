@@ -379,7 +379,7 @@ def _on_wholes(
 
 def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
     values.check_shape(tensor, value)
-    if _is_laid_out_as(value, tensor):
+    if isinstance(value, DTensor) and _is_laid_out_as(value, tensor):
         return value
     with torch.no_grad():
         whole = _whole(value)

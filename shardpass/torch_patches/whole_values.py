@@ -101,8 +101,9 @@ def watch_gradient(param: DTensor) -> None:
                     return (None,)
         return (grad,)
 
-    if __name__ not in node.metadata:
-        node.metadata[__name__] = node.register_prehook(arrive)
+    notes: Any = node.metadata
+    if __name__ not in notes:
+        notes[__name__] = node.register_prehook(arrive)
 
 
 def unscale(func: Any, grads: list[Tensor], found: Tensor, scale: Tensor) -> None:
