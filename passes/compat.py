@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import fx
+from torch.fx.graph import _BoxedCodeGen
 
 # Flattens nested arguments; it has no public home yet.
 from torch.utils._pytree import tree_leaves
@@ -35,3 +37,14 @@ def expression_of(number: torch.SymInt) -> Any:
 def hint_of(number: torch.SymInt) -> int:
     """The value that a symbolic size had while tracing, or zero if it depends on data."""
     return number.node.hint or 0
+
+
+def is_same_size(first: Any, second: Any) -> bool:
+    """In every call that the trace serves. `==` would add a guard."""
+    ours, theirs = (expression_of(n) if isinstance(n, torch.SymInt) else n for n in (first, second))
+    return ours == theirs or (not isinstance(ours - theirs, int) and (ours - theirs).expand() == 0)
+
+
+def box_inputs(graph: fx.Graph) -> None:
+    """Its code will take one list and empty it, so that each input dies after its last use."""
+    graph.set_codegen(_BoxedCodeGen())

@@ -12,23 +12,24 @@ from . import verify
 from .errors import ShardpassError
 from .ir import ops
 from .ir.modules import is_within
-from .ir.partition import Halves, copy_of
-from .ir.plan import Context, Plan
+from .ir.plan import Context, Plan, Recompute
 from .ir.recording import GraphCall, Site
-from .ir.region import Half, Program, Region, RegionContext
+from .ir.region import Chunking, Half, Program, Region, RegionContext
 from .transforms.cut import cut_regions
 from .transforms.fuse import group_for_fusion
 from .transforms.gather import insert_frees, insert_gathers
+from .transforms.loss import chunk_loss
 from .transforms.protect import copy_escaping_weights
 from .transforms.prune import prune_backward
 from .transforms.recompute import recompute, recomputing_unit
 from .transforms.reduce import insert_all_reduces, insert_reduces
 from .transforms.schedule import delay_reduce_waits, prefetch_gathers
+from .transforms.stretches import tile_stretches
 
 StepPass = Callable[[fx.Graph, Context], Any]
 Observer = Callable[[str, fx.Graph], None]
 # A budget's search makes a program for each set of units that it tries to recompute.
-_MOST_PROGRAMS = 12
+_MOST_PROGRAMS = 24
 
 
 class Pass(NamedTuple):
@@ -38,7 +39,15 @@ class Pass(NamedTuple):
 
 
 #: On a trace's forward and backward. They run once for all like blocks.
-REGION_PASSES = [recompute, prune_backward, copy_escaping_weights, cut_regions, group_for_fusion]
+REGION_PASSES = [
+    chunk_loss,
+    recompute,
+    prune_backward,
+    tile_stretches,
+    copy_escaping_weights,
+    cut_regions,
+    group_for_fusion,
+]
 
 #: On the forward and the backward step graph. The user's passes follow.
 STEP_PASSES = [
@@ -111,9 +120,7 @@ def bind(call: GraphCall, plan: Plan) -> Bound:
     return plan.bound[call]
 
 
-def recompute_options(
-    site: Site, plan: Plan, only_the_users: bool = False
-) -> dict[str, bool | None]:
+def recompute_options(site: Site, plan: Plan, only_the_users: bool = False) -> dict[str, Recompute]:
     """Each unit's option, by its name from the traced module. "" stands for the units around it."""
     options = {
         unit.name: None
@@ -127,7 +134,15 @@ def recompute_options(
         for name, option in options.items()
         if is_within(name, site.module)
     }
-    return {**inner, "": recomputing_unit(site.module, options) is not None or None}
+    around = recomputing_unit(site.module, options)
+    return {**inner, "": None if around is None else options[around]}
+
+
+def _tiled_units(site: Site, plan: Plan) -> tuple[str, ...]:
+    tiled = [unit.name for unit in plan.units if unit.options.in_tiles]
+    if any(is_within(site.module, name) for name in tiled):
+        return ("",)
+    return tuple(n[len(site.module) :].lstrip(".") for n in tiled if is_within(n, site.module))
 
 
 def _program(call: GraphCall, plan: Plan) -> Program:
@@ -142,13 +157,17 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         # Pruning leaves forward as it is, so that shares the program of the likely backward.
         call.absent if call.is_backward else captured.likely_absent,
         call.unwanted,
-        captured.random,
+        captured.operators,
         captured.is_compiled,
+        # An eager checkpoint's recompute may run under another plan, and must save the same.
+        Chunking(captured.likely_absent, plan.defers_above)
+        if plan.chunks_loss and not call.is_checkpointed
+        else None,
+        _tiled_units(call.site, plan),
     )
     program = captured.programs.pop(context, None)
     if program is None:
-        forward, backward = captured.halves.forward, captured.halves.backward
-        halves = Halves(copy_of(forward), backward and copy_of(backward))
+        halves = captured.halves.copy()
         for run in REGION_PASSES:
             run(halves, context)
         program = Program(halves, call.site.names)

@@ -35,6 +35,11 @@ class Engine:
         self.no_sync_depth = 0
         #: Whether this backward returns its gradients, as `autograd.grad` does.
         self.returns_gradients = False
+        #: Whether this backward may leave gradients whole, and whether an earlier one may have.
+        #: Both are the same on all ranks, whatever their plans.
+        self.may_add_up = self.has_whole_sums = False
+        #: Whole gradients of earlier microbatches, each with its unit or bucket.
+        self._whole_sums: dict[str, tuple[str, Tensor]] = {}
         self.unasked: set[str] = set()
         self.buckets_differ = False
         self.waits = Waits(group.link.pool.device)
@@ -53,6 +58,10 @@ class Engine:
     def is_deferring(self) -> bool:
         """Whether a later microbatch will add to the gradients of this backward."""
         return self.no_sync_depth > 0 and not self.returns_gradients
+
+    @property
+    def adds_up(self) -> bool:
+        return bool(self._whole_sums)
 
     def request(self, kind: str, unit: str, names: Iterable[str]) -> Request:
         """`unit` may be a bucket, which is due when the first of its units is."""
@@ -84,6 +93,24 @@ class Engine:
         self._reduce(self.group.agree(self.request(REDUCE, unit, grads)), grads)
         self._owes_all_reduces = not self.is_deferring
         self.unasked.difference_update(grads)
+
+    @torch.no_grad()
+    def add_up(self, unit: str, grads: Mapping[str, Tensor]) -> None:
+        """Keep whole gradients for the next reduce of these weights."""
+        for name, grad in grads.items():
+            if name in self._whole_sums:
+                self._whole_sums[name][1].add_(grad)
+            else:  # a copy, since autograd may share the gradient's memory
+                total = grad.new_empty(grad.shape, dtype=self.shards[name].reduce_dtype)
+                self._whole_sums[name] = unit, total.copy_(grad)
+
+    def reduce_whole_sums(self) -> None:
+        self.has_whole_sums = False
+        while self._whole_sums:
+            unit = next(iter(self._whole_sums.values()))[0]
+            names = [name for name, (own, _) in self._whole_sums.items() if own == unit]
+            self._reduce(self.group.agree(self.request(REDUCE, unit, names)), {})
+            self._owes_all_reduces = not self.is_deferring
 
     def all_reduce(self, unit: str, names: Collection[str]) -> None:
         """Start to average reduced shards across replicas, once the last average has finished."""
@@ -118,6 +145,8 @@ class Engine:
     def settle(self) -> None:
         """Return when every rank has sent all its gradients, and ours have arrived."""
         self._owes_all_reduces = not self.is_deferring
+        if not (self.is_deferring or self.returns_gradients):
+            self.reduce_whole_sums()
         self.group.agree(Request(SETTLE, model=self.model))
         self.wait_reduces()
 
@@ -176,8 +205,14 @@ class Engine:
                 self._gathers.append(Gather(link, request.unit, shards))
         return self._gathers[-1]
 
+    @torch.no_grad()
     def _reduce(self, request: Request, grads: Mapping[str, Tensor]) -> None:
         self.wait_reduce_scatters()
+        grads = dict(grads)
+        for name in self._whole_sums.keys() & request.names if not self.returns_gradients else ():
+            total = self._whole_sums.pop(name)[1]
+            grads[name] = total.add_(grads[name]) if name in grads else total
+            self.unasked.discard(name)
         with labelled("reduce_scatter", request.unit), self.group.awaiting(request):
             shards = self._shards_of(request)
             self._reduces.append(Reduce(self.group.link, request.unit, shards, grads))

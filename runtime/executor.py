@@ -139,7 +139,8 @@ class Executor:
         elif target is ops.reduce_scatter:
             made = [values.get(source) or {} for source in node.all_input_nodes]
             names = ops.weights_of(node)
-            engine.reduce(_agreed_as(node), {n: m.pop(n) for n in names for m in made if n in m})
+            gradients = {n: m.pop(n) for n in names for m in made if n in m}
+            (engine.add_up if self._adds_up(node) else engine.reduce)(_agreed_as(node), gradients)
         elif target is ops.all_reduce:
             if not engine.is_deferring:
                 engine.all_reduce(_agreed_as(node), ops.weights_of(node))
@@ -156,8 +157,12 @@ class Executor:
             kind, names = kinds[node.target], ops.weights_of(node)
             if kind == GATHER and (cached := self.cache.find(names, but=taken)):
                 taken.append(cached)
-            else:
+            elif not (kind == REDUCE and self._adds_up(node)):
                 yield self.engine.request(kind, _agreed_as(node), names)
+
+    def _adds_up(self, reduce: fx.Node) -> bool:
+        engine = self.engine
+        return "unless_accumulating" in reduce.kwargs and engine.is_deferring and engine.may_add_up
 
     def _fetch(self, compute: ops.Compute, read_later: Collection[str], may_keep: bool) -> Tensors:
         needed = dict.fromkeys((*compute.reads, *read_later))

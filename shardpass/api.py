@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -16,17 +16,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
 from .execution.session import Session
-from .options import Settings, checked, parse_bytes
+from .options import Settings, checked, is_auto, parse_bytes
 from .passes.errors import ShardpassError
-from .passes.ir.plan import Plan, UnitOptions, unit_label
+from .passes.ir.plan import Plan, Recompute, UnitOptions, unit_label
 from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
 from .runtime.consensus.rendezvous import Rendezvous
+from .sharding.capacity import automatic_budget
 from .sharding.casts import add_casts
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
 from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
 from .torch_patches.optimizers import retire
+from .torch_patches.pipelining import accumulate_in_stages
 from .torch_patches.process_groups import named_group
 from .torch_patches.shard_tensor import mark
 
@@ -42,7 +44,7 @@ def shard_compile(
     mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | None = None,
     prefetch: int | None = None,
-    recompute: bool | None = None,
+    recompute: Recompute = None,
     memory_budget: int | str | None = None,
     optimizer_slots: int = 2,
     mixed_precision: Any = None,
@@ -65,7 +67,9 @@ def shard_compile(
         reshard_after_forward: free whole weights after forward, and gather again for backward.
         prefetch: how many gathers may run ahead.
         recompute: run each unit but the root again in backward, instead of saving activations.
+            "cheap": keep what products and attention make, and run a wide loss in chunks.
         memory_budget: a rank's peak tensor memory, in bytes or as text such as "12GiB".
+            "auto": what the device has free, less a tenth; the least over the ranks.
         optimizer_slots: the copies of each trainable shard that the optimizer keeps.
         mixed_precision: a `torch.distributed.fsdp.MixedPrecisionPolicy`.
         offload: keep shards and their gradients in host memory.
@@ -117,11 +121,14 @@ def shard_compile(
     sessions = _sessions.setdefault(rendezvous.home, {})
     session = sessions.get(rendezvous.key)
     is_connected = session is not None and not session.group.failure
-    if (
-        not _agree(rendezvous, _summary(model, plan, settings, ignored), is_connected)
-        or session is None
-    ):
+    summary = _summary(model, plan, settings, ignored)
+    summary[0] = 'memory_budget="auto"' if is_auto(memory_budget) else summary[0]
+    if not _agree(rendezvous, summary, is_connected) or session is None:
         session = sessions[rendezvous.key] = Session(rendezvous.connect())
+    if is_auto(memory_budget):
+        tensors = chain(model.parameters(), model.buffers())
+        budget = automatic_budget(device, tensors, rendezvous.exchange)
+        settings = replace(settings, memory_budget=budget)
     session.group.phase, session.group.timeout = "shard_compile", timeout
     shards = shard_parameters(model, plan, mesh, session.group, ignored)
     for module, precision in casts.items():
@@ -132,6 +139,8 @@ def shard_compile(
     ).take_over()
     retire(shards)
     allow_edits(model)
+    if settings.memory_budget:
+        accumulate_in_stages()
     for shard in shards.values():
         mark(shard.param)
     return model

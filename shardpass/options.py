@@ -11,7 +11,7 @@ from typing import Any
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .passes.errors import ShardpassError
-from .passes.ir.plan import UnitOptions
+from .passes.ir.plan import CHEAP, UnitOptions
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ def parse_bytes(value: Any) -> int | None:
     return round(value) if _is_positive(value) and value >= 1 else None
 
 
+def is_auto(budget: Any) -> bool:
+    return isinstance(budget, str) and budget.strip().lower() == "auto"
+
+
 def _is_count(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 0
 
@@ -49,7 +53,10 @@ def _is_positive(value: Any) -> bool:
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "reshard_after_forward": (lambda v: v is None or isinstance(v, bool), "True, False or None"),
     "prefetch": (lambda v: v is None or _is_count(v), "a whole number from 0 up, or None"),
-    "recompute": (lambda v: v is None or isinstance(v, bool), "True, False or None"),
+    "recompute": (
+        lambda v: v is None or isinstance(v, bool) or (isinstance(v, str) and v == CHEAP),
+        'True, "cheap", False or None',
+    ),
     "mixed_precision": (
         lambda v: v is None or isinstance(v, MixedPrecisionPolicy),
         "a torch.distributed.fsdp.MixedPrecisionPolicy, or None",
@@ -57,8 +64,8 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "offload": (lambda v: isinstance(v, bool), "True or False"),
     "backend": (lambda v: v in ("eager", "inductor"), '"eager" or "inductor"'),
     "memory_budget": (
-        lambda v: v is None or parse_bytes(v) is not None,
-        'a positive number of bytes, or text such as "12GiB" or "500 MB"',
+        lambda v: v is None or is_auto(v) or parse_bytes(v) is not None,
+        '"auto", a positive number of bytes, or text such as "12GiB" or "500 MB"',
     ),
     "passes": (
         lambda v: v is None or (isinstance(v, (list, tuple)) and all(map(callable, v))),

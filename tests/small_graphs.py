@@ -5,9 +5,8 @@ from contextlib import ExitStack
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from shardpass.capture.checkpointing import RANDOM_STATE
 from shardpass.capture.labels import Labels
-from shardpass.capture.trace import trace_backward
+from shardpass.capture.trace import OPERATORS, trace_backward
 from shardpass.passes.ir import ops
 from shardpass.passes.ir.partition import partition
 from shardpass.passes.ir.plan import Plan, Unit, UnitOptions, Weight
@@ -55,7 +54,7 @@ def plan_of(may_regroup=False, replicas=1, **options):
 
 def recording_of(function=layers, frozen=(), absent=()):
     """A call that is one graph."""
-    captured = Captured(halves_of(function, frozen), None, RANDOM_STATE, False, frozenset(absent))
+    captured = Captured(halves_of(function, frozen), None, OPERATORS, False, frozenset(absent))
     trainable = frozenset(name for name in NAMES.values() if name[0] not in frozen)
     pieces = [GraphCall(Site(captured, NAMES))]
     return Recording(

@@ -34,6 +34,14 @@ def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
     """An operator is bound by its arithmetic or by the memory that it touches."""
     if node.op != "call_function" or node.target is operator.getitem:
         return 0.0
+    if "tiles" in node.meta:
+        # Each tile reads the weights, and issues the operators, once more.
+        products = (each for each in node.meta["inner"] if "mm" in str(each.target))
+        smallest = (min(map(sizes.allocated, _operands(each))) for each in products)
+        again = sum(smallest) * (node.meta["tiles"] - 1)
+        issuing = _SECONDS_PER_OPERATOR * len(node.meta["inner"]) * (node.meta["tiles"] - 1)
+        inner = sum(operator_seconds(each, sizes, hardware) for each in node.meta["inner"])
+        return inner + issuing + again / hardware.memory_bytes_per_second
     outputs = tensors_of(node)
     if not outputs or (aliased_input(node) and not written_by(node)):
         return _SECONDS_PER_OPERATOR
@@ -44,6 +52,12 @@ def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
         _flops(node, inputs, sizes) / (hardware.flops_per_second * speedup),
         touched / hardware.memory_bytes_per_second,
     )
+
+
+def _operands(product: fx.Node) -> list[Tensor]:
+    return [
+        tensor for node in (product, *product.all_input_nodes[-2:]) for tensor in tensors_of(node)
+    ]
 
 
 def _flops(node: fx.Node, inputs: list[Tensor], sizes: Sizes) -> int:

@@ -105,11 +105,35 @@ def _dying_after(half: Half) -> dict[object, list[fx.Node]]:
 
 
 def _workspace(node: fx.Node, sizes: Sizes) -> int:
-    """A convolution copies its operands into the layout that its kernel prefers."""
+    """What a tile holds, or a convolution's copies in the layout that its kernel prefers."""
+    if "tiles" in node.meta:
+        return -(-_peak_within(node, sizes) // node.meta["tiles"])
     if node.target not in (aten.convolution.default, aten.convolution_backward.default):
         return 0
     result = [node] if node.target is aten.convolution.default else []
     return sum(sizes.numel(t) * t.itemsize for t in _tensors([*node.all_input_nodes, *result]))
+
+
+def _peak_within(tiled: fx.Node, sizes: Sizes) -> int:
+    """Of the values with rows, if there were one tile. Results are put away at its end."""
+    inner: list[fx.Node] = tiled.meta["inner"]
+    outside = _by_storage(
+        source for node in inner for source in node.all_input_nodes if source.op == "placeholder"
+    )
+    first, last, nbytes = dict[int, int](), dict[int, int](), dict[int, int]()
+    results = {storage_id(tensor) for tensor in tensors_of(tiled)}
+    for index, node in enumerate(inner):
+        for key, tensor in _by_storage([node, *node.all_input_nodes]).items():
+            if key not in outside and (key not in results or node.meta.get("has_rows")):
+                nbytes[key], last[key] = (
+                    sizes.allocated(tensor),
+                    len(inner) if key in results else index,
+                )
+                first.setdefault(key, index)
+    return max(
+        sum(n for key, n in nbytes.items() if first[key] <= at <= last[key])
+        for at in range(len(inner))
+    )
 
 
 def _tensors(nodes: Iterable[object]) -> list[Tensor]:

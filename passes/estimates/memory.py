@@ -91,6 +91,11 @@ class _Rank:
             optimizer=conditions.optimizer_slots * sum(self._trainable.values()),
         )
         self._add_gradients(self._trainable if conditions.has_gradients else ())
+        # Under `no_sync` the whole gradients stay to the end of backward, and no shards arrive.
+        self._sums = 0
+        if conditions.has_whole_gradients:
+            self._sums = sum(traffic.summed_bytes(name, step.plan) for name in conditions.trainable)
+            self._now["gradients"] += self._sums
         self.highs: list[Counter[str]] = []
         self._high: Counter[str] = Counter()
         self.pool_events: list[tuple[object, int]] = []
@@ -102,6 +107,14 @@ class _Rank:
         self._running, self._with_autograd = step.forward.output_node(), 0
         self._arrived: dict[tuple[str, ...], int] = {}
         self._all_reduce: tuple[tuple[str, ...], int] | None = None
+        deferring = [
+            2 * node.meta["piece"] + 1
+            for node in step.forward.find_nodes(op="call_module")
+            if node.meta["program"].defers
+        ]
+        self._defers_at = max(deferring, default=0)
+        self._deferred = recording.outside.deferrable if deferring else 0
+        self._deferred *= not recording.is_one_graph
         pieces = step.backward_pieces
         self._moments = [2 * at + 1 for at in undone_pieces(recording.pieces, pieces)]
         self._collected = {n for p in pieces if isinstance(p, Collect) for n in p.weights}
@@ -114,7 +127,9 @@ class _Rank:
 
     def forward(self, node: fx.Node) -> None:
         moment = 2 * node.meta["piece"] + (node.meta["compute"].kind != ops.BETWEEN)
-        outside = self._recording.outside.peaks[moment]
+        outside = self._recording.outside.peaks[moment] - self._deferred * (
+            moment > self._defers_at
+        )
         if node.op == "call_module":
             self._run_region(node, self._recording.pieces[node.meta["piece"]], outside, True)
         else:
@@ -139,9 +154,9 @@ class _Rank:
         self._observe(activations=max(outside.temporary[earliest : latest + 1], default=0))
 
     def _held(self, moment: int) -> int:
-        return (
-            self._lasting if self._recording.is_one_graph else self._recording.outside.held[moment]
-        )
+        if self._recording.is_one_graph:
+            return self._lasting
+        return self._recording.outside.held[moment] - self._deferred
 
     def _run_region(self, node: fx.Node, call: Piece, outside: int, in_forward: bool) -> None:
         assert isinstance(call, GraphCall)
@@ -178,7 +193,7 @@ class _Rank:
             self.pool_events += [((node, "wire"), sent.wire)] if sent.wire else []
         elif node.target is ops.wait and start.target is ops.all_gather:
             self.pool_events.append(((start, "wire"), 0))
-        elif node.target is ops.free and not (node.kwargs and self._conditions.has_gradients):
+        elif node.target is ops.free and not (node.kwargs and self._conditions.is_accumulating):
             self.pool_events.append((owner, 0))
         elif node.target is ops.reduce_scatter:
             self._start_reduce(node)
@@ -207,7 +222,7 @@ class _Rank:
             self._arrived[ops.weights_of(node)] = sent.chunk
         else:
             self._now["gradients"] -= sent.chunk
-            self._add_gradients(ops.weights_of(node))
+            self._add_gradients(() if self._sums else ops.weights_of(node))
 
     def _release(self, reduce: fx.Node, nbytes: int) -> None:
         """Autograd holds the gradients that it has summed until the next compute begins."""
@@ -236,7 +251,9 @@ class _Rank:
     def optimize(self) -> None:
         """Adam's temporaries. On the host it takes one weight at a time, elsewhere all at once."""
         self._finish_all_reduce()
-        self._now["activations"] = self._lasting
+        self._now["activations"] = self._lasting - self._deferred
+        self._now["gradients"] -= self._sums
+        self._add_gradients(self._trainable if self._sums else ())
         sizes = [self._trainable.get(name, 0) for name in self._with_gradient]
         if sizes and self._conditions.optimizer_slots > 1:
             on_host = self._conditions.device_type == "cpu"

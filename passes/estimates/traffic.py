@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
 from shardpass.passes.ir import ops
@@ -50,6 +51,16 @@ def whole_bytes(name: str, plan: Plan) -> int:
     return next(w.numel * unit.dtype_of(w).itemsize for w in unit.weights if w.name == name)
 
 
+def summed_bytes(name: str, plan: Plan) -> int:
+    """Of a whole gradient, in the dtype of its reduce."""
+    unit = plan.home[name]
+    return next(w.numel * _reduce_dtype(unit, w).itemsize for w in unit.weights if w.name == name)
+
+
+def _reduce_dtype(unit: Unit, weight: Weight) -> torch.dtype:
+    return getattr(unit.options.mixed_precision, "reduce_dtype", None) or unit.dtype_of(weight)
+
+
 def of_gather(handle: fx.Node, plan: Plan) -> Traffic:
     return of_weights(plan.by_name[ops.unit_of(handle)], ops.weights_of(handle), plan.world_size)
 
@@ -77,7 +88,7 @@ def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type
     names = ops.weights_of(handle)
     total, staged, unpacked, in_place = 0, 0, 0, []
     for weight in (weight for weight in unit.weights if weight.name in names):
-        dtype = getattr(unit.options.mixed_precision, "reduce_dtype", None) or unit.dtype_of(weight)
+        dtype = _reduce_dtype(unit, weight)
         numel = chunk_numel(weight.shape, world_size)
         chunk = numel * dtype.itemsize
         total += chunk

@@ -86,7 +86,7 @@ def is_understood(node: fx.Node) -> bool:
     """
     schema = schema_of(node.target)
     if schema is None:
-        return node.op != "call_function" or node.target is operator.getitem
+        return node.op != "call_function" or node.target is operator.getitem or "inner" in node.meta
     values = tree_leaves(node.meta.get("val"))
     is_dense = all(v.layout == torch.strided for v in values if isinstance(v, torch.Tensor))
     return is_dense and schema.name.startswith(("aten::", "prims::"))
@@ -131,7 +131,7 @@ def has_effect(node: fx.Node) -> bool:
     schema = schema_of(node.target)
     if schema is None:
         is_arithmetic = isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
-        return not (is_arithmetic or node.target is operator.getitem)
+        return not (is_arithmetic or node.target is operator.getitem or "inner" in node.meta)
     is_foreign = not schema.name.startswith(("aten::", "prims::"))
     return is_foreign or not schema.returns or is_random(node) or bool(written_by(node))
 

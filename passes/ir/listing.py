@@ -52,6 +52,7 @@ def statement(node: fx.Node) -> str:
 def operators_of(node: fx.Node) -> list[fx.Node]:
     """What a node of a step graph runs: a region's operators, or else itself."""
     nodes = node.meta["region"].nodes if "region" in node.meta else [node]
+    nodes = [inner for each in nodes for inner in (each, *each.meta.get("inner", ()))]
     return [
         each for each in nodes if each.op == "call_function" and each.target is not operator.getitem
     ]

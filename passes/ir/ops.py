@@ -39,7 +39,10 @@ def reclaim(unit: str, weights: tuple[str, ...], **on_the_way: Any) -> None:
 
 @has_side_effect
 def reduce_scatter(unit: str, weights: tuple[str, ...], *sources: Any, **on_the_way: Any) -> None:
-    """Start to average the whole gradients that `sources` made into each rank's shards."""
+    """Start to average the whole gradients that `sources` made into each rank's shards.
+
+    With `unless_accumulating=True`, a backward under `no_sync` only adds them up.
+    """
 
 
 @has_side_effect

@@ -27,7 +27,7 @@ aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.clone.default)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Halves:
     """Forward returns its results, then what it saves. Backward takes weights, saved, tangents."""
 
@@ -38,6 +38,9 @@ class Halves:
     def results(self) -> tuple[Any, ...]:
         outputs: Any = self.forward.output_node().args[0]
         return outputs[: len(outputs) - len(self.saved)]
+
+    def copy(self) -> Halves:
+        return Halves(copy_of(self.forward), self.backward and copy_of(self.backward))
 
     @property
     def saved(self) -> tuple[fx.Node, ...]:

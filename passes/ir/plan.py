@@ -6,9 +6,13 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Final, Literal
 
 import torch
+
+CHEAP: Final = "cheap"
+#: Make all activations again, only the cheap ones, or none. `None` leaves it open.
+Recompute = bool | Literal["cheap"] | None
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,17 @@ class UnitOptions:
 
     reshard_after_forward: bool | None = None
     prefetch: int | None = None
-    recompute: bool | None = None
+    recompute: Recompute = None
     #: A `torch.distributed.fsdp.MixedPrecisionPolicy`.
     mixed_precision: Any = None
     offload: bool = False
+    #: The planner's alone: run row-wise stretches a few rows at a time.
+    in_tiles: bool | None = None
 
     @property
     def for_travel(self) -> UnitOptions:
         """Those that bear on collectives, which the units of a bucket must have in common."""
-        return replace(self, recompute=None)
+        return replace(self, recompute=None, in_tiles=None)
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,12 @@ class Plan:
     carried: frozenset[str] = frozenset()
     #: Whether the planner chose the units, and so may split them or put them in buckets.
     may_regroup: bool = False
+    #: Whether a wide projection and its loss run a few rows at a time.
+    chunks_loss: bool = False
+    #: Beyond this many bytes, what such a projection returns is made only when it is read.
+    defers_above: int | None = None
+    #: Whether whole gradients add up under `no_sync`, for the last microbatch to reduce.
+    accumulates: bool = False
 
     @cached_property
     def buckets(self) -> dict[str, list[Unit]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .modules import traced_module
 from .partition import Halves
-from .region import Program, RandomState, RegionContext
+from .region import Operators, Program, RegionContext
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Captured:
     halves: Halves
     #: Owns the constants that the graphs refer to.
     constants: Any
-    random: RandomState
+    operators: Operators
     is_compiled: bool = False
     #: The results that are expected to get no gradient.
     likely_absent: frozenset[int] = frozenset()
@@ -96,7 +96,13 @@ class Conditions:
     optimizer_slots: int = 2
     #: Gradients of an earlier backward exist from the start, as in accumulation.
     has_gradients: bool = False
+    #: Whole gradients of earlier microbatches wait for their reduce.
+    has_whole_gradients: bool = False
     device_type: str = "cpu"
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self.has_gradients or self.has_whole_gradients
 
 
 @dataclass
@@ -113,6 +119,8 @@ class Outside:
     temporary: list[int] = field(default_factory=lambda: [0])
     #: Inputs, buffers and outputs, which outlast backward.
     lasting: int = 0
+    #: What a plan that defers outputs saves of that. The lists count them at their full size.
+    deferrable: int = 0
     #: Whether eager operators were watched. If not, only the graphs' inputs and results count.
     has_eager: bool = False
 

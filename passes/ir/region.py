@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from .partition import Halves
+from .plan import Recompute
 
 
 class RandomState(NamedTuple):
@@ -26,18 +27,35 @@ class RandomState(NamedTuple):
     nbytes: int
 
 
+class Operators(NamedTuple):
+    """What passes put into graphs beside ATen's operators."""
+
+    random: RandomState
+    #: `defer(make, *inputs)` gives a tensor that becomes `make(*inputs)` when it is read.
+    defer: Callable[..., Any]
+
+
+class Chunking(NamedTuple):
+    #: The results that are expected to get no gradient, such as logits.
+    expected_absent: frozenset[int]
+    defers_above: int | None
+
+
 class RegionContext(NamedTuple):
     """All that a pass on a trace knows. Blocks with the same context share the result."""
 
     #: Each weight's position among the inputs, with a number for its unit.
     units: tuple[tuple[int, int], ...]
     #: The option `recompute` of each unit, by its name from the traced module.
-    recompute: tuple[tuple[str, bool | None], ...]
+    recompute: tuple[tuple[str, Recompute], ...]
     #: Results that get no gradient, and inputs whose gradient nobody asked for.
     absent: frozenset[int]
     unwanted: frozenset[int]
-    random: RandomState
+    operators: Operators
     is_compiled: bool
+    #: How to chunk a loss, if at all, and the units that run in tiles, named as in `recompute`.
+    chunking: Chunking | None = None
+    in_tiles: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -91,5 +109,6 @@ class Program:
         self.halves = halves
         self.forward = Half(halves.forward)
         self.backward = Half(halves.backward, weights) if halves.backward else None
+        self.defers = any("is_deferred" in node.meta for node in halves.forward.nodes)
         #: What the memory and time models have worked out, by the sizes of a call.
         self.estimates: dict[Hashable, Any] = {}

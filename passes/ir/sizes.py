@@ -28,6 +28,15 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [v for v in values if isinstance(v, Tensor) and v.layout == torch.strided]
 
 
+def as_traced(number: int | torch.SymInt) -> int:
+    return hint_of(number) if isinstance(number, torch.SymInt) else number
+
+
+def traced_bytes(node: fx.Node) -> int:
+    """At the sizes of the call that was traced, for choices that hold for all calls."""
+    return sum(math.prod(map(as_traced, t.shape)) * t.itemsize for t in tensors_of(node))
+
+
 def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
 

@@ -6,28 +6,22 @@ does to memory is never estimated a second way.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.estimates.cost import operator_seconds
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.estimates.memory import Memory, format_bytes, predict_peak
 from shardpass.passes.estimates.timeline import simulate
 from shardpass.passes.ir import ops
-from shardpass.passes.ir.modules import is_within, units_around
 from shardpass.passes.ir.plan import Plan, Unit
-from shardpass.passes.ir.recording import GraphCall, Recording
-from shardpass.passes.ir.sizes import Sizes, tensors_of
-from shardpass.passes.pipeline import recompute_options
+from shardpass.passes.ir.recording import Recording
 from shardpass.passes.step import Step
-from shardpass.passes.transforms.recompute import Repeatable
 
 from .buckets import fill_buckets, small_neighbours
+from .savings import Saving, all_savings, in_line, with_savings
 from .split import split_units
 
 # The default comes first, and stays unless another is clearly faster.
@@ -44,9 +38,9 @@ class BudgetTooSmall(ShardpassError):
 
 class Candidate(NamedTuple):
     prefetch: int
-    #: How many units keep their weights, and how many recompute, of those in line for it.
+    #: How many units keep their weights, and how many savings apply, of those in line for it.
     kept: int = 0
-    recomputed: int = 0
+    saved: int = 0
     is_split: bool = False
     #: How many small units share a collective.
     bucket_size: int = 1
@@ -63,9 +57,9 @@ def required(memory: Memory) -> int:
     return memory.total + int(memory.total * RESERVE)
 
 
-def leanest(plan: Plan) -> Plan:
+def leanest(plan: Plan, budget: int) -> Plan:
     """The plan for a step that is not known yet: all that saves memory, at any cost in time."""
-    plan = _decide(plan, 0, (), _may_recompute(plan), ())
+    plan = with_savings(_decide(plan, 0, (), ()), all_savings(plan, budget))
     return split_units(plan) if plan.may_regroup else plan
 
 
@@ -79,7 +73,7 @@ class Search:
         self._recording, self._plan, self._hardware, self._build = recording, plan, hardware, build
         in_forward = [name for piece in recording.pieces for name in piece.weights]
         self._to_keep = _in_line_to_keep(build(plan), in_forward)
-        self._to_recompute = _in_line_to_recompute(recording, plan, hardware)
+        self._savings: list[Saving] = []
         self._neighbours = small_neighbours(plan, list(plan.group(in_forward)), hardware)
         self._outcomes: dict[Candidate, _Outcome] = {}
 
@@ -98,12 +92,13 @@ class Search:
             ]
         else:
             can_split = self._plan.may_regroup and split_units(self._plan) != self._plan
-            candidates, most = [], len(self._to_recompute)
+            self._savings = in_line(self._recording, self._plan, self._hardware, budget)
+            candidates, most = [], len(self._savings)
             for is_split, ahead in product((False, True)[: 1 + can_split], (1, 0)):
-                # Each of these is slower than the one before, unless it recomputes less.
-                if found := self._recomputing(Candidate(ahead, is_split=is_split), most, fits):
+                # Each of these is slower than the one before, unless it needs fewer savings.
+                if found := self._saving(Candidate(ahead, is_split=is_split), most, fits):
                     candidates.append(found)
-                    most = found.recomputed - 1
+                    most = found.saved - 1
         if not candidates:
             raise refusal(budget, min((o.memory for o in self._outcomes.values()), key=required))
         best = candidates[0]
@@ -134,34 +129,37 @@ class Search:
             best = larger
         return best
 
-    def _recomputing(
+    def _saving(
         self, start: Candidate, most: int, fits: Callable[[Candidate], bool]
     ) -> Candidate | None:
-        """The candidate with the least recompute that fits, if any does."""
+        """The candidate with the fewest savings that fits, if any does."""
 
         def fits_with(count: int) -> bool:
-            return fits(start._replace(recomputed=count))
+            return fits(start._replace(saved=count))
 
         if most < 0 or not fits_with(most):
             return start if most > 0 and fits(start) else None
-        return start._replace(recomputed=_furthest(most, 0, fits_with))
+        return start._replace(saved=_furthest(most, 0, fits_with))
 
     def _carrying(self, plan: Plan, budget: int) -> Plan:
-        """Let what is kept for backward stay for the next microbatch too, if that still fits."""
+        """Spend what is left on microbatches: gather once for all of them, then reduce once."""
         if all(unit.options.reshard_after_forward is not False for unit in plan.units):
             return plan
-        carrying = replace(plan, carried=self._build(plan).kept)
-        conditions = replace(self._recording.conditions, has_gradients=True)
-        peak = predict_peak(self._build(carrying), replace(self._recording, conditions=conditions))
-        return carrying if required(peak) <= budget else plan
+        for accumulates in (True, False):
+            carrying = replace(plan, carried=self._build(plan).kept, accumulates=accumulates)
+            later = replace(
+                self._recording.conditions, has_gradients=True, has_whole_gradients=accumulates
+            )
+            peak = predict_peak(self._build(carrying), replace(self._recording, conditions=later))
+            if required(peak) <= budget:
+                return carrying
+        return plan
 
     def _outcome(self, candidate: Candidate) -> _Outcome:
         if candidate not in self._outcomes:
-            kept, recomputed = (
-                self._to_keep[: candidate.kept],
-                self._to_recompute[: candidate.recomputed],
-            )
-            plan = _decide(self._plan, candidate.prefetch, kept, recomputed, self._to_keep)
+            kept = self._to_keep[: candidate.kept]
+            plan = _decide(self._plan, candidate.prefetch, kept, self._to_keep)
+            plan = with_savings(plan, self._savings[: candidate.saved])
             plan = split_units(plan) if candidate.is_split else plan
             plan = fill_buckets(plan, self._neighbours, candidate.bucket_size)
             step = self._build(plan)
@@ -194,21 +192,13 @@ def _furthest(fitting: int, wanted: int, fits: Callable[..., bool]) -> int:
     return fitting
 
 
-def _decide(
-    plan: Plan,
-    prefetch: int,
-    kept: Collection[str],
-    recomputed: Collection[str],
-    in_line: Collection[str],
-) -> Plan:
+def _decide(plan: Plan, prefetch: int, kept: Collection[str], considered: Collection[str]) -> Plan:
     def decide(unit: Unit) -> Unit:
         unit = unit.decide("prefetch", prefetch, "the fastest distance that fits the budget")
         if unit.name in kept:
             unit = unit.decide("reshard_after_forward", False, "the budget has room for it")
-        elif unit.name in in_line:
+        elif unit.name in considered:
             unit = unit.decide("reshard_after_forward", True, "the budget has no room for it")
-        if unit.name in recomputed:
-            unit = unit.decide("recompute", True, "the fastest way to fit the budget")
         return unit
 
     return replace(plan, units=tuple(map(decide, plan.units)))
@@ -222,51 +212,3 @@ def _in_line_to_keep(step: Step, in_forward: Sequence[str]) -> list[str]:
     read = [name for node in ops.compute_nodes(step.backward) for name in ops.weights_of(node)]
     units = step.plan.group([*read, *reversed(in_forward)])
     return [u for u in units if step.plan.by_name[u].options.reshard_after_forward is None]
-
-
-def _may_recompute(plan: Plan) -> set[str]:
-    declined = [unit.name for unit in plan.units if unit.name and unit.options.recompute is False]
-    return {
-        unit.name
-        for unit in plan.units
-        if unit.name
-        and unit.options.recompute is None
-        and not any(is_within(unit.name, outer) for outer in declined)
-    }
-
-
-def _in_line_to_recompute(recording: Recording, plan: Plan, hardware: Hardware) -> list[str]:
-    """Units that would save memory, with the least time for each byte first."""
-    open_units = _may_recompute(plan)
-    recomputing = _decide(plan, 0, (), open_units, ())
-    seconds, saved, known = defaultdict[str, float](float), Counter[str](), {}
-    for call in recording.pieces:
-        if isinstance(call, GraphCall) and not call.is_checkpointed:
-            options = recompute_options(call.site, recomputing)
-            key = call.site.captured, call.sizes, *options.items()
-            if key not in known:
-                known[key] = _gains(call, options, hardware)
-            for inner, (time, nbytes) in known[key].items():
-                module = f"{call.site.module}.{inner}".strip(".")
-                for unit in units_around(module, open_units)[:1]:
-                    seconds[unit] += time
-                    saved[unit] += nbytes
-    # Among equals the earliest goes first: the last one is needed again at once, and saves nothing.
-    useful = [unit for unit in seconds if saved[unit]]
-    return sorted(useful, key=lambda unit: float(f"{seconds[unit] / saved[unit]:.0e}"))
-
-
-def _gains(
-    call: GraphCall, options: dict[str, bool | None], hardware: Hardware
-) -> dict[str, tuple[float, int]]:
-    """For each unit in a trace: the seconds that its recompute takes, and the bytes saved."""
-    halves = call.site.captured.halves
-    repeatable, sizes = Repeatable(halves, options), Sizes(halves.forward, dict(call.sizes))
-    units = {n: found.unit for n in halves.forward.nodes if (found := repeatable.call_of(n))}
-    seconds, saved = defaultdict[str, float](float), Counter[str]()
-    for node, unit in units.items():
-        seconds[unit] += operator_seconds(node, sizes, hardware)
-    kept = {storage_id(t): (units[n], t) for n in halves.saved if n in units for t in tensors_of(n)}
-    for unit, tensor in kept.values():
-        saved[unit] += sizes.allocated(tensor)
-    return {unit: (seconds[unit], saved[unit]) for unit in seconds}

@@ -53,7 +53,7 @@ class Planner:
         self.plan, self.budget, self.hardware = plan, budget, hardware
         self._schedule, self._has_passes = schedule, has_passes
         #: The decisions for a step that is not known yet.
-        self.lean = plan if budget is None else leanest(plan)
+        self.lean = plan if budget is None else leanest(plan, budget)
         self.may_bucket = True
         self._histories: dict[Hashable, _History] = {}
         #: For each forward: the backward that followed it last, and whether that is to be expected.

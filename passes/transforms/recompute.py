@@ -1,4 +1,4 @@
-"""Make a unit's activations again in backward, instead of saving them.
+"""Choose the activations that backward makes again, instead of having them saved.
 
 This runs before the gathers are inserted, so one gather serves the recompute and the backward.
 Only memory that a unit allocates and that nothing outside it reads is made again. Whatever cannot
@@ -9,25 +9,29 @@ from __future__ import annotations
 
 import itertools
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
+import networkx as nx
 from torch import fx
+from torch.utils.flop_counter import flop_registry
 
 from shardpass.passes.compat import schema_of
-from shardpass.passes.ir.aliasing import (
-    aliased_input,
-    is_random,
-    remove_dead_nodes,
-    running_statistics,
-    written_by,
-)
+from shardpass.passes.ir.aliasing import aliased_input, is_random, running_statistics, written_by
 from shardpass.passes.ir.modules import is_within, units_around
-from shardpass.passes.ir.partition import Halves, weights_and_their_copies
-from shardpass.passes.ir.region import RandomState, RegionContext
-from shardpass.passes.ir.sizes import is_number, tensors_of
+from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.plan import CHEAP, Recompute
+from shardpass.passes.ir.region import RegionContext
+from shardpass.passes.ir.sizes import is_number, tensors_of, traced_bytes
+
+from .repeat import Lineage, inputs_when_repeated, repeat_in_backward
+
+# A result this much smaller than its input, such as a norm's, costs next to nothing to keep.
+_NEGLIGIBLE = 16
+# Beside the operators that PyTorch counts arithmetic for.
+_DEAR = re.compile(r"attention|grouped_mm|rnn|linear|linalg_(?!vector_norm)|fft|sort|topk|dist")
 
 
 class UnitCall(NamedTuple):
@@ -38,36 +42,61 @@ class UnitCall(NamedTuple):
 
 
 def recompute(halves: Halves, context: RegionContext) -> None:
-    """Let the units with the option `recompute` save only their inputs."""
+    """A unit with `recompute=True` saves only its inputs, and with "cheap" also what is dear."""
     if halves.backward is not None and context.recompute:
-        _Rewrite(halves, Repeatable(halves, dict(context.recompute)), context.random).run()
+        repeatable = Repeatable(halves, dict(context.recompute))
+        repeat_in_backward(halves, repeatable, repeatable.call_of, context.operators.random)
 
 
-class Repeatable:
-    """The nodes of a forward graph that backward can run again, with the same result."""
+class Repeatable(Lineage):
+    """The nodes of a forward graph that backward is to run again, with the same result."""
 
-    def __init__(self, halves: Halves, options: Mapping[str, bool | None]) -> None:
+    def __init__(self, halves: Halves, options: Mapping[str, Recompute]) -> None:
         forward = halves.forward
-        self.position = {node: index for index, node in enumerate(forward.nodes)}
-        self.from_weights = weights_and_their_copies(forward, dict.fromkeys(forward.nodes))
-        #: The node that allocated each node's memory. An operator's results count as one.
-        self.origin: dict[fx.Node, fx.Node] = {}
-        self.writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        for node in forward.nodes:
-            is_part = node.target is operator.getitem
-            source = node.all_input_nodes[0] if is_part else aliased_input(node)
-            self.origin[node] = self.origin[source] if source else node
-            for written in written_by(node):
-                self.writers[self.origin[written]].append(node)
+        super().__init__(forward)
         self._calls = _unit_calls(forward, options)
         self._origins = self._private_allocations(forward)
         self._origins -= {self.origin[v] for v in halves.results if isinstance(v, fx.Node)}
+        self._drop_what_reads_changed_memory()
+        cheap: dict[UnitCall, list[fx.Node]] = defaultdict(list)
+        for node, call in self._calls.items():
+            if options[call.unit] == CHEAP and self.origin[node] in self._origins:
+                cheap[call].append(node)
+        saved = {self.origin[value] for value in halves.saved}
+        self._kept = {o for nodes in cheap.values() for o in self._worth_keeping(nodes, saved)}
+        self._origins -= self._kept
         self._drop_what_reads_changed_memory()
 
     def call_of(self, node: fx.Node) -> UnitCall | None:
         """The call that makes this node's value again, if any."""
         origin = self.origin[node]
         return self._calls[origin] if origin in self._origins else None
+
+    def is_kept(self, node: fx.Node) -> bool:
+        """Whether "cheap" leaves a value alone that could have been made again."""
+        return self.origin[node] in self._kept
+
+    def _worth_keeping(self, nodes: list[fx.Node], saved: set[fx.Node]) -> set[fx.Node]:
+        """All before a minimum cut between what is dear to compute and what backward reads."""
+        made = {self.origin[node] for node in nodes}
+        dear = {self.origin[node] for node in nodes if _is_dear(node)}
+        flow: nx.DiGraph = nx.DiGraph()
+        flow.add_nodes_from(("forward", "backward"))
+        for node in nodes:
+            for source in map(self.origin.__getitem__, inputs_when_repeated(node)):
+                if source is not self.origin[node] and source not in self.from_weights:
+                    flow.add_edge((source, "kept"), self.origin[node])
+                    flow.add_node(source)
+            flow.add_node(self.origin[node])
+        for origin in [each for each in flow if isinstance(each, fx.Node)]:
+            # Of two cuts with the same bytes, the later one repeats less.
+            cost = traced_bytes(origin) * len(self.position) * 8 + len(self.position)
+            flow.add_edge(origin, (origin, "kept"), capacity=cost - self.position[origin])
+            if origin in dear or origin not in made:
+                flow.add_edge("forward", origin)
+            if origin in saved:
+                flow.add_edge((origin, "kept"), "backward")
+        return made & nx.minimum_cut(flow, "forward", "backward")[1][0]
 
     def _private_allocations(self, forward: fx.Graph) -> set[fx.Node]:
         origins = {self.origin[node] for node in self._calls} & self._calls.keys()
@@ -101,9 +130,14 @@ class Repeatable:
         return origin.op != "call_function" or self.position[writers[-1]] >= self.position[reader]
 
 
-def inputs_when_repeated(node: fx.Node) -> list[fx.Node]:
-    statistics = running_statistics(node)
-    return [source for source in node.all_input_nodes if source not in statistics]
+def _is_dear(node: fx.Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) in flop_registry or is_random(node):
+        return True
+    if _DEAR.search(str(node.target)):
+        return True
+    is_new = node.target is not operator.getitem and not aliased_input(node)
+    read = max(map(traced_bytes, node.all_input_nodes), default=0)
+    return is_new and traced_bytes(node) * _NEGLIGIBLE <= read
 
 
 def _can_repeat(node: fx.Node) -> bool:
@@ -119,7 +153,7 @@ def _can_repeat(node: fx.Node) -> bool:
     return writes <= {aliased_input(node)}
 
 
-def _unit_calls(forward: fx.Graph, options: Mapping[str, bool | None]) -> dict[fx.Node, UnitCall]:
+def _unit_calls(forward: fx.Graph, options: Mapping[str, Recompute]) -> dict[fx.Node, UnitCall]:
     calls: dict[fx.Node, UnitCall] = {}
     current, numbers = None, itertools.count()
     # A unit may call a module that lives elsewhere, such as a shared activation or a global kernel.
@@ -145,91 +179,15 @@ def _unit_calls(forward: fx.Graph, options: Mapping[str, bool | None]) -> dict[f
     return calls
 
 
-def recomputing_unit(module: str, options: Mapping[str, bool | None]) -> str | None:
-    """The outermost unit around a module that recomputes, unless one within it declines."""
+def recomputing_unit(module: str, options: Mapping[str, Recompute]) -> str | None:
+    """The outermost unit around a module that recomputes all, or else the innermost cheap one.
+
+    A unit that declines shields its modules from those around it.
+    """
     found = None
     for unit in units_around(module, options):
         if options[unit] is False:
             break
-        if options[unit]:
+        if options[unit] is True or (options[unit] and found is None):
             found = unit
     return found
-
-
-class _Rewrite:
-    def __init__(self, halves: Halves, repeatable: Repeatable, random: RandomState) -> None:
-        assert halves.backward is not None
-        self._forward, self._backward = halves.forward, halves.backward
-        self._repeatable, self._random = repeatable, random
-        self._results, saved = halves.results, halves.saved
-        inputs = halves.backward.find_nodes(op="placeholder")
-        #: Backward's placeholder for each forward value that is saved.
-        self._saved = {saved[n.meta["saved"]]: n for n in inputs if "saved" in n.meta}
-        self._weights = {n.meta["input"]: n for n in inputs if "weight" in n.meta}
-
-    def run(self) -> None:
-        wanted: dict[UnitCall, list[fx.Node]] = defaultdict(list)
-        for value in self._saved:
-            if call := self._repeatable.call_of(value):
-                wanted[call].append(value)
-        position = {node: index for index, node in enumerate(self._backward.nodes)}
-        for values in wanted.values():
-            placeholders = [self._saved.pop(value) for value in values]
-            uses = (user for placeholder in placeholders for user in placeholder.users)
-            with self._backward.inserting_before(min(uses, key=position.__getitem__)):
-                copies: dict[fx.Node, fx.Node] = {}
-                for node in self._needed_for(values):
-                    copies[node] = self._repeat(node, copies)
-            for value, placeholder in zip(values, placeholders, strict=True):
-                placeholder.replace_all_uses_with(copies[value])
-                self._backward.erase_node(placeholder)
-        for index, placeholder in enumerate(self._saved.values()):
-            placeholder.meta["saved"] = index
-        self._forward.output_node().args = ((*self._results, *self._saved),)
-        remove_dead_nodes(self._forward)
-
-    def _needed_for(self, values: list[fx.Node]) -> list[fx.Node]:
-        """The nodes to run again, with every write to their memory, in forward's order."""
-        known = self._repeatable
-        needed, pending = set(), list(values)
-        while pending:
-            node = pending.pop()
-            is_copied = node in known.from_weights and node.op != "placeholder"
-            if node not in needed and (is_copied or node.op == "get_attr" or known.call_of(node)):
-                needed.add(node)
-                pending += [*inputs_when_repeated(node), *known.writers.get(known.origin[node], ())]
-        return sorted(needed, key=known.position.__getitem__)
-
-    def _repeat(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-        statistics = running_statistics(node)  # forward has updated them, and they are not read
-
-        def lookup(source: fx.Node) -> Any:
-            return None if source in statistics else copies.get(source) or self._input(source)
-
-        if not is_random(node):
-            return self._backward.node_copy(node, lookup)
-        device = tensors_of(node)[0].device
-        with self._forward.inserting_before(node):
-            state = self._call(self._forward, self._random.get, node, device)
-        outer = self._call(self._backward, self._random.swap, node, self._input(state), device)
-        copied = self._backward.node_copy(node, lookup)
-        self._call(self._backward, self._random.swap, node, outer, device)
-        return copied
-
-    def _input(self, value: fx.Node) -> fx.Node:
-        """Backward's placeholder for a weight, or for a value that forward is to save."""
-        is_weight = "weight" in value.meta
-        table: dict[Any, fx.Node] = self._weights if is_weight else self._saved
-        key = value.meta["input"] if is_weight else value
-        if key not in table:
-            with self._backward.inserting_before():
-                table[key] = created = self._backward.placeholder(value.name)
-            created.target, created.meta = created.name, dict(value.meta)
-        return table[key]
-
-    def _call(self, graph: fx.Graph, target: Any, beside: fx.Node, *args: Any) -> fx.Node:
-        """A node that returns a state of the generator."""
-        node = graph.call_function(target, args)
-        node.meta["module"] = beside.meta.get("module", "")
-        node.meta["val"] = torch.empty(self._random.nbytes, dtype=torch.uint8, device="meta")
-        return node

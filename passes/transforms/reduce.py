@@ -34,6 +34,7 @@ def insert_reduces(graph: fx.Graph, context: Context) -> None:
         steps = {
             "sum_in": precision and (precision.reduce_dtype or precision.param_dtype),
             "to_host": options.offload,
+            "unless_accumulating": context.plan.accumulates,
         }
         handle.kwargs = {key: value for key, value in steps.items() if value}
 

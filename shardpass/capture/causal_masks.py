@@ -213,6 +213,7 @@ def _erase_if_unused(last: fx.Node) -> None:
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """With graphs of its own, but the same constants."""
     copy = fx.GraphModule(module, _graph_of(module.graph.nodes))
+    copy.meta.update(module.meta)
     for name, child in list(copy.named_children()):
         if isinstance(child, fx.GraphModule):
             setattr(copy, name, _copy_of(child))

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from shardpass.passes.ir.aliasing import is_random
+from shardpass.compat import tree_leaves, tree_map_only
+from shardpass.passes.compat import schema_of
+from shardpass.passes.ir.aliasing import is_random, named_arguments
 from shardpass.passes.ir.region import RandomState
+from shardpass.runtime.compat import version_of
 
 from . import compat
 
@@ -55,7 +60,7 @@ RANDOM_STATE = RandomState(
 
 
 def run_checkpointed(body: Callable[..., Any], *args: Any) -> Any:
-    return checkpoint(body, *args, use_reentrant=False)
+    return checkpoint(body, *args, use_reentrant=False, context_fn=compat.context_fn_of(body))
 
 
 def rewrite_checkpoints(module: fx.GraphModule) -> None:
@@ -69,7 +74,7 @@ def rewrite_checkpoints(module: fx.GraphModule) -> None:
 
 
 def trace_checkpointed(
-    body: Callable[..., Any], args: tuple[Any, ...], device: torch.device
+    body: Callable[..., Any], args: tuple[Any, ...], device: torch.device, context_fn: Any
 ) -> Any:
     """Like `run_checkpointed`, with the handling of random numbers visible to the tracer."""
     graph = compat.graph_being_traced()
@@ -86,10 +91,49 @@ def trace_checkpointed(
         finally:  # checkpointing stops a recompute early, with an exception
             swap_rng_state(outer, device)
 
-    result = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+    contexts = context_fn if context_fn is noop_context_fn else partial(_for_tracing, context_fn)
+    result = checkpoint(
+        run, *args, use_reentrant=False, preserve_rng_state=False, context_fn=contexts
+    )
     node, is_seeded = state_node, False
     while (node := node.next).op != "root":
         is_seeded |= is_random(node)
     if not is_seeded:
         graph.erase_node(state_node)
     return result
+
+
+def _for_tracing(context_fn: Any) -> tuple[Any, Any]:
+    """While it is traced, PyTorch's selective checkpoint keeps all, and leaves the rest to AOT."""
+    contexts = context_fn()
+    if (policy := getattr(contexts[0], "policy_fn", None)) is None:
+        return contexts
+    kept: dict[Any, deque[Any]] = defaultdict(deque)
+    return _Selecting(kept, policy), _Selecting(kept, None)
+
+
+class _Selecting(compat.TorchDispatchMode):
+    """With a policy, keeps the results that it picks. Without, hands them out in the same order."""
+
+    def __init__(self, kept: dict[Any, deque[Any]], policy: Any) -> None:
+        super().__init__()
+        self._kept, self._policy = kept, policy
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in ("prim", "shardpass") or op.is_view or schema_of(op).is_mutable:
+            return op(*args, **kwargs)
+        if self._policy is None:
+            results = self._kept[op].popleft() if self._kept[op] else None
+            # To skip a draw would give the later ones other numbers.
+            is_random_op = torch.Tag.nondeterministic_seeded in op.tags
+            draws = is_random_op and named_arguments(op, args, kwargs).get("dropout_p", True)
+            if results is None or draws or any(version_of(t) != v for t, v in results[1]):
+                return op(*args, **kwargs)
+            return tree_map_only(Tensor, Tensor.detach, results[0])
+        result = op(*args, **kwargs)
+        choice = self._policy(compat.selective_context(result), op, *args, **kwargs)
+        is_kept = choice is True or getattr(choice, "name", "").endswith("_SAVE")
+        tensors = (each for each in tree_leaves(result) if isinstance(each, Tensor))
+        self._kept[op].append((result, [(t, version_of(t)) for t in tensors]) if is_kept else None)
+        return result

@@ -21,9 +21,11 @@ from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.graph import _BoxedCodeGen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils.checkpoint import SelectiveCheckpointContext, noop_context_fn
+
+from shardpass.passes.compat import box_inputs
 
 __all__ = [
     "FakeTensor",
@@ -125,8 +127,7 @@ def graph_being_traced() -> fx.Graph:
 
 
 def boxed_module(attributes: dict[str, Any], graph: fx.Graph, name: str) -> fx.GraphModule:
-    """A module that takes one list and empties it, so that each input dies after its last use."""
-    graph.set_codegen(_BoxedCodeGen())
+    box_inputs(graph)
     module = fx.GraphModule(attributes, graph, name)
     vars(module)["_is_impure"] = True  # so that `eliminate_dead_code` leaves its calls alone
     return module
@@ -151,6 +152,18 @@ def checkpoint_region() -> tuple[Any, bool]:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), True
     return cells["frame"].cell_contents, False
+
+
+def context_fn_of(body: Any) -> Any:
+    """The `context_fn` of a checkpoint, which Dynamo notes on the graph of its body."""
+    return body.meta.get("_checkpoint_context_fn", noop_context_fn)
+
+
+def selective_context(result: Any) -> Any:
+    """What a selective checkpoint's policy is given. It has had the result since 2.13."""
+    context = SelectiveCheckpointContext(is_recompute=False)
+    context.op_output = result
+    return context
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
+from torch.autograd.function import BackwardCFunction
 
 from shardpass.compat import tree_leaves
 
@@ -21,25 +22,27 @@ class Labels:
         """`undo` removes the hooks, whose cycles through autograd Python could never collect."""
         self.undo = undo
         self._graph = compat.graph_being_traced()
-        self._module = ""
+        self._label: dict[str, Any] = {"module": ""}
         self._hooked: set[Any] = set()
 
     def newest_node(self) -> fx.Node:
         return next(iter(reversed(self._graph.nodes)))
 
-    def switch(self, module: str, *_: Any) -> None:
+    def switch(self, module: str, is_custom: bool = False, *_: Any) -> None:
+        """With `is_custom`, what follows is the backward of a Function that is not PyTorch's."""
         for node in reversed(self._graph.nodes):
             if "module" in node.meta:
                 break
-            node.meta["module"] = self._module
-        self._module = module
+            node.meta.update(self._label)
+        self._label = {"module": module, **({"is_custom": True} if is_custom else {})}
 
     def follow_into_backward(self, result: Any, module: str) -> None:
         for leaf in tree_leaves(result):
             node = leaf.grad_fn if isinstance(leaf, Tensor) else None
             if node is not None and node not in self._hooked:
                 self._hooked.add(node)
-                self.undo.enter_context(node.register_prehook(partial(self.switch, module)))
+                hook = partial(self.switch, module, isinstance(node, BackwardCFunction))
+                self.undo.enter_context(node.register_prehook(hook))
 
 
 def module_path(node: fx.Node) -> str:

@@ -19,14 +19,18 @@ from shardpass.compat import without_autocast
 from shardpass.passes.ir.aliasing import dependence, is_random, memory_roots, written_by
 from shardpass.passes.ir.partition import partition
 from shardpass.passes.ir.recording import Captured
+from shardpass.passes.ir.region import Operators
 from shardpass.passes.ir.sizes import size_inputs
 
 from . import compat
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
+from .deferred import defer
 from .labels import Labels, module_path
 from .reach import Reach, Results
 from .results import CannotCapture, OutputLayout, lay_out
 from .stand_in import StandIn
+
+OPERATORS = Operators(RANDOM_STATE, defer)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> T
     ranks = {position: halves.results[position].meta["val"].ndim for position in differentiable}
     absent = frozenset(position for position, ndim in ranks.items() if ndim and 0 in ranks.values())
     return Trace(
-        Captured(halves, root, RANDOM_STATE, is_compiled, absent),
+        Captured(halves, root, OPERATORS, is_compiled, absent),
         layout,
         len(returned[0]),
         tuple(size_inputs(halves.forward)),
@@ -211,4 +215,4 @@ class _Tracer(fx.Interpreter):
         def body(*inner: Any) -> Any:
             return _Tracer(args[0], self._labels, self._device).run(*inner)
 
-        return trace_checkpointed(body, args[1:], self._device)
+        return trace_checkpointed(body, args[1:], self._device, compat.context_fn_of(args[0]))

@@ -188,7 +188,9 @@ class ShardedModel:
         """
         self.steps.executor.in_use = []
         is_untouched, self._touches = self._touches == Touches.count, Touches.count
-        self.steps.executor.cache.drop(*[Role.CARRIED] * is_untouched)
+        # A pipeline runs several forwards before their backwards.
+        staying = (Role.CARRIED, Role.KEPT) if self.steps.carries_weights else (Role.CARRIED,)
+        self.steps.executor.cache.drop(*staying * is_untouched)
 
     def _call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with compat.outside_transforms():

@@ -23,7 +23,7 @@ from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.engine import Engine
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.weight_cache import Role
-from shardpass.torch_patches.owners import OWNERS
+from shardpass.torch_patches.owners import OWING, OWNERS
 
 from .gradients import hand_over
 from .steps import Steps
@@ -64,6 +64,17 @@ class Session:
         """Before a collective that is not ours: raise if other ranks have gone elsewhere."""
         self.begin(phase, None)
         self.end()
+
+    def complete_gradient(self, param: Tensor) -> None:
+        """`.grad` is being read or set between microbatches, so what has been added up is due."""
+        owing = [model for model in self.models.values() if model.engine.has_whole_sums]
+        if not owing or self.group.failure:
+            OWING.discard(self)
+        elif not self._depth:
+            for model in owing:
+                if any(shard.param is param for shard in model.engine.shards.values()):
+                    with self.phase("a use of .grad after no_sync (every rank must do it)", model):
+                        model.engine.reduce_whole_sums()
 
     def begin(self, phase: str, model: Participant | None) -> None:
         if self.backward and compat.graph_task_id() == -1:
@@ -160,6 +171,16 @@ class BackwardPass:
             self._models.append(model)
             model.engine.returns_gradients = not self._adds_to_grad
             model.steps.begin_backward()
+            params = [shard.param for shard in model.engine.shards.values()]
+            model.engine.may_add_up = (
+                model.engine.is_deferring
+                and model.settings.memory_budget is not None
+                # A hook has to see each microbatch's gradient.
+                and not any(compat.tensor_hooks(p) or compat.accumulation_hooks(p) for p in params)
+            )
+            if model.engine.may_add_up:
+                model.engine.has_whole_sums = True
+                OWING.add(self._session)
             if self._adds_to_grad:
                 model.engine.accumulating = {
                     shard
@@ -203,6 +224,9 @@ class BackwardPass:
             if not session.group.failure:
                 for model in self._models:
                     session.release(model)
+                for model in self._models if error is None and self._adds_to_grad else ():
+                    if not model.engine.is_deferring:  # if no `Deliver` has run on this rank
+                        model.engine.reduce_whole_sums()
                 if self._is_nested:
                     session.group.agree(Request(SETTLE, model="~all"))  # sorts after every model
                     session.flush(succeeded=error is None)

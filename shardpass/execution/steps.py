@@ -65,12 +65,17 @@ class Steps:
         self._trained: tuple[Recording, Step | None] | None = None
         self._backward: list[Piece] | None = None
 
+    @property
+    def carries_weights(self) -> bool:
+        return bool(self._step and self._step.plan.carried)
+
     def conditions(self) -> Conditions:
         shards = self._engine.shards.values()
         found: dict[str, Any] = {
             "trainable": frozenset(shard.name for shard in shards if shard.param.requires_grad),
             "optimizer_slots": self._settings.optimizer_slots,
             "has_gradients": any(shard.param.grad is not None for shard in shards),
+            "has_whole_gradients": self._engine.adds_up,
             "device_type": self._engine.group.link.pool.device.type,
         }
         return Conditions(**found | self.assumed)

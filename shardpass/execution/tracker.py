@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardpass import compat
 from shardpass.capture.compat import FakeTensor, TorchDispatchMode, checkpoint_region
+from shardpass.capture.deferred import Deferred
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.recording import Outside
 from shardpass.sharding.tensor_parallel import own_part
@@ -94,6 +95,10 @@ class Tracker(TorchDispatchMode):
         self.is_paused = False
 
     def close(self, outputs: Iterable[Any]) -> None:
+        outputs = list(outputs)
+        for recipe in {each.recipe for each in outputs if isinstance(each, Deferred)}:
+            copies = sum(each.nbytes for each in recipe.inputs if isinstance(each, Tensor))
+            self._outside.deferrable += recipe.like.nbytes - copies if copies else 0
         returned = set(map(storage_id, self._tensors(outputs)))
         alive, self._alive, outside = self._alive, {}, self._outside
         changes = [0] * (len(outside.peaks) + 1)
@@ -112,10 +117,11 @@ class Tracker(TorchDispatchMode):
             self._bytes -= allocation.nbytes
 
     def _tensors(self, values: Iterable[Any]) -> list[Tensor]:
-        return [
-            tensor
-            for tensor in map(own_part, values)
-            if type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
-            and compat.has_storage(tensor)
-            and tensor.device.type == self._device.type
-        ]
+        found = []
+        for value in map(own_part, values):
+            if isinstance(value, Deferred):  # at its full size, which another plan may need
+                found.append(value.recipe.like)
+            elif type(value) in (Tensor, torch.nn.Parameter, FakeTensor):
+                is_here = compat.has_storage(value) and value.device.type == self._device.type
+                found += [value] * is_here
+        return found

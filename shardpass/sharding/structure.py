@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from shardpass.passes.errors import ShardpassError
-from shardpass.passes.ir.plan import PackedWeight, Plan, UnitOptions, Weight, unit_label
+from shardpass.passes.ir.plan import CHEAP, PackedWeight, Plan, UnitOptions, Weight, unit_label
 from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, make_plan
 from shardpass.runtime.collectives.float8 import is_float8_weight
 
@@ -102,8 +102,11 @@ def plan_with_casts(
     }
     chosen |= batch_norm_units(modules, chosen, options, explicit)
     # To run the whole model again would bring all its activations back at once.
-    plan = make_plan(tree, chosen, replace(options, recompute=None), world_size)
-    plan = replace(plan, may_regroup=policy is None)
+    is_cheap = options.recompute == CHEAP
+    plan = make_plan(
+        tree, chosen, options if is_cheap else replace(options, recompute=None), world_size
+    )
+    plan = replace(plan, may_regroup=policy is None, chunks_loss=is_cheap)
     check_dtypes(plan)
     return plan, choose_casts(modules, chosen, inherited, explicit, ignored)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from typing import Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass.runtime.engine import Engine
@@ -14,12 +15,15 @@ class Owner(Protocol):
     """The models that are sharded over one group of ranks."""
 
     def meet(self, phase: str) -> None: ...
+    def complete_gradient(self, param: Tensor) -> None: ...
     def engines(self) -> list[Engine]: ...
 
 
 # Not by live models, which each rank collects at a time of its own. A mesh as the key would keep
 # its process groups alive.
 OWNERS: WeakValueDictionary[int, Owner] = WeakValueDictionary()
+#: Those with gradients that `no_sync` may have kept whole.
+OWING: WeakSet[Owner] = WeakSet()
 
 
 def session_on(mesh: DeviceMesh) -> Owner | None:

@@ -37,7 +37,7 @@ from .compat import (
     without_subclasses,
 )
 from .functions import Traits, call_with, tensors_in, traits_of
-from .owners import Touches, session_on
+from .owners import OWING, Touches, session_on
 from .whole_values import is_partial, is_replicated, rows_of, whole_of
 
 Kwargs = dict[str, Any]
@@ -57,7 +57,15 @@ def _augmented(name: str) -> Callable[[Tensor, Any], Tensor]:
     return method
 
 
+@torch.compiler.disable
+def _complete_gradient(tensor: Tensor) -> None:
+    for owner in list(OWING):
+        owner.complete_gradient(tensor)
+
+
 def _get_grad(tensor: Tensor) -> Tensor | None:
+    if OWING:
+        _complete_gradient(tensor)
     with without_subclasses():
         return mark(_stock_grad.__get__(tensor))
 
@@ -410,6 +418,8 @@ def _replace_contents(tensor: DTensor, value: DTensor) -> DTensor:
 
 
 def _set_grad(func: Any, tensor: DTensor, value: Tensor | None) -> None:
+    if OWING:
+        _complete_gradient(tensor)
     func(tensor, None if value is None else _laid_out_as(tensor, value))
 
 

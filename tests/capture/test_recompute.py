@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
-from ranks import DEVICE, on_ranks
+from architectures import llama, text
+from ranks import DEVICE, on_ranks, slow
 from reference import (
     WIDTH,
     Block,
@@ -13,9 +16,10 @@ from reference import (
     pair,
     square_loss,
 )
+from tensor_memory import Regression, measure_training
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardpass
 from shardpass.passes.ir import ops
@@ -80,14 +84,18 @@ def count(graph, name):
 @pytest.mark.parametrize(
     "block", [Dropping, Normalizing, WritingThroughViews, ChangingItsInput, Counting, Checkpointed]
 )
+@pytest.mark.parametrize("level", [True, "cheap"])
 @on_ranks(2)
-def test_changes_no_number(block):
-    model, reference = pair(Stack(depth=2, block=block), policy=recomputing)
+def test_changes_no_number(block, level):
+    model, reference = pair(Stack(depth=2, block=block), policy=Block, recompute=level)
     assert_trains_alike(model, reference, square_loss)
     report = shardpass.explain(model)
     assert report.is_fully_captured
     _, backward = report.graphs
-    assert count(backward, "aten.addmm") or count(backward, "aten.sin")
+    if level is True:
+        assert count(backward, "aten.addmm") or count(backward, "aten.sin")
+    elif block is not Checkpointed:
+        assert not count(backward, "aten.addmm")
 
     draws = []
     for each in (model, reference):
@@ -167,3 +175,82 @@ def test_casts_of_weights_under_autocast_are_made_again_and_never_saved():
         return loss
 
     assert_trains_alike(model, reference, run, steps=1)
+
+
+class Gated(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.gate, self.up = nn.Linear(width, 5 * width), nn.Linear(width, 5 * width)
+        self.down, self.norm = nn.Linear(5 * width, width), nn.RMSNorm(width)
+
+    def forward(self, x):
+        normal = self.norm(x)
+        return x + self.down(functional.silu(self.gate(normal)) * self.up(normal))
+
+
+def saved_widths(model):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model(data(4, WIDTH))
+    return sorted(tensor.shape[1] for tensor in saved if tensor.shape[1:] > (1,))
+
+
+@on_ranks(2)
+def test_cheap_saves_only_inputs_and_products():
+    model, reference = pair(Stack(depth=2, block=Gated), recompute="cheap")
+    assert_trains_alike(model, reference, square_loss, steps=1)
+    assert saved_widths(model) == [WIDTH] * 3 + [5 * WIDTH] * 4
+
+
+class Selective(Gated):
+    def forward(self, x):
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return checkpoint(self.dropping, x, use_reentrant=False, context_fn=contexts)
+
+    def dropping(self, x):
+        return functional.dropout(super().forward(x), 0.3).sin()
+
+
+@on_ranks(2)
+def test_a_selective_checkpoint_keeps_what_its_policy_says():
+    model, reference = pair(Stack(depth=2, block=Selective))
+    assert_trains_alike(model, reference, square_loss, steps=2)
+    _, backward = shardpass.explain(model).graphs
+    assert count(backward, "aten.silu.") == 2 and not count(backward, "aten.addmm")
+    assert saved_widths(model).count(5 * WIDTH) == 4
+
+
+@on_ranks(2)
+def test_a_selective_checkpoint_around_captured_blocks():
+    model = llama(num_hidden_layers=17, use_cache=False)
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    model, reference = pair(model)
+    assert_trains_alike(model, reference, lambda m, step: m(**text(step)).loss)
+    work = []
+    for each in (model, reference):
+        with torch.profiler.profile() as profiler:
+            each(**text(0)).loss.backward()
+        products = (event for event in profiler.events() if event.name == "aten::mm")
+        work.append(sum("resolve_conj" in str([c.name for c in e.cpu_children]) for e in products))
+    assert DEVICE != "cpu" or 0 < work[0] <= work[1]
+
+
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
+@on_ranks(2)
+def test_the_tightest_budget_runs_wide_stretches_in_tiles(backend):
+    def run(model, step=0):
+        return model(data(2, 600 - 7 * step, WIDTH, step=step))
+
+    def build():
+        torch.manual_seed(0)
+        return Regression(2, WIDTH, Gated)
+
+    with pytest.raises(shardpass.ShardpassError) as refusal:
+        run(shardpass.shard_compile(build(), memory_budget=1, backend=backend))
+    model, reference = pair(build(), memory_budget=refusal.value.smallest, backend=backend)
+    assert_trains_alike(model, reference, run, steps=2)
+    assert measure_training(model, run) <= refusal.value.smallest
+    assert [count(graph, "in_tiles") for graph in shardpass.explain(model).graphs] == [2, 2]
+    whole = shardpass.shard_compile(build(), recompute=True)
+    assert refusal.value.smallest < 0.5 * measure_training(whole, run)

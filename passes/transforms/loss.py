@@ -1,0 +1,266 @@
+"""Run a wide projection and its loss a few rows at a time, with no product repeated.
+
+Backward is linear in the gradient that it gets. So forward runs the loss's backward too, tile by
+tile and for a gradient of one, and backward only scales what that gave. The operators are those
+that autograd traced, so a `detach` or an ignored label means what it meant.
+
+If the loss does use the logits, backward runs as traced, on values that it makes again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardpass.passes.ir.aliasing import (
+    aliased_input,
+    named_arguments,
+    remove_dead_nodes,
+    written_by,
+)
+from shardpass.passes.ir.partition import Halves, copy_of
+from shardpass.passes.ir.region import RegionContext
+from shardpass.passes.ir.sizes import as_traced, is_number, traced_bytes
+
+from .prune import prune_backward
+from .repeat import Lineage, repeat_in_backward
+from .stretches import wide_around, widens
+from .tile_body import PRODUCTS, NotRowWise, example
+from .tiling import apart, run_in_tiles
+
+aten = torch.ops.aten
+_TILES = 16
+_NONE, _MEAN, _SUM = range(3)
+
+
+def chunk_loss(halves: Halves, context: RegionContext) -> None:
+    if context.chunking is None or halves.backward is None:
+        return
+    for index, node in reversed(list(enumerate(halves.forward.nodes))):
+        # In float16, gradients for a loss scale of one would underflow.
+        if widens(node) and example(node).dtype != torch.float16 and _rows_from(node):
+            trial = halves.copy()
+            try:
+                _chunk(trial, list(trial.forward.nodes)[index], context)
+            except NotRowWise:
+                continue
+            halves.forward, halves.backward = trial.forward, trial.backward
+            return
+
+
+def _rows_from(product: fx.Node) -> list[fx.Node]:
+    """What follows from a product until only scalars are left. Empty if another product does."""
+    found, node = {product: None}, product
+    while (node := node.next).op != "output":
+        if any(s in found and getattr(example(s), "ndim", 1) for s in node.all_input_nodes):
+            if node.target in PRODUCTS:
+                return []
+            found |= {} if is_number(node) else {node: None}
+    return list(found)
+
+
+def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
+    forward, backward, chunking = halves.forward, halves.backward, context.chunking
+    assert backward is not None and chunking is not None
+    for node in _rows_from(product):
+        if node.target is aten.nll_loss_forward.default:
+            _count_labels_first(node)
+    section = _rows_from(product)
+    with_rows = {node for node in section if getattr(example(node), "ndim", 0)}
+    scale, moved, ends = _loss_backward(halves, product, with_rows, context)
+    copies = _run_in_forward(halves, scale, moved)
+    section += _row_wise([copies[n] for n in moved if n.op != "placeholder"], section, product)
+    if not {copies[end] for end in ends} <= set(section):
+        raise NotRowWise("a gradient does not come from the rows")
+
+    saved = [_save(halves, copies[end]) for end in ends]
+    repeated = repeat_in_backward(
+        halves, Lineage(forward), lambda node: node in with_rows or None, context.operators.random
+    )
+    if context.absent >= chunking.expected_absent:
+        for end, placeholder in zip(ends, saved, strict=True):
+            with backward.inserting_before(end):
+                scaled = _emit(backward, aten.mul.Tensor, placeholder, scale)
+            scaled.meta["module"] = end.meta.get("module", "")
+            end.replace_all_uses_with(scaled)
+        wide = (node for node in moved if copies[node] in section)
+        remove_dead_nodes(backward, harmless={*repeated, *wide})
+    for result in with_rows.intersection(halves.results):
+        _defer_if_large(halves, result, with_rows, context)
+    remove_dead_nodes(forward)
+    run_in_tiles(forward, set(section).intersection(forward.nodes), _TILES)
+
+
+def _count_labels_first(node: fx.Node) -> None:
+    """The mean's divisor depends on the labels alone, and each tile's backward needs it."""
+    graph, given = node.graph, named_arguments(node.target, node.args, node.kwargs)
+    scores, labels, weight, reduction, ignored = given.values()
+    with graph.inserting_before(node):
+        counted = _emit(graph, aten.ne.Scalar, labels, ignored)
+        if weight is not None:
+            classes = _emit(graph, aten.mul.Tensor, labels, counted)
+            weights = _emit(graph, aten.index_select.default, weight, 0, classes)
+            counted = _emit(graph, aten.mul.Tensor, weights, counted)
+        count = _emit(graph, aten.sum.default, counted)
+        count = _emit(graph, aten._to_copy.default, count, dtype=example(scores).dtype)
+        args = scores, labels, weight, _NONE if reduction == _NONE else _SUM, ignored
+        loss = graph.call_function(aten.nll_loss.default, args)
+        loss.meta.update(node.meta, val=example(node)[0])
+        loss = _emit(graph, aten.div.Tensor, loss, count) if reduction == _MEAN else loss
+    for part in list(node.users):
+        part.replace_all_uses_with((loss, count)[part.args[1]])  # type: ignore[index]
+        graph.erase_node(part)
+    graph.erase_node(node)
+
+
+def _loss_backward(
+    halves: Halves, product: fx.Node, with_rows: set[fx.Node], context: RegionContext
+) -> tuple[fx.Node, list[fx.Node], list[fx.Node]]:
+    """Of backward: the scalar that all else is linear in, what it leads to, and where that ends.
+
+    Each of the second has in `meta["operands"]` its arguments if only the loss gets a gradient.
+    """
+    assert halves.backward is not None and context.chunking is not None
+    for node in halves.backward.nodes:
+        node.meta["original"] = node
+    pruned = Halves(halves.forward, copy_of(halves.backward))
+    likely = context._replace(absent=context.chunking.expected_absent, unwanted=frozenset())
+    prune_backward(pruned, likely)
+    assert pruned.backward is not None
+    nodes, saved = list(pruned.backward.nodes), halves.saved
+    readers = (
+        u
+        for n in nodes
+        if "saved" in n.meta and saved[n.meta["saved"]] in with_rows
+        for u in n.users
+    )
+    wide = {n for reader in readers for n in wide_around(reader, product) if _is_wider(n, product)}
+    feeding = _ancestors(wide)
+    ends = [n for n in nodes if n not in feeding and not wide.isdisjoint(n.all_input_nodes)]
+    tangents = {node for node in _ancestors(ends) if "tangent" in node.meta}
+    scalars = (n for n in reversed(nodes) if getattr(example(n), "ndim", 1) == 0 and n in feeding)
+    scale = next((n for n in scalars if tangents.isdisjoint(_ancestors(ends, but=n))), None)
+    if scale is None or not tangents or ends[-1].op == "output":
+        raise NotRowWise("the gradients do not come from one scalar")
+    needed = _ancestors(ends, but=scale)
+    written = {w for n in nodes if n not in needed for w in written_by(n)}
+    if any(node.meta.get("is_custom") or node in written - set(ends) for node in needed):
+        raise NotRowWise("a custom Function's backward need not be linear")
+    for node in needed:
+        node.meta["original"].meta["operands"] = (
+            node.target,
+            *fx.map_arg((node.args, node.kwargs), _original),
+        )
+    return (
+        _original(scale),
+        [_original(n) for n in nodes if n in needed],
+        list(map(_original, ends)),
+    )
+
+
+def _original(node: fx.Node) -> fx.Node:
+    return node.meta["original"]
+
+
+def _is_wider(node: fx.Node, product: fx.Node) -> bool:
+    value, width = example(node), as_traced(example(product.args[-2]).shape[1])
+    is_tensor = isinstance(value, Tensor) and value.ndim > 1
+    return is_tensor and (as_traced(value.shape[-1]) > width or node.target is aten.t.default)
+
+
+def _ancestors(nodes: Iterable[fx.Node], but: fx.Node | None = None) -> set[fx.Node]:
+    """With the nodes themselves."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and node is not but:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _run_in_forward(halves: Halves, scale: fx.Node, moved: list[fx.Node]) -> dict[fx.Node, fx.Node]:
+    forward, saved, like = halves.forward, halves.saved, example(scale)
+    inputs = {node.meta["input"]: node for node in forward.find_nodes(op="placeholder")}
+    with forward.inserting_before(forward.output_node()):
+        one = forward.call_function(
+            aten.ones.default, ([],), {"dtype": like.dtype, "device": like.device}
+        )
+        one.meta["val"], copies = like, {scale: one}
+        for node in moved:
+            if node.op == "placeholder":
+                is_saved = "saved" in node.meta
+                copies[node] = saved[node.meta["saved"]] if is_saved else inputs[node.meta["input"]]
+            else:
+                target, *operands = node.meta["operands"]
+                args, kwargs = fx.map_arg(operands, copies.__getitem__)
+                copies[node] = forward.create_node(node.op, target, args, kwargs)
+                copies[node].meta = {k: node.meta[k] for k in ("val", "module") if k in node.meta}
+    return copies
+
+
+def _row_wise(
+    copies: list[fx.Node], section: Collection[fx.Node], product: fx.Node
+) -> list[fx.Node]:
+    """Those that are wide and take memory, or that follow from such a one or from the section."""
+    rows = as_traced(example(product).shape[0])
+    of_weights = Lineage(product.graph).from_weights
+    found = {node: None for node in section if getattr(example(node), "ndim", 0)}
+    for node in copies:
+        if node.op == "call_function" and isinstance(example(node), Tensor):
+            count = math.prod(map(as_traced, example(node).shape[:-1]))
+            is_wide = _is_wider(node, product) and rows // 2 <= count <= rows
+            is_source = is_wide and node not in of_weights and not aliased_input(node)
+            if is_source or not found.keys().isdisjoint(node.all_input_nodes):
+                found[node] = None
+    return [node for node in found if node not in section]
+
+
+def _save(halves: Halves, value: fx.Node) -> fx.Node:
+    """Backward's placeholder for one more saved value."""
+    assert halves.backward is not None
+    index, output = len(halves.saved), halves.forward.output_node()
+    output.args = ((*halves.results, *halves.saved, value),)
+    with halves.backward.inserting_before():
+        placeholder = halves.backward.placeholder(f"unscaled_{index}")
+    placeholder.meta.update(val=example(value), saved=index)
+    return placeholder
+
+
+def _defer_if_large(
+    halves: Halves, result: fx.Node, with_rows: set[fx.Node], context: RegionContext
+) -> None:
+    """Return, in place of a wide result, copies of what it takes to make it when it is read."""
+    assert context.chunking is not None
+    forward, limit, value = halves.forward, context.chunking.defers_above, example(result)
+    steps = [node for node in forward.nodes if node in with_rows & _ancestors([result])]
+    graph, inputs = apart(steps)
+    held = sum(map(traced_bytes, inputs))
+    may_grow = not all(isinstance(size, int) for size in value.shape)
+    is_large = limit is not None and (may_grow or traced_bytes(result) > max(limit, 2 * held))
+    if not is_large or any(written_by(node) and node not in steps for node in with_rows):
+        return
+    graph.output(next(iter(reversed(graph.nodes))))
+    with forward.inserting_before(forward.output_node()):
+        node = forward.call_function(
+            _deferring(fx.GraphModule({}, graph).forward, context), tuple(inputs)
+        )
+    tensors = [each for each in map(example, inputs) if isinstance(each, Tensor)]
+    node.meta.update(val=tuple(map(torch.empty_like, tensors)), inner=[], is_deferred=True)
+    forward.output_node().replace_input_with(result, node)
+
+
+def _deferring(make: Callable[..., Tensor], context: RegionContext) -> Callable[..., Tensor]:
+    def when_read(*inputs: Any) -> Tensor:
+        return context.operators.defer(make, *inputs)
+
+    return when_read
+
+
+def _emit(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = target(*map(example, args), **kwargs)
+    return node

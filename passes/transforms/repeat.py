@@ -1,0 +1,146 @@
+"""Rewrites a backward graph to run some nodes of its forward again."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardpass.passes.ir.aliasing import (
+    aliased_input,
+    is_random,
+    remove_dead_nodes,
+    running_statistics,
+    written_by,
+)
+from shardpass.passes.ir.partition import Halves, weights_and_their_copies
+from shardpass.passes.ir.region import RandomState
+from shardpass.passes.ir.sizes import tensors_of
+
+#: For a node that is to run again: something that all have in common which may share their copies.
+GroupOf = Callable[[fx.Node], Hashable | None]
+
+
+class Lineage:
+    """Where the memory of each value in a forward graph comes from, and what writes to it."""
+
+    def __init__(self, forward: fx.Graph) -> None:
+        self.position = {node: index for index, node in enumerate(forward.nodes)}
+        self.from_weights = weights_and_their_copies(forward, dict.fromkeys(forward.nodes))
+        #: The node that allocated each node's memory. An operator's results count as one.
+        self.origin: dict[fx.Node, fx.Node] = {}
+        self.writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        for node in forward.nodes:
+            is_part = node.target is operator.getitem
+            source = node.all_input_nodes[0] if is_part else aliased_input(node)
+            self.origin[node] = self.origin[source] if source else node
+            for written in written_by(node):
+                self.writers[self.origin[written]].append(node)
+
+
+def inputs_when_repeated(node: fx.Node) -> list[fx.Node]:
+    statistics = running_statistics(node)
+    return [source for source in node.all_input_nodes if source not in statistics]
+
+
+def repeat_in_backward(
+    halves: Halves, lineage: Lineage, group_of: GroupOf, random: RandomState
+) -> list[fx.Node]:
+    """Forward then saves what those nodes read, and not their values. Returns the copies."""
+    return _Rewrite(halves, lineage, group_of, random).run()
+
+
+class _Rewrite:
+    def __init__(
+        self, halves: Halves, lineage: Lineage, group_of: GroupOf, random: RandomState
+    ) -> None:
+        assert halves.backward is not None
+        self._forward, self._backward = halves.forward, halves.backward
+        self._lineage, self._group_of, self._random = lineage, group_of, random
+        self._results, saved = halves.results, halves.saved
+        inputs = halves.backward.find_nodes(op="placeholder")
+        #: Backward's placeholder for each forward value that is saved.
+        self._saved = {saved[n.meta["saved"]]: n for n in inputs if "saved" in n.meta}
+        self._weights = {n.meta["input"]: n for n in inputs if "weight" in n.meta}
+
+    def run(self) -> list[fx.Node]:
+        wanted: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        for value in self._saved:
+            if (group := self._group_of(value)) is not None:
+                wanted[group].append(value)
+        position = {node: index for index, node in enumerate(self._backward.nodes)}
+        made: list[fx.Node] = []
+        for values in wanted.values():
+            placeholders = {value: self._saved.pop(value) for value in values}
+            first_use = {
+                value: min([*each.users, self._backward.output_node()], key=position.__getitem__)
+                for value, each in placeholders.items()
+            }
+            values.sort(key=lambda value: position[first_use[value]])
+            # Each value is made just before its first use, unless writes fix the order of all.
+            has_writes = any(map(written_by, self._needed_for(values)))
+            copies: dict[fx.Node, fx.Node] = {}
+            for batch in [values] if has_writes else [[value] for value in values]:
+                with self._backward.inserting_before(first_use[batch[0]]):
+                    for node in self._needed_for(batch):
+                        copies[node] = copies.get(node) or self._repeat(node, copies)
+            for value, placeholder in placeholders.items():
+                placeholder.replace_all_uses_with(copies[value])
+                self._backward.erase_node(placeholder)
+            made += copies.values()
+        for index, placeholder in enumerate(self._saved.values()):
+            placeholder.meta["saved"] = index
+        self._forward.output_node().args = ((*self._results, *self._saved),)
+        remove_dead_nodes(self._forward)
+        return made
+
+    def _needed_for(self, values: list[fx.Node]) -> list[fx.Node]:
+        """The nodes to run again, with every write to their memory, in forward's order."""
+        known = self._lineage
+        needed, pending = set(), list(values)
+        while pending:
+            node = pending.pop()
+            is_copied = node in known.from_weights and node.op != "placeholder"
+            is_repeated = is_copied or node.op == "get_attr" or self._group_of(node) is not None
+            if is_repeated and node not in needed:
+                needed.add(node)
+                pending += [*inputs_when_repeated(node), *known.writers.get(known.origin[node], ())]
+        return sorted(needed, key=known.position.__getitem__)
+
+    def _repeat(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+        statistics = running_statistics(node)  # forward has updated them, and they are not read
+
+        def lookup(source: fx.Node) -> Any:
+            return None if source in statistics else copies.get(source) or self._input(source)
+
+        if not is_random(node):
+            return self._backward.node_copy(node, lookup)
+        device = tensors_of(node)[0].device
+        with self._forward.inserting_before(node):
+            state = self._call(self._forward, self._random.get, node, device)
+        outer = self._call(self._backward, self._random.swap, node, self._input(state), device)
+        copied = self._backward.node_copy(node, lookup)
+        self._call(self._backward, self._random.swap, node, outer, device)
+        return copied
+
+    def _input(self, value: fx.Node) -> fx.Node:
+        """Backward's placeholder for a weight, or for a value that forward is to save."""
+        is_weight = "weight" in value.meta
+        table: dict[Any, fx.Node] = self._weights if is_weight else self._saved
+        key = value.meta["input"] if is_weight else value
+        if key not in table:
+            with self._backward.inserting_before():
+                table[key] = created = self._backward.placeholder(value.name)
+            created.target, created.meta = created.name, dict(value.meta)
+        return table[key]
+
+    def _call(self, graph: fx.Graph, target: Any, beside: fx.Node, *args: Any) -> fx.Node:
+        """A node that returns a state of the generator."""
+        node = graph.call_function(target, args)
+        node.meta["module"] = beside.meta.get("module", "")
+        node.meta["val"] = torch.empty(self._random.nbytes, dtype=torch.uint8, device="meta")
+        return node

@@ -1,0 +1,73 @@
+"""Run a stretch that widens rows and narrows them again, such as an MLP, in tiles.
+
+This follows the recompute: a wide value that is saved has to exist whole.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from torch import Tensor, fx
+
+from shardpass.passes.ir.modules import is_within
+from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.region import RegionContext
+from shardpass.passes.ir.sizes import as_traced
+
+from .tile_body import PRODUCTS, NotRowWise, example, name_of
+from .tiling import run_in_tiles
+
+_TILES = 8
+# With fewer rows than this, a tile's products would mostly read their weights.
+_FEWEST_ROWS = 32
+
+
+def tile_stretches(halves: Halves, context: RegionContext) -> None:
+    for graph in filter(None, (halves.forward, halves.backward)) if context.in_tiles else ():
+        seen: set[fx.Node] = set()
+        for node in list(graph.nodes):
+            is_wanted = any(is_within(node.meta.get("module", ""), u) for u in context.in_tiles)
+            if node not in seen and is_wanted and widens(node):
+                wide = wide_around(node, node)
+                nodes = wide | {user for each in wide for user in each.users}
+                seen |= nodes
+                is_saved = any(u.op == "output" for n in wide for u in n.users)
+                with suppress(NotRowWise):
+                    if not is_saved:
+                        run_in_tiles(graph, nodes, _TILES)
+
+
+def widens(node: fx.Node) -> bool:
+    """Whether a node is a product that makes many rows at least twice as wide."""
+    if node.target not in PRODUCTS:
+        return False
+    rows, inner = map(as_traced, example(node.args[-2]).shape)
+    return rows >= _FEWEST_ROWS and as_traced(example(node).shape[1]) >= 2 * inner
+
+
+def wide_around(start: fx.Node, product: fx.Node) -> set[fx.Node]:
+    """The values that are joined to `start`, and whose rows are wider than the product's input.
+
+    A product that makes such a value belongs to them, and one that takes it ends them.
+    """
+    rows, width = map(as_traced, example(product.args[-2]).shape)
+
+    def is_wide(node: fx.Node) -> bool:
+        value = example(node)
+        if not isinstance(value, Tensor) or value.ndim < 2 or node.op != "call_function":
+            return False
+        if name_of(node) == "t":
+            return name_of(node.all_input_nodes[0]) != "t" and is_wide(node.all_input_nodes[0])
+        *leading, last = map(as_traced, value.shape)
+        return last > width and rows // 2 <= math.prod(leading) <= rows  # a shift drops some
+
+    found, pending = {start}, [start]
+    while pending:
+        node = pending.pop()
+        sources = [] if node.target in PRODUCTS else node.all_input_nodes
+        users = (user for user in node.users if user.target not in PRODUCTS)
+        joined = set(filter(is_wide, (*sources, *users))) - found
+        found |= joined
+        pending += joined
+    return found
