@@ -1,6 +1,7 @@
-"""Every module of PyTorch's own `module_db`, with its sample inputs, against an unsharded copy."""
+"""PyTorch's own modules and functions, with their sample inputs, against an unsharded copy."""
 
 import copy
+from itertools import islice
 
 import torch
 from reference import average_gradients, rank, whole
@@ -76,3 +77,48 @@ def _compare(info, sample, device):
         )
         # A few samples, such as those of LPPool, give NaN unsharded too.
         torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
+def check_operators():
+    """Each function of `op_db` on a parameter and in a loss. Returns a count, and the wrong ones.
+
+    A function that raises is not wrong: the promise is the unsharded result or an error.
+    """
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    compared, wrong, device = 0, [], torch.empty(0).device.type
+    for info in op_db:
+        if info.supports_dtype(torch.float64, device) and "empty" not in info.name:
+            samples = islice(info.sample_inputs(device, torch.float64, set_seed=True), 12)
+            fitting = (s for s in samples if _can_be_sharded(s.input))
+            for sample in islice(fitting, 2):
+                if (is_right := _compare_operator(info, sample)) is not None:
+                    compared += 1
+                    wrong += [] if is_right else [f"{info.name} {tuple(sample.input.shape)}"]
+    return compared, wrong
+
+
+def _can_be_sharded(value):
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    return is_dense and value.dtype == torch.float64 and value.ndim and value.numel() > 1
+
+
+def _compare_operator(info, sample):
+    holder = nn.ParameterList([sample.input.detach().contiguous().clone()])
+    results = []
+    for each in (copy.deepcopy(holder), shardpass.shard_compile(holder, timeout=10)):
+        try:
+            torch.manual_seed(0)
+            outputs = tree_leaves(info.op(each[0], *sample.args, **sample.kwargs))
+            outputs = [o for o in outputs if isinstance(o, torch.Tensor) and not o.is_sparse]
+            terms = [o.sin().sum() for o in outputs if o.requires_grad and not o.is_complex()]
+            if terms:
+                sum(terms, torch.zeros((), dtype=torch.float64)).backward()
+            results.append([whole(each[0].grad), *(whole(o.detach()) for o in outputs)])
+        except Exception:
+            return None
+    try:
+        torch.testing.assert_close(*results, equal_nan=True)
+    except AssertionError:
+        return False
+    return True

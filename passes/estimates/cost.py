@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
 from shardpass.passes.ir.aliasing import aliased_input, named_arguments, written_by
+from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import Program, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 
@@ -30,6 +31,13 @@ def region_seconds(
     return program.estimates[numbers, hardware]
 
 
+def model_flops(halves: Halves, numbers: tuple[tuple[int, int], ...]) -> int:
+    """The arithmetic of a trace before any pass, as utilization counts it."""
+    sizes = Sizes(halves.forward, dict(numbers))
+    nodes = (node for graph in (halves.forward, halves.backward) if graph for node in graph.nodes)
+    return sum(_flops(node, _inputs(node), sizes) for node in nodes if node.op == "call_function")
+
+
 def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
     """An operator is bound by its arithmetic or by the memory that it touches."""
     if node.op != "call_function" or node.target is operator.getitem:
@@ -45,13 +53,17 @@ def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
     outputs = tensors_of(node)
     if not outputs or (aliased_input(node) and not written_by(node)):
         return _SECONDS_PER_OPERATOR
-    inputs = [t for arg in node.args if isinstance(arg, fx.Node) for t in tensors_of(arg)]
+    inputs = _inputs(node)
     touched = sum(sizes.numel(tensor) * tensor.itemsize for tensor in (*inputs, *outputs))
     speedup = hardware.narrow_speedup if inputs and inputs[0].itemsize <= 2 else 1.0
     return _SECONDS_PER_OPERATOR + max(
         _flops(node, inputs, sizes) / (hardware.flops_per_second * speedup),
         touched / hardware.memory_bytes_per_second,
     )
+
+
+def _inputs(node: fx.Node) -> list[Tensor]:
+    return [tensor for arg in node.args if isinstance(arg, fx.Node) for tensor in tensors_of(arg)]
 
 
 def _operands(product: fx.Node) -> list[Tensor]:

@@ -193,8 +193,10 @@ class _Rank:
             self.pool_events += [((node, "wire"), sent.wire)] if sent.wire else []
         elif node.target is ops.wait and start.target is ops.all_gather:
             self.pool_events.append(((start, "wire"), 0))
-        elif node.target is ops.free and not (node.kwargs and self._conditions.is_accumulating):
-            self.pool_events.append((owner, 0))
+        elif node.target is ops.free:
+            # Carried weights matter to the pool only where a reduce needs a buffer beside them.
+            if not (node.kwargs and self._conditions.has_gradients and not self._sums):
+                self.pool_events.append((owner, 0))
         elif node.target is ops.reduce_scatter:
             self._start_reduce(node)
         elif node.target is ops.wait and start.target is ops.reduce_scatter:

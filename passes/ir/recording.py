@@ -100,10 +100,6 @@ class Conditions:
     has_whole_gradients: bool = False
     device_type: str = "cpu"
 
-    @property
-    def is_accumulating(self) -> bool:
-        return self.has_gradients or self.has_whole_gradients
-
 
 @dataclass
 class Outside:

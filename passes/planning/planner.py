@@ -16,7 +16,7 @@ from shardpass.passes.pipeline import bind
 from shardpass.passes.step import Schedule, Step, build_step, draft, likely_backward
 
 from .buckets import default_buckets
-from .budget import Search, leanest, required
+from .budget import BudgetTooSmall, Search, leanest, required
 
 # Of paths and plans, for a model that takes ever new ones.
 _MOST_REMEMBERED = 32
@@ -55,6 +55,8 @@ class Planner:
         #: The decisions for a step that is not known yet.
         self.lean = plan if budget is None else leanest(plan, budget)
         self.may_bucket = True
+        #: For training and for evaluation, whose graphs a pass of the user's may each fail on.
+        self._has_tried_passes: set[bool] = set()
         self._histories: dict[Hashable, _History] = {}
         #: For each forward: the backward that followed it last, and whether that is to be expected.
         self._backwards: dict[Hashable, tuple[tuple[Piece, ...], bool | None]] = {}
@@ -83,8 +85,9 @@ class Planner:
             call.outside = expected.outside if self.budget else call.outside
             if self.budget and call.shapes != expected.shapes:
                 return
-        elif self._has_passes and not self._planned:
+        elif self._has_passes and call.is_training not in self._has_tried_passes:
             self.step_for(call)
+            self._has_tried_passes.add(call.is_training)
         elif self.budget is not None:
             lean = build_step(call, self._backward_of(call), self.lean)
             if required(predict_peak(lean, call)) > self.budget:
@@ -98,7 +101,7 @@ class Planner:
     def is_within(self, pieces: Sequence[Piece], planned: Sequence[Piece]) -> bool:
         """Whether no piece has a trace that needs more memory than the one that was planned for."""
         return all(
-            ours == theirs or _bytes_left(ours, self.plan) <= _bytes_left(theirs, self.plan)
+            _is_same(ours, theirs) or _bytes_left(ours, self.plan) <= _bytes_left(theirs, self.plan)
             for ours, theirs in zip(pieces, planned, strict=False)
         )
 
@@ -149,13 +152,21 @@ class Planner:
                 return step
         for schedule in (draft, self._schedule):
             search = Search(call, self.plan, self.hardware, partial(build, schedule=schedule))
-            plan = _remember(
-                self._plan_for_path, path, search.fastest(self.budget, self.may_bucket)
-            )
+            try:
+                plan = search.fastest(self.budget, self.may_bucket)
+            except BudgetTooSmall:
+                if schedule is draft and self._has_passes:  # they change what the smallest is
+                    continue
+                raise
+            _remember(self._plan_for_path, path, plan)
             step = build(plan, self._schedule)
             if required(predict_peak(step, call)) <= self.budget:
                 break
         return step
+
+
+def _is_same(ours: Piece, theirs: Piece) -> bool:
+    return ours == theirs and getattr(ours, "sizes", ()) == getattr(theirs, "sizes", ())
 
 
 def _bytes_left(piece: Piece, plan: Plan) -> int:

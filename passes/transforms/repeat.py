@@ -92,6 +92,8 @@ class _Rewrite:
                 placeholder.replace_all_uses_with(copies[value])
                 self._backward.erase_node(placeholder)
             made += copies.values()
+        for copy in made:
+            copy.meta["is_repeated"] = True
         for index, placeholder in enumerate(self._saved.values()):
             placeholder.meta["saved"] = index
         self._forward.output_node().args = ((*self._results, *self._saved),)

@@ -76,6 +76,8 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> T
     returned: Any = graph.output_node().args[0]
     differentiable = [node.meta["tangent"] for node in graph.nodes if "tangent" in node.meta]
     halves = partition(graph)
+    if halves.backward and _has_custom_effect(halves.backward):
+        inexact = [(frozenset([each]), frozenset(differentiable)) for each in differentiable]
     # Scalar results are losses. Where there is one, the others are expected to get no gradient.
     ranks = {position: halves.results[position].meta["val"].ndim for position in differentiable}
     absent = frozenset(position for position, ndim in ranks.items() if ndim and 0 in ranks.values())
@@ -171,6 +173,13 @@ def _written_inputs(graph: fx.Graph) -> set[int]:
     roots = memory_roots(graph)
     written = (roots[target] for node in graph.nodes for target in written_by(node))
     return {root.meta["input"] for root in written if "input" in root.meta}
+
+
+def _has_custom_effect(backward: fx.Graph) -> bool:
+    """Whether a Function's backward writes to what it saved, which pruning could not leave out."""
+    roots = memory_roots(backward)
+    custom = (node for node in backward.nodes if node.meta.get("is_custom"))
+    return any("saved" in roots[each].meta for node in custom for each in written_by(node))
 
 
 def _inputs_read_by_offset(graph: fx.Graph) -> set[int]:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import gc
 import warnings
+import zlib
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -23,8 +25,8 @@ from .index import INDEX_FILE
 from .names import listed, plain_name
 
 _CLAIM, _GROUP = "shardpass-first-of-{}", "shardpass-group-{}-of-{}"
-#: The model that this process last saved to each folder, unless one has loaded from there since.
-last_saved: WeakValueDictionary[Path, nn.Module] = WeakValueDictionary()
+# For each folder: the modules that this process last saved there, with their parameters' shapes.
+_last_saved: dict[Path, WeakKeyDictionary[nn.Module, dict[str, torch.Size]]] = {}
 
 
 def claim(folder: Path, ranks: Ranks) -> Path:
@@ -33,9 +35,9 @@ def claim(folder: Path, ranks: Ranks) -> Path:
     file, is_group = folder / _CLAIM.format(size), len(ranks) < size
     if is_group and (file.exists() or not _groups_in(folder)):
         with suppress(FileExistsError), file.open("x") as stream:
-            stream.write(str(ranks[0]))
+            stream.write(_name_of(ranks))
         if not _has_claimed(folder, ranks):
-            (folder / _GROUP.format(ranks[0], size)).mkdir(exist_ok=True)
+            (folder / _GROUP.format(_name_of(ranks), size)).mkdir(exist_ok=True)
     own = own_folder(folder, ranks)
     for other in folder.glob(_CLAIM.format("*")):
         if other != file or not is_group:
@@ -47,7 +49,7 @@ def own_folder(folder: Path, ranks: Ranks) -> Path:
     """Where the checkpoint of these ranks is. A process outside any job has no `ranks`."""
     groups = _groups_in(folder)
     if ranks and len(ranks) < (size := dist.get_world_size()):
-        if (own := folder / _GROUP.format(ranks[0], size)) in groups:
+        if (own := folder / _GROUP.format(_name_of(ranks), size)) in groups:
             return own
         if _has_claimed(folder, ranks):
             return folder
@@ -64,9 +66,9 @@ def own_folder(folder: Path, ranks: Ranks) -> Path:
 
 def refuse_to_replace(folder: Path, model: nn.Module) -> None:
     """A model that is still in use keeps its checkpoint, unless this one could take its place."""
-    if _would_lose(last_saved.get(folder), model) and (folder / INDEX_FILE).exists():
+    if _would_lose(folder, model) and (folder / INDEX_FILE).exists():
         gc.collect()  # a sharded model that was dropped lives on in its own cycles
-        if lost := _would_lose(last_saved.get(folder), model):
+        if lost := _would_lose(folder, model):
             raise ShardpassError(
                 f"{folder} holds another model's checkpoint, whose {listed(lost)} would be lost. "
                 "Give each model its own folder, or save an nn.ModuleDict of them. To replace "
@@ -74,11 +76,32 @@ def refuse_to_replace(folder: Path, model: nn.Module) -> None:
             )
 
 
-def _would_lose(saved: nn.Module | None, model: nn.Module) -> list[str]:
-    if saved is None or not set(saved.modules()).isdisjoint(model.modules()):
-        return []
-    shapes = {plain_name(name): param.shape for name, param in model.named_parameters()}
-    return [name for name, p in saved.named_parameters() if shapes.get(plain_name(name)) != p.shape]
+def note_saved(folder: Path, model: nn.Module | None) -> None:
+    """With `None`, a model has loaded from the folder, and so may go on to replace it."""
+    _last_saved[folder.resolve()] = WeakKeyDictionary(
+        {
+            module: {plain_name(n): p.shape for n, p in module.named_parameters(prefix, False)}
+            for prefix, module in (model.named_modules() if model is not None else ())
+        }
+    )
+
+
+def _would_lose(folder: Path, model: nn.Module) -> list[str]:
+    shapes = {
+        plain_name(name): p.shape for name, p in model.named_parameters(remove_duplicate=False)
+    }
+    own = set(model.modules())
+    return [
+        name
+        for module, saved in list(_last_saved.get(folder.resolve(), {}).items())
+        for name, shape in saved.items()
+        if module not in own and shapes.get(name) != shape
+    ]
+
+
+def _name_of(ranks: Ranks) -> str:
+    """Rows and columns of a mesh can begin with the same rank."""
+    return f"{ranks[0]}.{zlib.crc32(repr(ranks).encode()):08x}"
 
 
 def _groups_in(folder: Path) -> list[Path]:
@@ -87,4 +110,4 @@ def _groups_in(folder: Path) -> list[Path]:
 
 def _has_claimed(folder: Path, ranks: Ranks) -> bool:
     file = folder / _CLAIM.format(dist.get_world_size())
-    return file.exists() and file.read_text() == str(ranks[0])
+    return file.exists() and file.read_text() == _name_of(ranks)

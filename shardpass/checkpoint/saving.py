@@ -19,14 +19,13 @@ from torch import Tensor, nn
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import Box
-from shardpass.sharding.slots import STATE
 
 from . import folder as files
 from .coordinator import Coordinator, operation
 from .index import Chunk, Index, encode_index
 from .manifest import Manifest, encode_manifest
 from .optimizers import Optimizers
-from .owners import claim, last_saved, refuse_to_replace
+from .owners import claim, note_saved, refuse_to_replace
 from .shares import Division, Part, host_copy, parts_of
 from .tree import key_of
 
@@ -168,7 +167,7 @@ def plan_save(coordinator: Coordinator, path: Any, model: nn.Module, parts: list
 
     offers = [part.offer(coordinator.size) for part in parts]
     inner, save_id, share = coordinator.decide(offers, assign)
-    last_saved[folder] = next(module for module in model.modules() if STATE in vars(module))
+    note_saved(folder, model)
     ours = [parts[number]._replace(path=tuple(key_path)) for number, key_path in share]
     return _Job(coordinator, folder / inner, save_id, ours, division)
 

@@ -15,7 +15,7 @@ from .dcp_reader import open_checkpoint
 from .folder import as_path
 from .index import INDEX_FILE
 from .names import listed
-from .owners import last_saved, own_folder
+from .owners import note_saved, own_folder
 from .safetensors_format import open_file
 from .stored import StoredTree
 from .tree import EXTRA, MODEL, KeyPath, key_of
@@ -40,7 +40,7 @@ def open_source(path: Any, ranks: Ranks = (), index: int = 0) -> StoredTree:
 
 def open_together(coordinator: Coordinator, path: Any) -> StoredTree:
     source = open_source(path, coordinator.ranks, coordinator.index)
-    last_saved.pop(as_path(path), None)  # a model that goes on from a checkpoint may replace it
+    note_saved(as_path(path), None)
     coordinator.require_same(source.identity[:16], f"the checksum of what they find at {path}")
     return source
 

@@ -25,13 +25,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="shardpass", description="Fully sharded data-parallel training, built as a compiler."
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    words = list(sys.argv[1:] if argv is None else argv)
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         summary = (command.__doc__ or "").strip().partition("\n")[0]
         subparser = subparsers.add_parser(found.name, help=summary, description=summary)
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
-    arguments = parser.parse_args(argv)
+        words = getattr(command, "respell", list)(words)
+    arguments = parser.parse_args(words)
     try:
         arguments.run(arguments)
     except ShardpassError as error:

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.memory import Memory
+from shardpass.passes.ir.plan import CHEAP
 from shardpass.passes.planning.budget import RESERVE, required
 from shardpass.reporting.report import Report
 
@@ -43,7 +44,7 @@ def advise(job: Job, report: Report, limit: int) -> list[Advice]:
         if (found := _planned(lowered)) and _fits(found, limit):
             return [_advice(job, lowered, found)]
         report = start.report()
-    remedies = [_recompute, _narrow, _smaller_batch, _more_ranks, _offload]
+    remedies = [_recompute_cheaply, _recompute, _narrow, _smaller_batch, _more_ranks, _offload]
     tried = [_apply(remedy, start, report, limit) for remedy in remedies]
     if not any(_fits(found, limit) for _, found in tried):
         tried = [tried[0]]
@@ -97,6 +98,10 @@ def _split(memory: Memory) -> int:
     return memory.shards + memory.optimizer + min(memory.gradients, memory.shards)
 
 
+def _recompute_cheaply(job: Job, memory: Memory, room: int) -> Job | None:
+    return None if job.recompute else replace(job, recompute=CHEAP)
+
+
 def _recompute(job: Job, memory: Memory, room: int) -> Job:
     return replace(job, recompute=True)
 
@@ -138,6 +143,7 @@ def _offload(job: Job, memory: Memory, room: int) -> Job | None:
 
 
 _MOST_SAVED: dict[Remedy, Callable[[Memory], int]] = {
+    _recompute_cheaply: lambda memory: memory.activations,
     _recompute: lambda memory: memory.activations,
     _narrow: lambda memory: memory.activations + memory.gathered + memory.gradients,
     _smaller_batch: lambda memory: memory.activations,
@@ -148,7 +154,7 @@ _MOST_SAVED: dict[Remedy, Callable[[Memory], int]] = {
 
 def _flags(before: Job, after: Job) -> Iterator[str]:
     if after.recompute != before.recompute:
-        yield "--recompute"
+        yield "--recompute cheap" if after.recompute == CHEAP else "--recompute"
     if after.mixed_precision != before.mixed_precision:
         yield "--mixed-precision bfloat16"
     if after.batch != before.batch:

@@ -17,6 +17,7 @@ from shardpass.execution.model import state_of
 from shardpass.options import Settings
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.hardware import Hardware, Machine
+from shardpass.passes.ir.plan import Recompute
 from shardpass.reporting.dry_run import ModelRaised
 from shardpass.reporting.explain import explain
 from shardpass.reporting.report import Report
@@ -45,7 +46,7 @@ class Job:
     accumulates: bool = False
     policy: Sequence[str] = ()
     ignore: Sequence[str] = ()
-    recompute: bool | None = None
+    recompute: Recompute = None
     mixed_precision: MixedPrecisionPolicy | None = None
     offload: bool = False
     memory_budget: int | None = None
@@ -59,6 +60,19 @@ class Job:
             return preset
         origin = f"the given rates, and otherwise {preset.origin}"
         return replace(preset, **{**self.rates, "origin": origin})  # type: ignore[arg-type]
+
+    @property
+    def tokens(self) -> int:
+        """For each rank and call. Without sequences, samples."""
+        return self.batch * (self.seq or 1)
+
+    @property
+    def peak_flops(self) -> float | None:
+        """The data sheet's, in the dtype that modules compute in."""
+        dtype = (self.mixed_precision and self.mixed_precision.param_dtype) or self.dtype
+        if self.machine is None:
+            return None
+        return self.machine.narrow_flops if dtype and dtype.itemsize <= 2 else self.machine.flops
 
     def uncounted_bytes(self) -> int:
         """At most this much of ignored parameters' state is missing from a report."""

@@ -24,6 +24,12 @@ class Forecast:
     #: `None` if there is no limit, or if only a part of the step could be traced.
     fits: bool | None
     advice: list[Advice]
+    #: For each device. Without sequences it counts samples.
+    tokens_per_second: float | None = None
+    #: Model FLOPs utilization, if the device's peak is known.
+    mfu: float | None = None
+    #: The answer to `--maximize`.
+    maximum: int | None = None
 
     def __str__(self) -> str:
         verdict = section(self.report.verdict[0], self.report.verdict[1:])
@@ -35,6 +41,9 @@ class Forecast:
             "fits": self.fits,
             "verdict": list(self.report.verdict),
             "advice": [advice._asdict() for advice in self.advice],
+            "tokens_per_second": self.tokens_per_second,
+            "mfu": self.mfu,
+            "maximum": self.maximum,
             "device_memory": self.report.capacity,
             **self.report.to_dict(),
         }
@@ -76,9 +85,15 @@ def forecast(job: Job, wants_advice: bool = True) -> Forecast:
             f"Up to {format_bytes(uncounted)} come on top, for the gradients and optimizer state "
             "of ignored parameters."
         )
+    rate = mfu = None
+    if report.is_complete and (seconds := report.timeline.seconds):
+        rate = job.tokens / seconds
+        mfu = report.model_flops / seconds / job.peak_flops if job.peak_flops else None
+        speed = f"About {rate:,.0f} {'tokens' if job.seq else 'samples'}/s a device"
+        lines.insert(0, f"{speed}." if mfu is None else f"{speed}, {mfu:.1%} MFU.")
     verdict = [first, *lines, *_cautions(job, report)]
     report = replace(report, title=_title(job), verdict=verdict, capacity=job.capacity)
-    return Forecast(report, fits, advice)
+    return Forecast(report, fits, advice, rate, mfu)
 
 
 def _in_words(advice: Advice) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -12,15 +13,17 @@ from torch import nn
 from shardpass.capture.breaks import Break
 from shardpass.execution.model import ShardedModel, state_of
 from shardpass.execution.steps import UNCAPTURED, Steps
+from shardpass.passes.estimates.cost import model_flops
 from shardpass.passes.estimates.memory import peak_of, predict_course
 from shardpass.passes.estimates.timeline import simulate
 from shardpass.passes.ir.plan import Plan, Unit
-from shardpass.passes.ir.recording import Recording
+from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.step import Step, build_step
 
 from .dry_run import dry_run
 from .findings import EagerRegion, UnitReport
 from .report import Report
+from .savings import savings_in
 
 
 def explain(
@@ -63,8 +66,15 @@ def _report_on(
         replicas=plan.replicas,
         memory_course=course,
         timeline=timeline,
+        model_flops=_model_flops(call),
+        savings=list(savings_in(step, call)),
         rates=hardware.origin,
     )
+
+
+def _model_flops(call: Recording) -> int:
+    graphs = Counter((p.site.captured, p.sizes) for p in call.pieces if isinstance(p, GraphCall))
+    return sum(count * model_flops(each.halves, sizes) for (each, sizes), count in graphs.items())
 
 
 def _waits_by_unit(plan: Plan, waits: Mapping[str, float]) -> dict[str, float]:

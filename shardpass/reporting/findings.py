@@ -63,6 +63,10 @@ class Findings:
     ran_as_planned: bool = True
     replicas: int = 1
     timeline: Timeline = field(default_factory=Timeline)
+    #: A rank's arithmetic in a step, without what shardpass repeats.
+    model_flops: int = 0
+    #: What the passes made of the activations, and why.
+    savings: Sequence[str] = ()
     #: What the timeline's rates come from.
     rates: str = ""
     #: The most that a rank holds up to each of the timeline's ticks.

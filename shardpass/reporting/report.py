@@ -51,6 +51,8 @@ class Report(Findings):
                 "exposed_seconds": self.timeline.exposed,
                 "rates": self.rates,
             },
+            "model_flops": self.model_flops,
+            "savings": list(self.savings),
             "graphs": graphs,
             "eager_regions": [asdict(region) for region in self.eager_regions],
         }

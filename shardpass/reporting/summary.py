@@ -9,9 +9,9 @@ from itertools import groupby
 from shardpass.passes.estimates.memory import format_bytes
 from shardpass.passes.ir.folding import folded
 from shardpass.passes.ir.listing import Line, lines_of, printable
-from shardpass.passes.ir.plan import unit_label
+from shardpass.passes.ir.plan import CHEAP, unit_label
 
-from .findings import Findings
+from .findings import Findings, UnitReport
 
 _BUDGET_NOTE = (
     "The budget holds for one forward and its backward. With several forwards before a backward, "
@@ -39,6 +39,8 @@ def sections(report: Findings, folds: bool = True) -> Iterator[str]:
     if report.memory_budget is not None:
         title += f", budget {format_bytes(report.memory_budget)}"
     yield section(title, [str(report.memory), *memory_notes(report), *_decisions(report)])
+    if report.savings:
+        yield section("Activations", report.savings)
     if report.graphs:
         yield _step(report)
     if report.has_measured_waits:
@@ -98,12 +100,17 @@ def unit_table(report: Findings, folds: bool = False) -> str:
             format_bytes(unit.nbytes),
             "free" if unit.options["reshard_after_forward"] else "keep",
             str(unit.options["prefetch"]),
-            "yes" if unit.options["recompute"] else "no",
+            recompute_label(unit),
             unit.reason,
         )
         for unit in report.units
     ]
     return section(headline(report), _aligned([header, *(_folded(rows) if folds else rows)]))
+
+
+def recompute_label(unit: UnitReport) -> str:
+    label = {True: "yes", False: "no"}.get(unit.options["recompute"], CHEAP)
+    return f"{label}, in tiles" if unit.options.get("in_tiles") else label
 
 
 def memory_notes(report: Findings) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +29,15 @@ def allow_foreach(kind: Any) -> None:
 def never_compile(function: Any) -> None:
     """Like `torch.compiler.disable`, but free of cost, and Dynamo may still inline the function."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+@contextmanager
+def with_python_dispatch() -> Iterator[None]:
+    """`torch.tensor` switches it off while it asks its elements for their numbers."""
+    with torch._C._PreserveDispatchKeyGuard():
+        for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+        yield
 
 
 def same_layout(first: Any, second: Any) -> bool:

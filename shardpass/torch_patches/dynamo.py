@@ -109,6 +109,18 @@ def mended() -> Iterator[None]:
             setattr(owner, name, stock)
 
 
+def keep_class_of_data(kind: type) -> None:
+    """Dynamo reads `.data` without `__torch_function__`, so for this class it must not at all."""
+    stock = TensorVariable.method_attr_data
+
+    def data(self: Any, tx: Any) -> Any:
+        if issubclass(self.class_type, kind):
+            exc.unimplemented(gb_type=".data of a shard", context="", explanation="", hints=[])
+        return stock(self, tx)
+
+    TensorVariable.method_attr_data = data  # type: ignore[method-assign]
+
+
 def prefer_oldest_graphs() -> None:
     """Where the guards of several graphs pass, Dynamo would take the one that it used last.
 

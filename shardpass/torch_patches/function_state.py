@@ -18,7 +18,6 @@ import torch
 
 _LIBRARIES = ("torch", "numpy", "shardpass", *sys.stdlib_module_names)
 _IMMUTABLE = (int, float, complex, str, bytes, tuple, frozenset, type(None), torch.device)
-_FIXED = (ModuleType, type, torch.dtype, enum.Enum)
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -32,13 +31,12 @@ def state_read_by(function: Any, trusts_constants: bool, seen: set[Any] | None =
         return ""
     seen.add(function)
     for name, value in _outside_values(function):
-        if inspect.isfunction(value := getattr(value, "__func__", value)):
+        if inspect.ismethod(value) and is_library_code(value.__func__):
+            continue  # such as another Function's `apply`, which is looked at in its turn
+        if inspect.isfunction(value):
             if inner := state_read_by(value, trusts_constants, seen):
                 return inner
-        elif isinstance(value, _IMMUTABLE):
-            if not trusts_constants:
-                return name
-        elif not (isinstance(value, _FIXED) or (callable(value) and _is_kernel(value))):
+        elif not (_is_fixed(value) or (trusts_constants and isinstance(value, _IMMUTABLE))):
             return name
     return ""
 
@@ -52,16 +50,27 @@ def mentions(function: Any, attribute: str) -> bool:
     return code is not None and attribute in code.co_names
 
 
-def _is_kernel(value: Any) -> bool:
-    return inspect.isbuiltin(value) or type(value).__module__.startswith(("torch._", "triton"))
+def _is_fixed(value: Any) -> bool:
+    """The user's own classes and modules are not, since they may be asked for any attribute."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in _LIBRARIES
+    is_kernel = callable(value) and type(value).__module__.startswith(("torch._", "triton"))
+    is_builtin = inspect.isbuiltin(value) or (isinstance(value, type) and is_library_code(value))
+    return is_kernel or is_builtin or isinstance(value, (torch.dtype, enum.Enum))
 
 
 def _outside_values(function: Any) -> Iterator[tuple[str, Any]]:
-    """Globals and cells, followed through the attributes of the user's modules and classes."""
+    """Globals and cells, followed through the attributes of modules and classes."""
     cells = inspect.getclosurevars(function).nonlocals
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    yield from (
+        ("a default argument", each) for each in defaults if not isinstance(each, _IMMUTABLE)
+    )
     for code in _codes(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                yield step.argval, ModuleType(step.argval)
             table = {"LOAD_GLOBAL": function.__globals__, "LOAD_DEREF": cells}.get(step.opname, {})
             if not table or step.argval not in table:
                 continue

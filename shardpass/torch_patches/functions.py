@@ -14,12 +14,19 @@ _VIEW_PROPERTIES = ("data", "T", "mT", "H", "mH", "real", "imag")
 _METADATA = (
     r"_?is_(?!nonzero).*|register_.*|size|dim|ndimension|numel|nelement|stride|element_size|"
     r"data_ptr|.*storage.*|get_device|requires_grad_|retain_grad|detach_|share_memory_|"
-    r"_use_count|_has_compatible.*|result_type|__len__|__repr__|__format__|__dir__|__setstate__"
+    r"_use_count|_has_compatible.*|result_type|__len__|__repr__|__dir__|__setstate__"
 )
 _WRITES = r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__"
 _ELEMENTWISE = r"_(foreach|fused)_.*_|copy_|fill_|zero_|constant_|masked_fill_|__r(sub|div|pow)__"
 _NUMBERS = r"item|tolist|equal|allclose|is_nonzero|__(bool|int|float|complex|index)__"
 _REDUCTIONS = r".*norm(alize)?|(_foreach_|a|arg|amin)?(max|min)|.*mean|std|var|logsumexp|dist"
+_KEEPS_VALUES = (
+    r"stack|to|cpu|cuda|float|double|half|bfloat16|type_as|clone|contiguous|detach|data\.__get__"
+)
+_SIMPLE = (
+    r"sum|t|m?T\.__get__|norm|(_foreach|linalg_vector)_norm|__[rn]?(add|mul|sub|pow|neg|abs)__"
+)
+_ALL_ROWS = r".*(_loss|entropy.*)|kl_div"
 
 
 class Traits(NamedTuple):
@@ -33,6 +40,10 @@ class Traits(NamedTuple):
     #: It has no answer for a rank without rows.
     is_reduction: bool = False
     gives_numbers: bool = False
+    #: It only copies or converts; DTensor's gradient for it is right; DTensor's value is not.
+    keeps_values: bool = False
+    is_simple: bool = False
+    needs_all_rows: bool = False
 
 
 @lru_cache(4096)
@@ -40,7 +51,9 @@ def traits_of(func: Any) -> Traits:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in ("__get__", "__set__", "__delete__"):
         field = getattr(func.__self__, "__name__", "")
-        return Traits(f"{field}.{name}", field not in _VIEW_PROPERTIES)
+        if field not in _VIEW_PROPERTIES:
+            return Traits(f"{field}.{name}", is_metadata=True)
+        name = f"{field}.{name}"
 
     def matches(pattern: str) -> bool:
         return re.fullmatch(pattern, name) is not None
@@ -59,6 +72,9 @@ def traits_of(func: Any) -> Traits:
         is_random=is_random,
         is_reduction=matches(_REDUCTIONS),
         gives_numbers=matches(_NUMBERS),
+        keeps_values=matches(_KEEPS_VALUES),
+        is_simple=is_pointwise or matches(f"{_KEEPS_VALUES}|{_SIMPLE}|.*_like"),
+        needs_all_rows=matches(_ALL_ROWS),
     )
 
 

@@ -11,6 +11,7 @@ subclass's `__torch_dispatch__`.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -34,17 +35,19 @@ from .compat import (
     never_compile,
     same_layout,
     view_base,
+    with_python_dispatch,
     without_subclasses,
 )
+from .dynamo import keep_class_of_data
 from .functions import Traits, call_with, tensors_in, traits_of
 from .owners import OWING, Touches, session_on
 from .whole_values import is_partial, is_replicated, rows_of, whole_of
 
 Kwargs = dict[str, Any]
 _stock_grad: Any = Tensor.grad
-_stock_data: Any = Tensor.data
 #: These take only a shape, dtype or device from their other operand.
 _LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+_PICKS = ("__getitem__", "select", "narrow")
 
 
 def _augmented(name: str) -> Callable[[Tensor, Any], Tensor]:
@@ -75,18 +78,11 @@ class ShardTensor(DTensor):
     # Optimizers read these for each parameter, and `__torch_function__` takes microseconds.
     grad = property(_get_grad, _stock_grad.__set__, _stock_grad.__delete__)
     is_sparse = False
-    # Dynamo would read this without `__torch_function__`, and so drop the class.
-    data = property(torch.compiler.disable(lambda t: _stock_data.__get__(t)), _stock_data.__set__)
     __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, ("add", "sub", "mul", "div"))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            return _dispatch(func, args, kwargs or {})
-        if cls is not ShardTensor or not _is_traceable(func, torch.is_grad_enabled()):
-            return _dispatch_outside_graph(func, args, kwargs or {})
-        with without_subclasses():
-            return func(*args, **(kwargs or {}))
+        return _dispatch(func, args, kwargs or {})
 
     def to_local(self, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_dynamo_compiling():
@@ -95,6 +91,13 @@ class ShardTensor(DTensor):
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         return mark(DTensor.redistribute(self, *args, **kwargs))
+
+    # Autograd works below `__torch_function__`, so compiled code must expect stock gradients.
+    def __coerce_tangent_metadata__(self) -> DTensor:
+        return DTensor.__coerce_tangent_metadata__(_unmarked(self))
+
+    def __coerce_same_metadata_as_tangent__(self, spec: Any, expected_type: Any = None) -> Any:
+        return DTensor.__coerce_same_metadata_as_tangent__(_unmarked(self), spec)
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:
@@ -129,8 +132,12 @@ class _RankScalar(Tensor):
 
     to_local = full_tensor
 
+    def redistribute(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self
+
 
 allow_foreach(ShardTensor)
+keep_class_of_data(ShardTensor)
 never_compile(ShardTensor.__torch_function__)
 never_compile(_RankScalar.__torch_function__)
 _origins = WeakIdKeyDictionary()  # a gathered view -> its base, and how to take it from the whole
@@ -141,6 +148,11 @@ def mark(tensor: Any) -> Any:
     if type(tensor) is DTensor:
         tensor.__class__ = ShardTensor
     return tensor
+
+
+def _unmarked(tensor: DTensor) -> DTensor:
+    with without_subclasses():
+        return tensor.detach()
 
 
 def _marked(result: Any, operands: Any) -> Any:
@@ -172,7 +184,11 @@ def _as_base_class(kind: type, base: type, func: Any, args: Any, kwargs: Kwargs)
 def _dispatch(func: Any, args: Any, kwargs: Kwargs) -> Any:
     traits = traits_of(func)
     if traits.name in _UNMARKED:
-        return _marked(_as_base_class(ShardTensor, DTensor, func, args, kwargs), ())
+        result = _as_base_class(ShardTensor, DTensor, func, args, kwargs)
+        if traits.name != "grad":
+            return _marked(result, ())
+        pairs = zip(args[1], result, strict=True)
+        return tuple(mark(grad) if isinstance(of, ShardTensor) else grad for of, grad in pairs)
     with without_subclasses():
         if traits.name in _SPECIAL:
             return _SPECIAL[traits.name](func, *args, **kwargs)
@@ -187,16 +203,8 @@ def _dispatch(func: Any, args: Any, kwargs: Kwargs) -> Any:
                 return mark(func(*args, **kwargs))
             if traits.name == "_foreach_sqrt" and not any(map(_needs_whole, first)):
                 return tuple(map(_like, func(list(map(own_part, first))), first))
-        return _run(func, traits, args, kwargs)
-
-
-_dispatch_outside_graph = torch.compiler.disable(_dispatch)
-
-
-@torch.compiler.assume_constant_result
-def _is_traceable(func: Any, is_recorded: bool) -> bool:
-    """What a compiled optimizer step is made of."""
-    return traits_of(func).is_metadata or (traits_of(func).is_elementwise and not is_recorded)
+        with with_python_dispatch() if traits.gives_numbers else nullcontext():
+            return _run(func, traits, args, kwargs)
 
 
 def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
@@ -232,7 +240,7 @@ def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
                 "form that returns a new tensor, or torch.no_grad(), or shardpass.unshard(param)."
             )
         result = func(*args, **kwargs)
-    elif is_own or written is not None or _is_beyond_dtensor(traits, shared):
+    elif is_own or written is not None or _is_beyond_dtensor(traits, shared, args, kwargs):
         result = _on_wholes(func, traits, args, kwargs, shared, targets, is_own)
     else:
         try:
@@ -271,11 +279,24 @@ def _like(part: Tensor, like: Tensor) -> Tensor:
     )
 
 
-def _is_beyond_dtensor(traits: Traits, shared: list[DTensor]) -> bool:
+def _is_beyond_dtensor(traits: Traits, shared: list[DTensor], args: Any, kwargs: Kwargs) -> bool:
     if traits.gives_numbers or traits.is_random or _GatheredView in map(type, shared):
+        return True
+    if traits.needs_all_rows or (traits.name == "__getitem__" and _has_list(args[1])):
+        return True
+    if any(map(values.is_partial_norm, shared)) and not traits.keeps_values:
+        return True
+    # Many of DTensor's gradients are wrong on uneven shards, so only the simplest are trusted.
+    orders = (*args[1:2], kwargs.get("p"), kwargs.get("ord")) if "norm" in traits.name else ()
+    is_simple = traits.is_simple and all(order in (None, 1, 2, "fro") for order in orders)
+    if _is_recorded(shared) and not all(map(is_replicated, shared)) and not is_simple:
         return True
     # A norm of partial norms is then the same on all ranks, so that one alone may log it.
     return traits.is_reduction and any(is_partial(t) or values.has_empty_shards(t) for t in shared)
+
+
+def _has_list(index: Any) -> bool:
+    return isinstance(index, list) or (isinstance(index, tuple) and any(map(_has_list, index)))
 
 
 def _write_rows(func: Any, args: Any, kwargs: Kwargs, written: Any) -> bool:
@@ -344,6 +365,9 @@ def _on_wholes(
     is_local = all(map(is_replicated, bases.values())) or compat.is_tracing()
     if not is_local and (session := session_on(mesh)):
         action = f".{traits.name}() of a value from sharded tensors"
+        if _is_recorded(shared) and not is_own and traits.name in _PICKS:
+            # The result counts as the same on all ranks, and its gradient too.
+            action += f" with {[arg for arg in args if not tensors_in(arg)]}"
         session.meet(f"{action} (a collective: every rank must do it)")
     # A draw that autograd records, as in dropout, is this rank's own.
     is_own |= traits.is_random and traits.name[-5:] != "_like" and _is_recorded(shared)
@@ -397,6 +421,11 @@ def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
 
 
 def _set_data(func: Any, tensor: DTensor, value: Tensor) -> None:
+    if not isinstance(tensor, DTensor):
+        raise ShardpassError(
+            "A plain tensor cannot take a sharded one as its .data. Assign its full_tensor(), on "
+            "every rank, or make the other with torch.empty_like(param)."
+        )
     Touches.count += 1
     # No copy into the old memory: users keep `param.data` to put it back later.
     value = _laid_out_as(tensor, value)
@@ -442,7 +471,7 @@ def _reduce_each(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     """One small tensor with an empty shard must not make all others whole."""
     traits = traits_of(func)
     is_odd = [
-        type(t) is not ShardTensor or _is_recorded([t]) or _is_beyond_dtensor(traits, [t])
+        type(t) is not ShardTensor or _is_recorded([t]) or _is_beyond_dtensor(traits, [t], (), {})
         for t in tensors
     ]
     usual = [tensor for tensor, odd in zip(tensors, is_odd, strict=True) if not odd]
@@ -453,8 +482,13 @@ def _reduce_each(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _format(func: Any, tensor: DTensor, spec: str) -> str:
+    return format(_dispatch(Tensor.item, (tensor,), {}), spec) if spec else repr(tensor)
+
+
 _UNMARKED = {"grad", "backward", "__deepcopy__", "__reduce_ex__"}
 _SPECIAL: dict[str, Callable[..., Any]] = {
+    "__format__": _format,
     "grad.__set__": _set_grad,
     "data.__set__": _set_data,
     **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_"), _reshape),

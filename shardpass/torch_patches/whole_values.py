@@ -28,6 +28,15 @@ def is_partial(tensor: DTensor) -> bool:
     return _has_partial(compat.spec_of(tensor).placements)
 
 
+def is_partial_norm(tensor: DTensor) -> bool:
+    """Or a partial maximum: terms that DTensor is apt to add up as those of a sum."""
+    return is_partial(tensor) and any(p.is_partial() and not _is_sum(p) for p in tensor.placements)
+
+
+def _is_sum(placement: Any) -> bool:
+    return type(placement) is Partial and placement.reduce_op == "sum"
+
+
 @cache
 def _has_partial(placements: tuple[Any, ...]) -> bool:
     return any(placement.is_partial() for placement in placements)

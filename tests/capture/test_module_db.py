@@ -20,3 +20,12 @@ def test_modules_match_the_reference(names):
     ranks.close()
     print(f"{len(counts)} modules match on {sum(counts.values())} samples; {len(failures)} fail")
     assert counts and not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
+
+
+@pytest.mark.slow
+def test_functions_of_a_parameter_match_the_reference():
+    ranks = Pool(3)
+    compared, wrong = ranks.run(module_sweep.check_operators)[0]
+    ranks.close()
+    print(f"{compared - len(wrong)} of {compared} samples match")
+    assert compared and not wrong

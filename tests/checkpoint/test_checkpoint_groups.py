@@ -1,5 +1,6 @@
 """Several groups of ranks, or several models, that save to one folder."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -42,9 +43,9 @@ def save_stages(path):
 def resume_as_one_group(path):
     model, _ = build(make=layer)
     for call in (shardpass.load, shardpass.save):
-        with raises(r"several groups.*'\.metadata', 'shardpass-group-0-of-4'"):
+        with raises(r"several groups.*'\.metadata', 'shardpass-group-0\.\w+-of-4'"):
             call(path / "in turn", model)
-    assert shardpass.load(path / "in turn" / "shardpass-group-0-of-4", model) == 0
+    assert shardpass.load(next((path / "in turn").glob("shardpass-group-*")), model) == 0
     assert shardpass.load(path / "in turn" / ".metadata", model) == 1
     shardpass.load(path / "stage 1", model)
     shardpass.save(path / "stage 1", model)
@@ -94,3 +95,24 @@ def test_a_model_in_use_keeps_its_checkpoint_from_another(tmp_path):
     shardpass.save(tmp_path, heir)
     del heir, _
     shardpass.save(tmp_path, second)
+
+
+@on_ranks(4)
+def test_groups_with_the_same_first_rank_are_told_apart(tmp_path):
+    row, _ = stage(10)
+    column, _ = build(20 + rank() % 2, make=layer, mesh=dp_tp_mesh()["dp"])
+    expected = snapshot(row)
+    for each in (row, column):
+        shardpass.save(tmp_path, each)
+        dist.barrier()
+    shardpass.load(tmp_path, row)
+    assert_same(snapshot(row), expected)
+
+
+@on_ranks(2)
+def test_a_part_does_not_replace_the_whole_but_a_copy_may(tmp_path):
+    both = nn.ModuleDict({"a": build(make=layer)[0], "b": build(make=layer)[0]})
+    shardpass.save(tmp_path / "run", both)
+    with raises(r"'b\.weight', 'b\.bias' would be lost"):
+        shardpass.save(tmp_path / "run" / ".." / "run", both.a)
+    shardpass.save(tmp_path / "run", copy.deepcopy(both))

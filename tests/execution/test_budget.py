@@ -59,7 +59,7 @@ def test_each_budget_holds_and_buys_speed():
         assert_trains_alike(model, reference, loss, steps=1)
         assert measure_training(model, loss) <= budget
         assert shardpass.explain(model).peak_bytes <= budget
-        recomputed.append(sum(chosen(model, "recompute")))
+        recomputed.append(sum(map(bool, chosen(model, "recompute"))))
         kept.append(chosen(model, "reshard_after_forward").count(False))
     assert recomputed[0] > recomputed[1] > recomputed[2] == 0
     assert kept == [0, 0, DEPTH]

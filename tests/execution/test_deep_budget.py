@@ -7,7 +7,7 @@ import pytest
 import torch
 from architectures import llama
 from ranks import on_ranks, slow
-from reference import Block, assert_trains_alike, data, pair, rank, tokens
+from reference import Block, BreakingBlock, Stack, assert_trains_alike, data, pair, rank, tokens
 from tensor_memory import Regression, empty_pool
 
 import shardpass
@@ -116,3 +116,18 @@ def test_a_longer_input_on_one_rank_runs_leanly_and_then_gets_its_own_plan():
     assert max(peaks(model, lambda m: rows(m, count=256 if rank() else 8), steps=2)) <= budget
     with pytest.raises(ShardpassError, match="too small"):
         rows(model, count=1024 if rank() else 8)
+
+
+class Repeating(Stack):
+    def forward(self, x, times):
+        return super().forward(x.repeat(times, 1)).square().mean()
+
+
+@on_ranks(2)
+def test_a_call_that_grows_by_another_argument_is_refused_like_a_larger_input():
+    model = shardpass.shard_compile(Repeating(4, 96, BreakingBlock), memory_budget="2.5MB")
+    for times in (1, 2, 2, 2):
+        model(data(64, 96), times).backward()
+    with pytest.raises(shardpass.ShardpassError, match="too small"):
+        for _ in range(2):
+            model(data(64, 96), 24).backward()

@@ -108,6 +108,26 @@ def test_the_graph_has_no_work_for_an_unused_output():
     assert "aten.div.Tensor" not in operators(shardpass.explain(model).graphs[1])
 
 
+class Counts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, calls):
+        ctx.calls = calls
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.calls.add_(1)
+        return grad, None
+
+
+@on_ranks(2)
+def test_the_backward_of_an_unused_output_has_no_effect():
+    model = Around(lambda m, h: (m.head(h), Counts.apply(h, m.calls)))
+    model.register_buffer("calls", torch.zeros(()))
+    assert_trains_alike(*pair(model), first_output, steps=2)
+    assert not model.calls
+
+
 SCALES = {"now": 1.0}
 SCALE = 1.0
 
@@ -148,6 +168,10 @@ BY_DICT, BY_HELPER = scaled_by(lambda _: SCALES["now"]), scaled_by(lambda _: cur
 BY_GLOBAL, BY_OWNER = scaled_by(lambda _: SCALE), scaled_by(lambda ctx: ctx.owner.factor)
 
 
+BY_NAME = scaled_by(lambda _: vars(ByClass)["factor"])
+BY_DEFAULT = scaled_by(lambda _, scales=SCALES: scales["now"])
+
+
 def hooked(model, h):
     h.register_hook(lambda grad: grad * model.factor)
     return model.head(h)
@@ -159,6 +183,8 @@ STATE = {
     "a global": lambda m, h: m.head(BY_GLOBAL.apply(h, None)),
     "its class": lambda m, h: m.head(ByClass.apply(h, None)),
     "its module": lambda m, h: m.head(BY_OWNER.apply(h, m)),
+    "a name": lambda m, h: m.head(BY_NAME.apply(h, None)),
+    "a default": lambda m, h: m.head(BY_DEFAULT.apply(h, None)),
     "a hook": hooked,
 }
 

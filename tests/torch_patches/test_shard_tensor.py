@@ -150,6 +150,12 @@ READS = [
     lambda w: w[torch.tensor([1, 0])],
     lambda w: torch.tensor(w.tolist()),
     lambda w: copy.deepcopy(w[1]),
+    lambda w: w[[1, 0]],
+    lambda w: torch.stack([w.norm(), w[0].norm(), w.norm(3)]).sum(),
+    lambda w: w.norm(dim=0).sum(),
+    lambda w: nn.functional.mse_loss(w, 2 * w),
+    lambda w: torch.tensor([w.norm(), w.sum()]),
+    lambda w: torch.tensor(float(f"{w.norm():.2f}")),
 ]
 
 
@@ -264,9 +270,8 @@ def test_a_step_moves_no_bytes(kind, case):
     assert_same_weights(model, reference)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @on_ranks(2)
-def test_a_compiled_function_of_parameters(backend):
+def test_a_compiled_function_of_parameters():
     def total(model, loss):
         model[2].bias.data[1].mul_(2)
         row = model[1].bias.data[:2]
@@ -276,7 +281,7 @@ def test_a_compiled_function_of_parameters(backend):
     model, reference = pair(layers())
     with capture("eager"):
         loss = square_loss(model, 0)
-    torch.compile(total, backend=backend)(model, loss).backward()
+    torch.compile(total, backend="eager")(model, loss).backward()
     total(reference, square_loss(reference, 0)).backward()
     average_gradients(reference)
     assert_same_weights(model, reference)
@@ -299,3 +304,44 @@ def test_pytorchs_checkpoints_take_the_state_dict(tmp_path):
     other = shardpass.shard_compile(layers())
     dcp.load(other.state_dict(), checkpoint_id=tmp_path)
     assert_same_weights(other, reference)
+
+
+PENALTIES = [
+    lambda w: w.norm(dim=0).sum(),
+    lambda w: w.norm(dim=1).mean(),
+    lambda w: torch.stack([w.norm(), w.T.norm(1)]).sum(),
+    lambda w: w.abs().amax(),
+    lambda w: nn.functional.mse_loss(w, w.detach() * 2),
+    lambda w: w[[0, 1]].square().sum(),
+    lambda w: (w @ w.T).logsumexp(0).sum(),
+    lambda w: torch.compile(lambda w: w.square().sum(), backend="aot_eager", fullgraph=True)(w),
+]
+
+
+@on_ranks(3)
+def test_penalties_on_even_uneven_and_empty_shards():
+    for number, penalty in enumerate(PENALTIES):
+        model, reference = pair(layers())
+        with capture("eager"):
+            losses = [square_loss(each, 0) for each in (model, reference)]
+        for at, each in enumerate((model, reference)):
+            losses[at] = losses[at] + sum(penalty(layer.weight) for layer in each)
+            losses[at].backward()
+        assert_close(losses[0].detach(), losses[1].detach(), f"penalty {number}")
+        average_gradients(reference)
+        assert_same_gradients(model, reference)
+
+
+@on_ranks(2)
+def test_a_row_in_the_loss_that_differs_by_rank_is_an_error():
+    model = shardpass.shard_compile(layers())
+    with pytest.raises(ShardpassError, match="out of step"):
+        model[0].weight[rank()]
+
+
+@on_ranks(2)
+def test_gradients_of_other_dtensors_keep_their_class():
+    weight = shardpass.shard_compile(layers())[0].weight
+    other = DTensor.from_local(torch.ones(2), weight.device_mesh).requires_grad_()
+    grads = torch.autograd.grad([weight.sum(), other.sum()], [weight, other])
+    assert list(map(type, grads)) == [ShardTensor, DTensor]

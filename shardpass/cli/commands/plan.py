@@ -17,13 +17,16 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from shardpass.forecast import limits
 from shardpass.forecast.job import Job
+from shardpass.forecast.maximum import maximize
 from shardpass.forecast.models import Blueprint
 from shardpass.forecast.verdict import forecast
-from shardpass.options import parse_bytes
+from shardpass.options import is_auto, parse_bytes
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.hardware import MACHINES
+from shardpass.passes.ir.plan import CHEAP
 from shardpass.reporting.files import check_writable, write_text
 from shardpass.reporting.summary import one_line
+from shardpass.sharding.capacity import AUTO_RESERVE
 
 _SLOTS = {"adamw": 2, "adam": 2, "amsgrad": 3, "sgd": 0, "momentum": 1, "rmsprop": 1, "adagrad": 1}
 _DTYPES = {
@@ -41,6 +44,13 @@ _RATES = {
     "host_bandwidth": ("host_bytes_per_second", 1e9, "GB/s between host and device, for offload"),
 }
 _MOST_COPIES = 1024
+_CHEAP = "--cheap-recompute"
+
+
+def respell(argv: list[str]) -> list[str]:
+    """If `--recompute` took an optional value, it would swallow a model's name that follows it."""
+    words = "\0".join([*argv, ""])
+    return re.sub(rf"--recompute[=\0]{CHEAP}\0", f"{_CHEAP}\0", words).split("\0")[:-1]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +73,7 @@ def _add_job(group: argparse._ArgumentGroup) -> None:
     batch, seq = partial(_count, 1, limits.BATCH), partial(_count, 1, limits.SEQUENCE)
     add("--batch", type=batch, default=1, metavar="B", help="for each rank and call; default: 1")
     add("--seq", type=seq, metavar="T", help="the length of a sequence")
+    add("--maximize", choices=("seq", "batch"), help="find the largest that fits")
     add("--dtype", choices=_DTYPES, help="of the weights; default: float32, or the factory's")
     add("--optimizer", type=str.lower, choices=_SLOTS, default="adamw", help="default: adamw")
     add("--accumulate", action="store_true", help="gradients exist already, as in accumulation")
@@ -74,9 +85,10 @@ def _add_options(group: argparse._ArgumentGroup) -> None:
     add("--policy", action="append", default=[], help=f"{kinds}; may be repeated")
     add("--ignore", action="append", default=[], metavar="PATTERN", help="may be repeated")
     add("--reshard-after-forward", action=argparse.BooleanOptionalAction)
-    add("--recompute", action=argparse.BooleanOptionalAction)
+    add("--recompute", action=argparse.BooleanOptionalAction, help="or: --recompute cheap")
+    add(_CHEAP, dest="recompute", action="store_const", const=CHEAP, help=argparse.SUPPRESS)
     add("--prefetch", type=few, metavar="N")
-    add("--memory-budget", type=_size, metavar="SIZE", help="such as 70GiB")
+    add("--memory-budget", type=_budget, metavar="SIZE", help="such as 70GiB, or auto")
     add("--optimizer-slots", type=few, metavar="N", help="instead of --optimizer")
     add("--mixed-precision", choices=_DTYPES, help="the dtype of gathered weights and compute")
     add("--reduce-dtype", choices=_DTYPES, help="default: that of --mixed-precision")
@@ -117,7 +129,8 @@ def _plan(arguments: argparse.Namespace) -> None:
     # A model's own prints and warnings must not come between the plan and a program that reads it.
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        outcome = forecast(_job(arguments), not arguments.no_advice)
+        job, what = _job(arguments), arguments.maximize
+        outcome = maximize(job, what) if what else forecast(job, not arguments.no_advice)
     if arguments.html:
         outcome.report.save_html(arguments.html)
     if arguments.dot:
@@ -151,6 +164,9 @@ def _job(given: argparse.Namespace) -> Job:
     }
     dtypes = (_DTYPES.get(given.mixed_precision), _DTYPES.get(given.reduce_dtype))
     slots = _SLOTS[given.optimizer] if given.optimizer_slots is None else given.optimizer_slots
+    capacity, budget = given.device_memory or (machine and machine.memory), given.memory_budget
+    if is_auto(budget) and not capacity:
+        raise ShardpassError("--memory-budget auto needs the size of a device: --device-memory.")
     passed_on = ("reshard_after_forward", "prefetch", "backend", "fullgraph")
     return Job(
         Blueprint(given.model),
@@ -160,7 +176,7 @@ def _job(given: argparse.Namespace) -> Job:
         given.seq,
         machine,
         rates | {"narrow_speedup": 1.0} if given.tflops else rates,
-        capacity=given.device_memory or (machine.memory if machine else None),
+        capacity=capacity or None,
         has_mesh=bool(given.mesh),
         dtype=_DTYPES.get(given.dtype),
         accumulates=given.accumulate,
@@ -169,7 +185,7 @@ def _job(given: argparse.Namespace) -> Job:
         recompute=given.recompute,
         mixed_precision=MixedPrecisionPolicy(*dtypes) if given.mixed_precision else None,
         offload=given.offload,
-        memory_budget=given.memory_budget,
+        memory_budget=int(capacity * (1 - AUTO_RESERVE)) if is_auto(budget) else budget,
         options={name: getattr(given, name) for name in passed_on} | {"optimizer_slots": slots},
     )
 
@@ -187,6 +203,10 @@ def _mesh(text: str) -> tuple[int, int]:
     if len(sizes) > 2:
         raise argparse.ArgumentTypeError("a mesh has replicas and shards, as in 4x8")
     return math.prod(sizes[:-1]), sizes[-1]
+
+
+def _budget(text: str) -> int | str:
+    return "auto" if is_auto(text) else _size(text)
 
 
 def _size(text: str) -> int:

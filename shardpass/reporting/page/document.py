@@ -39,6 +39,7 @@ def render(report: Findings) -> str:
         _verdict(report),
         _step(report),
         _units(report),
+        _savings(report),
         _eager_regions(report),
         _graphs(report),
         tag("script", script),
@@ -116,7 +117,7 @@ def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
     decisions = {
         "reshard_after_forward": "free" if options["reshard_after_forward"] else "keep",
         "prefetch": str(options["prefetch"]),
-        "recompute": "yes" if options["recompute"] else "no",
+        "recompute": summary.recompute_label(unit),
     }
     for option, decision in decisions.items():
         yield tag("td", decision, tag("small", unit.reasons.get(option, "")))
@@ -126,6 +127,11 @@ def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
         elif wait is not None:
             share = tag("div", class_="share", style=f"width:{wait / (longest_wait or 1):.1%}")
             yield tag("td", format_seconds(wait), share, class_="wait")
+
+
+def _savings(report: Findings) -> Content:
+    text = tag("pre", "\n".join(report.savings))
+    return _section("Activations", (), tag("div", text, class_="frame")) if report.savings else ()
 
 
 def _eager_regions(report: Findings) -> Markup:

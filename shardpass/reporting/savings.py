@@ -1,0 +1,75 @@
+"""In words: what a step keeps, makes again and runs in tiles, read from its graphs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from torch import fx
+
+from shardpass.passes.estimates.footprint import footprint_of
+from shardpass.passes.estimates.memory import format_bytes
+from shardpass.passes.ir.aliasing import aliased_input, memory_roots
+from shardpass.passes.ir.listing import op_name
+from shardpass.passes.ir.plan import unit_label
+from shardpass.passes.ir.recording import GraphCall, Recording
+from shardpass.passes.ir.region import Program
+from shardpass.passes.ir.sizes import tensors_of
+from shardpass.passes.pipeline import bind
+from shardpass.passes.step import Step
+
+_OPERATORS_SHOWN = 6
+
+
+def savings_in(step: Step, recording: Recording) -> Iterator[str]:
+    """Lines for each run of graphs that the passes treated alike, if they changed anything."""
+    alike: dict[Program, list[GraphCall]] = {}
+    for call in recording.pieces:
+        if isinstance(call, GraphCall):
+            alike.setdefault(bind(call, step.plan).program, []).append(call)
+    for program, calls in alike.items():
+        if lines := list(_changes(program, calls[0])):
+            first, last = (unit_label(call.site.module) for call in (calls[0], calls[-1]))
+            subject = first if len(calls) == 1 else f"{first} to {last}"
+            yield f"{subject}, {_reason(step)}:"
+            yield from (f"  {line}" for line in lines)
+
+
+def _reason(step: Step) -> str:
+    asked = any(u.options.recompute and "recompute" not in u.decided for u in step.plan.units)
+    is_budgeted = any(unit.decided for unit in step.plan.units)
+    reasons = ["as recompute asks"] * asked + ["to fit the budget"] * is_budgeted
+    return " or ".join(reasons)
+
+
+def _changes(program: Program, call: GraphCall) -> Iterator[str]:
+    forward, backward = program.halves.forward, program.halves.backward
+    nodes = [inner for node in (backward.nodes if backward else ()) for inner in _with_inner(node)]
+    if repeated := [n for n in nodes if n.meta.get("is_repeated") and not aliased_input(n)]:
+        roots = memory_roots(forward)
+        kept = {roots[node]: None for node in program.halves.saved if tensors_of(node)}
+        size = format_bytes(footprint_of(program, call.sizes).saved)
+        made = [_maker(node) for node in kept if node.op == "call_function"]
+        yield f"keeps its inputs{f' and {size} from {_counted(made)}' if made else ''}"
+        yield f"recomputes {_counted(map(_maker, repeated))}"
+    for phase, graph in (("forward", forward), ("backward", backward)):
+        for node in graph.nodes if graph else ():
+            if "tiles" in node.meta:
+                work = _counted(n for n in node.meta["inner"] if not aliased_input(n))
+                yield f"{phase} runs in {node.meta['tiles']} tiles of rows: {work}"
+            elif "is_deferred" in node.meta:
+                yield "makes a wide output only when it is read"
+
+
+def _with_inner(node: fx.Node) -> list[fx.Node]:
+    return [node, *node.meta.get("inner", ())]
+
+
+def _maker(node: fx.Node) -> fx.Node:
+    return node.all_input_nodes[0] if op_name(node) == "getitem" else node
+
+
+def _counted(nodes: Iterable[fx.Node]) -> str:
+    counts = Counter(map(op_name, dict.fromkeys(nodes)))
+    shown = [f"{name} x{n}" if n > 1 else name for name, n in counts.most_common(_OPERATORS_SHOWN)]
+    return ", ".join(shown + ["..."] * (len(counts) > _OPERATORS_SHOWN))
