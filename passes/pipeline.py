@@ -15,6 +15,7 @@ from .ir.modules import is_within
 from .ir.plan import Context, Plan, Recompute
 from .ir.recording import GraphCall, Site
 from .ir.region import Chunking, Half, Program, Region, RegionContext
+from .transforms.activations import move_activations
 from .transforms.cut import cut_regions
 from .transforms.fuse import group_for_fusion
 from .transforms.gather import insert_frees, insert_gathers
@@ -56,6 +57,7 @@ STEP_PASSES = [
     Pass(insert_reduces, (verify.gradients_are_reduced_once, verify.one_reduce_is_in_flight)),
     Pass(prefetch_gathers),
     Pass(delay_reduce_waits),
+    Pass(move_activations),
     Pass(insert_all_reduces, (verify.replicas_are_averaged_once,)),
 ]
 

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from shardpass.passes.ir import ops
 from shardpass.passes.ir.plan import Plan
 
+from .activations import HostStore
 from .collectives.gather_reduce import Gather
 from .consensus.agreement import ALL_REDUCE, GATHER, REDUCE, Request
 from .engine import Engine
@@ -29,6 +30,7 @@ class Executor:
     def __init__(self, engine: Engine, lean: Plan, spare: int) -> None:
         """The fallback groups weights as `lean` does. Eager code keeps `spare` other units."""
         self.engine, self.cache = engine, WeightCache(engine)
+        self.host = HostStore(engine.group.link.pool.device)
         self._lean, self._spare = lean, spare
         self._plan = lean
         self._graph: fx.Graph | None = None
@@ -144,6 +146,10 @@ class Executor:
         elif target is ops.all_reduce:
             if not engine.is_deferring:
                 engine.all_reduce(_agreed_as(node), ops.weights_of(node))
+        elif target is ops.to_host:
+            self.host.send()
+        elif target is ops.from_host:
+            self.host.fetch(ops.unit_of(node))
         elif callable(target) and "compute" not in node.meta:  # a node of the user's
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.get)
             values[node] = target(*args, **kwargs)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from torch import fx
 
 from shardpass.passes.ir import ops
-from shardpass.passes.ir.recording import Collect, GraphCall, Piece, Recording
+from shardpass.passes.ir.recording import Collect, GraphCall, Piece, Recording, Site
 from shardpass.passes.step import Step, undone_pieces
 
 from . import traffic
@@ -64,6 +64,8 @@ def predict_course(step: Step, recording: Recording) -> list[Memory]:
         for node in graph.nodes:
             if node.target in ops.ALL:
                 rank.communicate(node)
+            elif node.target in (ops.to_host, ops.from_host):
+                rank.move(node)
             elif "compute" in node.meta:
                 (rank.forward if graph is step.forward else rank.backward)(node)
             rank.tick()
@@ -118,7 +120,16 @@ class _Rank:
         pieces = step.backward_pieces
         self._moments = [2 * at + 1 for at in undone_pieces(recording.pieces, pieces)]
         self._collected = {n for p in pieces if isinstance(p, Collect) for n in p.weights}
+        #: What each graph could move to the host, the one that is leaving, and all that are there.
+        self._movable: dict[Site, int] = {}
+        self._leaving: Site | None = None
+        self._on_host: dict[Site, int] = {}
         self._sizes = {p.site: p.sizes for p in recording.pieces if isinstance(p, GraphCall)}
+
+    @property
+    def _on_device(self) -> int:
+        """Inputs that have moved are counted outside, so this may be negative."""
+        return self._saved - sum(self._on_host.values())
 
     def tick(self) -> None:
         self._observe()
@@ -133,7 +144,7 @@ class _Rank:
         if node.op == "call_module":
             self._run_region(node, self._recording.pieces[node.meta["piece"]], outside, True)
         else:
-            self._now["activations"] = self._saved + outside
+            self._now["activations"] = self._on_device + outside
 
     def backward(self, node: fx.Node) -> None:
         self._now["gradients"] -= self._with_autograd
@@ -147,11 +158,18 @@ class _Rank:
         first = index - (node.meta["compute"].kind == ops.BETWEEN)
         latest = self._moments[first] if first >= 0 else len(outside.held) - 1
         earliest = self._moments[first + 1] if first + 1 < len(pieces) else 0
-        self._now["activations"] = self._saved + self._held(latest)
+        self._now["activations"] = self._on_device + self._held(latest)
         if index < len(pieces) and not isinstance(pieces[index], GraphCall):
             for name in self._collected.intersection(pieces[index].weights):
                 self._hold_whole(name, traffic.whole_bytes(name, self._plan), True)
         self._observe(activations=max(outside.temporary[earliest : latest + 1], default=0))
+
+    def move(self, node: fx.Node) -> None:
+        site = node.meta.get("site")
+        if self._leaving is not None:
+            self._on_host[self._leaving] = self._movable.get(self._leaving, 0)
+        self._leaving = site if node.target is ops.to_host else None
+        self._on_host.pop(site, None)  # type: ignore[arg-type]
 
     def _held(self, moment: int) -> int:
         if self._recording.is_one_graph:
@@ -164,16 +182,19 @@ class _Rank:
         footprint, number = footprint_of(node.meta["program"], sizes), node.meta["number"]
         regions = footprint.backward if call.is_backward else footprint.forward
         if call.is_backward and not number:
+            self._on_host.pop(call.site, None)
             self._saved = max(self._saved - footprint.saved, 0)
         if call.is_backward and footprint.saves_a_result:
             outside = self._held(self._moments[node.meta["piece"]])
-        self._now["activations"] = self._saved + outside
+        self._now["activations"] = self._on_device + outside
         self._observe(activations=regions[number].activations, gradients=regions[number].gradients)
         self._now["activations"] += regions[number].left
         for at, (nbytes, is_contiguous) in regions[number].handed_on.items():
             self._hold_whole(call.site.names[at], nbytes, is_contiguous)
         if not call.is_backward and number == len(regions) - 1:
             self._saved += 0 if in_forward and call.is_checkpointed else footprint.saved
+            inputs = self._recording.outside.private_inputs.get(2 * node.meta["piece"] + 1, 0)
+            self._movable[call.site] = footprint.saved + inputs
             if in_forward and self._recording.is_one_graph:
                 self._lasting = outside + footprint.results
 

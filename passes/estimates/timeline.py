@@ -10,11 +10,13 @@ from torch import fx
 
 from shardpass.passes.ir import ops
 from shardpass.passes.ir.plan import Plan
-from shardpass.passes.ir.recording import Conditions, GraphCall, Recording
+from shardpass.passes.ir.recording import Conditions, GraphCall, Recording, Site
+from shardpass.passes.pipeline import bind
 from shardpass.passes.step import Step
 
 from . import traffic
 from .cost import region_seconds
+from .footprint import footprint_of
 from .hardware import Hardware
 
 COMPUTE, WAIT = "compute", "wait"
@@ -76,12 +78,27 @@ def simulate(step: Step, recording: Recording, hardware: Hardware) -> Timeline:
             if node.op == "call_module":
                 call, program = node.meta["call"], node.meta["program"]
                 seconds = region_seconds(program, sizes.get(call.site, call.sizes), hardware)
+                clock.await_activations(call.site)
                 clock.spend(COMPUTE, node.meta["unit"], seconds[node.meta["region"]])
             elif node.target in ops.ALL:
                 clock.communicate(node)
+            elif node.target is ops.to_host and "site" in node.meta:
+                clock.send(node.meta["site"], _movable(node.meta["site"], step, recording))
+            elif node.target is ops.from_host and "site" in node.meta:
+                clock.fetch(node.meta["site"])
             clock.timeline.ticks.append(clock.now)
     clock.optimize(recording.conditions, is_training=step.backward is not None)
     return clock.timeline
+
+
+def _movable(site: Site, step: Step, recording: Recording) -> int:
+    at, call = next(
+        (at, piece)
+        for at, piece in enumerate(recording.pieces)
+        if isinstance(piece, GraphCall) and piece.site is site
+    )
+    saved = footprint_of(bind(call, step.plan).program, call.sizes).saved
+    return saved + recording.outside.private_inputs.get(2 * at + 1, 0)
 
 
 class _Clock:
@@ -93,6 +110,10 @@ class _Clock:
         self.phase, self.now, self._link_idle = "", 0.0, 0.0
         self._started: dict[fx.Node, Span] = {}
         self._all_reduce: Span | None = None
+        # For activations: how long each graph's take to move, and when copies end.
+        self._copy_seconds: dict[Site, float] = {}
+        self._fetched: dict[Site, float] = {}
+        self._host_idle = 0.0
         # The index of compute's latest span.
         self._busy = 0
 
@@ -111,6 +132,18 @@ class _Clock:
                 self._start_all_reduce(unit, chunk)
             else:
                 self._started[node] = self._transfer(REDUCE_SCATTER, unit, chunk)
+
+    def send(self, site: Site, nbytes: int) -> None:
+        self.spend(WAIT, site.module, self._host_idle - self.now)
+        self._copy_seconds[site] = nbytes / self._hardware.host_bytes_per_second
+        self._host_idle = self.now + self._copy_seconds[site]
+
+    def fetch(self, site: Site) -> None:
+        self._host_idle = max(self._host_idle, self.now) + self._copy_seconds.get(site, 0.0)
+        self._fetched[site] = self._host_idle
+
+    def await_activations(self, site: Site) -> None:
+        self.spend(WAIT, site.module, self._fetched.pop(site, 0.0) - self.now)
 
     def optimize(self, conditions: Conditions, is_training: bool) -> None:
         self._wait(self._all_reduce)

@@ -69,6 +69,8 @@ def _line(node: fx.Node) -> Line:
     if "compute" in node.meta:
         unit = node.meta["unit"]
         return Line(f"    {op_name(node):<10} {_work(node, unit_label(unit))}", unit, node)
+    if node.target in (ops.to_host, ops.from_host):
+        return Line(f"{op_name(node):<14} {node.args[0]}  [activations]", node=node)
     if node.target not in ops.ALL:
         return Line(statement(node), node=node)
     notes = [_keyword(key, value) for key, value in node.kwargs.items()]

@@ -75,6 +75,16 @@ def sum_gradients(unit: str) -> None:
     """Autograd adds up a unit's gradients from eager code and from several graphs."""
 
 
+@has_side_effect
+def to_host(module: str) -> None:
+    """Start to copy what a module's graph has saved. The copy before it frees its device memory."""
+
+
+@has_side_effect
+def from_host(module: str) -> None:
+    """Start to copy that back. The module's backward waits for it."""
+
+
 GATHERS = (all_gather, reclaim)
 STARTS = (*GATHERS, reduce_scatter)
 RELEASES = (free, keep)

@@ -54,11 +54,13 @@ class UnitOptions:
     offload: bool = False
     #: The planner's alone: run row-wise stretches a few rows at a time.
     in_tiles: bool | None = None
+    #: The planner's alone: what the unit's graphs save waits for backward on the host.
+    offload_activations: bool | None = None
 
     @property
     def for_travel(self) -> UnitOptions:
         """Those that bear on collectives, which the units of a bucket must have in common."""
-        return replace(self, recompute=None, in_tiles=None)
+        return replace(self, recompute=None, in_tiles=None, offload_activations=None)
 
 
 @dataclass(frozen=True)

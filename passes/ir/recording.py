@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from .modules import traced_module
+from .modules import traced_module, units_around
 from .partition import Halves
+from .plan import Plan
 from .region import Operators, Program, RegionContext
 
 
@@ -62,6 +63,12 @@ class GraphCall:
     @property
     def weights(self) -> tuple[str, ...]:
         return self.site.weights
+
+    def is_offloaded_by(self, plan: Plan) -> bool:
+        """A graph that is the whole call has nothing to hide the copies behind."""
+        units = (plan.by_name[name] for name in units_around(self.site.module, plan.by_name))
+        is_able = self.then and self.site.captured.halves.backward and not self.is_checkpointed
+        return bool(is_able) and any(unit.options.offload_activations for unit in units)
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,8 @@ class Outside:
     lasting: int = 0
     #: What a plan that defers outputs saves of that. The lists count them at their full size.
     deferrable: int = 0
+    #: For a piece's moment: the inputs that need a gradient and that only it has kept alive.
+    private_inputs: dict[int, int] = field(default_factory=dict)
     #: Whether eager operators were watched. If not, only the graphs' inputs and results count.
     has_eager: bool = False
 

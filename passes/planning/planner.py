@@ -10,6 +10,7 @@ from typing import Any
 from shardpass.passes.estimates.footprint import footprint_of
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.estimates.memory import predict_peak
+from shardpass.passes.estimates.traffic import shard_bytes
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Conditions, GraphCall, Piece, Recording, covers, path_of
 from shardpass.passes.pipeline import bind
@@ -17,6 +18,7 @@ from shardpass.passes.step import Schedule, Step, build_step, draft, likely_back
 
 from .buckets import default_buckets
 from .budget import BudgetTooSmall, Search, leanest, required
+from .savings import offloads, with_savings
 
 # Of paths and plans, for a model that takes ever new ones.
 _MOST_REMEMBERED = 32
@@ -61,7 +63,24 @@ class Planner:
         #: For each forward: the backward that followed it last, and whether that is to be expected.
         self._backwards: dict[Hashable, tuple[tuple[Piece, ...], bool | None]] = {}
         self._planned: dict[Hashable, _Planned] = {}
+        self._offloading: dict[Hashable, tuple[int, Plan]] = {}
         self._plan_for_path: dict[Hashable, Plan] = {}
+
+    def lean_for(self, conditions: Conditions, activations: int) -> Plan:
+        """With activations moved to the host, once they take half of what the state leaves."""
+        assert self.budget is not None
+        if conditions not in self._offloading:
+            weights = (weight for unit in self.plan.units for weight in unit.weights)
+            copies = 2 + conditions.optimizer_slots
+            state = sum(
+                shard_bytes(w, self.plan.world_size)
+                * (copies if w.name in conditions.trainable else 1)
+                for w in weights
+            )
+            moving = with_savings(self.lean, offloads(self.lean, conditions.device_type))
+            _remember(self._offloading, conditions, ((self.budget - state) // 2, moving))
+        room, moving = self._offloading[conditions]
+        return moving if activations > room else self.lean
 
     def expected(self, call: Recording) -> Recording | None:
         """An earlier call that one with this kind and these shapes is likely to repeat."""

@@ -49,7 +49,14 @@ def in_line(recording: Recording, plan: Plan, hardware: Hardware, budget: int) -
             rate = (seconds - spent) / (saved - gained)
             rates[Saving(unit, "recompute", True)] = max(rate, first or 0.0)
     # Among equals the earliest goes first: the last one is needed again at once, and saves nothing.
-    return _ordered(plan, budget, sorted(rates, key=lambda each: float(f"{rates[each]:.0e}")))
+    savings = _ordered(plan, budget, sorted(rates, key=lambda each: float(f"{rates[each]:.0e}")))
+    return [*savings, *offloads(plan, recording.conditions.device_type)]
+
+
+def offloads(plan: Plan, device_type: str) -> list[Saving]:
+    """The last resort, since pinned memory is scarce too. The earliest units wait longest."""
+    units = [unit.name for unit in plan.units if unit.name and device_type != "cpu"]
+    return [Saving(unit, "offload_activations", True) for unit in units]
 
 
 def with_savings(plan: Plan, savings: Iterable[Saving]) -> Plan:

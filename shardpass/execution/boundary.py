@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,9 +16,11 @@ from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import Graph, not_one_graph
 from shardpass.capture.stand_in import Source, StandIn
 from shardpass.capture.trace import Trace
+from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.pipeline import bind
+from shardpass.runtime.activations import Parcel
 from shardpass.runtime.compat import version_of
 
 from .gradients import own_backward
@@ -91,13 +94,34 @@ class _Call:
         self._exposed: dict[int, tuple[weakref.ref[Tensor], int, dict[int, Any]]] = {}
         self._watch: tuple[int, Replay | None] = (-1, None)
         self._replayed: dict[int, Tensor] = {}
+        #: The saved values that wait on the host, by index.
+        self.moved: dict[int, None] = {}
+        self.parcel: Parcel | None = None
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
         self._plan = self.model.steps.begin_graph(self._piece, inputs)
         half = bind(self._piece, self._plan).half
         values = {node: inputs[node.meta["input"]] for node in half.inputs}
+        is_offloading = self._snapshot and self.model.steps.is_offloading(self._piece, self._plan)
+        on_outputs = partial(self._offload, inputs) if is_offloading else None
         with compat.without_autocast():
-            return self.model.steps.run_graph(self._piece, self._plan, values)
+            return self.model.steps.run_graph(self._piece, self._plan, values, on_outputs)
+
+    def _offload(self, inputs: Sequence[Any], outputs: list[Any]) -> None:
+        """Results, and inputs without a gradient such as masks, would stay on the device anyway."""
+        count = self.trace.result_count
+        others = (*outputs[:count], *(v for v in inputs if not getattr(v, "requires_grad", False)))
+        staying = {storage_id(value) for value in others if type(value) is Tensor}
+        self.moved = {
+            index: None
+            for index, value in enumerate(outputs[count:])
+            if type(value) is Tensor and value.layout == torch.strided
+            if value.device == self.trace.device and storage_id(value) not in staying
+        }
+        if self.moved:
+            tensors = [outputs[count + index] for index in self.moved]
+            self.parcel = self.model.steps.offload(self._piece.site.module, tensors)
+            self._snapshot = None
 
     def prepare_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._snapshot = Snapshot(module, self.trace, inputs)
@@ -114,7 +138,7 @@ class _Call:
         elif tangents:
             grads = self._run_backward(ctx, tangents, absent)
         if not compat.retains_graph():
-            self._snapshot = None
+            self._snapshot = self.parcel = None
         return grads
 
     def _run_backward(
@@ -131,7 +155,13 @@ class _Call:
         half = bind(piece, self._plan).half
         for index in {index for region in half.regions for index in region.reads}:
             self._sources[index].check_unchanged()
-        values = _backward_arguments(ctx, half.inputs, tangents)
+        if self.moved and not self.parcel:
+            self._live_snapshot()  # raises: this is a second backward
+        moved = self.model.steps.executor.host.take(self.parcel) if self.parcel else []
+        values = _backward_arguments(
+            ctx, half.inputs, tangents, dict(zip(self.moved, moved, strict=True))
+        )
+        del moved
         self.model.steps.begin_graph(piece, (), self._plan)
         with compat.without_autocast():
             returned = self.model.steps.run_graph(piece, self._plan, values)
@@ -143,6 +173,11 @@ class _Call:
         return frozenset(i for i, node in self._collectors.items() if not compat.will_execute(node))
 
     def _live_snapshot(self) -> Snapshot:
+        if self._snapshot is None and self.parcel:
+            raise ShardpassError(
+                "This backward has to run forward again, as for create_graph=True, but the budget "
+                "has moved its inputs to the host. Raise memory_budget."
+            )
         if self._snapshot is None:
             raise ShardpassError(
                 "Trying to backward through the graph a second time, after its saved tensors "
@@ -201,10 +236,12 @@ def _unchanged(grad: Tensor) -> None:
 
 
 def _backward_arguments(
-    ctx: Any, inputs: list[fx.Node], tangents: dict[int, Tensor]
+    ctx: Any, inputs: list[fx.Node], tangents: dict[int, Tensor], moved: dict[int, Tensor]
 ) -> dict[fx.Node, Any]:
     tensors = iter(ctx.saved_tensors)
-    saved = [next(tensors) if value is Tensor else value for value in ctx.saved_values]
+    saved = {
+        at: next(tensors) if v is Tensor else v for at, v in enumerate(ctx.saved_values)
+    } | moved
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
 
     def tangent(position: int) -> Tensor:
@@ -224,7 +261,9 @@ class _Graph(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Any, ...]:
         trace = call.trace
         values = call.forward(inputs)
-        saved = values[trace.result_count :]
+        saved = [
+            None if at in call.moved else v for at, v in enumerate(values[trace.result_count :])
+        ]
         # Autograd forbids writes to views that a Function returns. Shared ones are made outside.
         results = [v.detach() if isinstance(v, Tensor) else v for v in values[: trace.result_count]]
         ctx.call, ctx.input_count = call, len(inputs)

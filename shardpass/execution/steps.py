@@ -26,6 +26,7 @@ from shardpass.passes.ir.recording import (
 from shardpass.passes.pipeline import bind
 from shardpass.passes.planning.planner import Planner
 from shardpass.passes.step import Step, compute_of
+from shardpass.runtime.activations import Parcel
 from shardpass.runtime.engine import Engine
 from shardpass.runtime.executor import Executor
 from shardpass.runtime.weight_cache import Role
@@ -99,6 +100,7 @@ class Steps:
                 step = self._step if self.executor.finish() else None
         finally:
             self._forward = None
+            self.executor.host.settle()
             self.executor.leave(succeeded=False)
             tracker.begin(2 * len(call.pieces))
             tracker.close(tensors_in(output))
@@ -126,6 +128,7 @@ class Steps:
             if succeeded:
                 self.executor.finish()
         finally:
+            self.executor.host.settle()
             self.executor.leave(succeeded=False)
         if succeeded and pieces and self._trained and not self._forward:
             self.planner.learn_backward(self._trained[0], pieces)
@@ -137,8 +140,34 @@ class Steps:
             self._step.plan if self._step and self.executor.is_following else self.planner.lean
         )
 
-    def run_graph(self, call: GraphCall, plan: Plan, values: dict[fx.Node, Any]) -> list[Any]:
-        """Run a captured graph's regions. This empties `values`, so that each dies when it can."""
+    def is_offloading(self, call: GraphCall, plan: Plan) -> bool:
+        """A call with no plan moves activations only once they take a good part of the budget."""
+        if not self._forward or self._backward is not None or self._is_dry:
+            return False
+        recording, tracker = self._forward
+        if plan is self.planner.lean and self.planner.budget is not None:
+            plan = self.planner.lean_for(recording.conditions, tracker.nbytes)
+        return call.is_offloaded_by(plan)
+
+    def offload(self, module: str, tensors: Sequence[Tensor]) -> Parcel:
+        assert self._forward is not None
+        self._forward[1].note_moved(tensors)
+        self.executor.host.add(parcel := Parcel(module, tensors))
+        if not self.executor.is_following:
+            self.executor.host.send()
+        return parcel
+
+    def run_graph(
+        self,
+        call: GraphCall,
+        plan: Plan,
+        values: dict[fx.Node, Any],
+        on_outputs: Callable[[list[Any]], None] | None = None,
+    ) -> list[Any]:
+        """Run a captured graph's regions. This empties `values`, so that each dies when it can.
+
+        `on_outputs` sees those before the step graph's nodes that follow the last region run.
+        """
         bound, names = bind(call, plan), call.site.names
         shared: dict[int, Tensor] = {}
         for region, compute, read_later in bound.regions:
@@ -157,6 +186,8 @@ class Steps:
             }
             for node in region.dead:
                 values.pop(node, None)
+            if on_outputs and region is bound.regions[-1].region:
+                on_outputs(list(fx.map_arg(bound.half.outputs, values.__getitem__)))
             self.executor.complete(gradients, read_later)
         outputs = list(fx.map_arg(bound.half.outputs, values.__getitem__))
         values.clear()

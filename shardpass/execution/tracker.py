@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +34,9 @@ class _Allocation:
     watcher: weakref.ref[Any]
     #: The latest moment at which a graph took it that will make a gradient for it.
     last_read: int = 0
+    reads: int = 0
+    #: It has gone to the host, and still counts, since another plan may leave it where it was.
+    is_moved: bool = False
 
 
 class Tracker(TorchDispatchMode):
@@ -44,6 +48,7 @@ class Tracker(TorchDispatchMode):
         super().__init__()
         self._outside, self._device, self._is_training = outside, device, is_training
         self._alive: dict[int, _Allocation] = {}
+        self._moved: list[_Allocation] = []
         self._bytes = self._largest = self._made_again = 0
         #: Regions account for their own memory.
         self.is_paused = False
@@ -87,12 +92,22 @@ class Tracker(TorchDispatchMode):
         self.note(tensors, is_lasting=self._outside.has_eager)
         for tensor in tensors:
             if tensor.requires_grad:
-                self._alive[storage_id(tensor)].last_read = moment
+                allocation = self._alive[storage_id(tensor)]
+                allocation.reads += allocation.last_read != moment
+                allocation.last_read = moment
         while len(self._outside.peaks) <= moment:
             self._outside.peaks.append(self._bytes)
             self._outside.temporary.append(0)
         self._largest = self._made_again = 0
         self.is_paused = False
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes
+
+    def note_moved(self, tensors: Iterable[Tensor]) -> None:
+        for key in self._alive.keys() & map(storage_id, tensors):
+            self._alive[key].is_moved = True
 
     def close(self, outputs: Iterable[Any]) -> None:
         outputs = list(outputs)
@@ -101,19 +116,24 @@ class Tracker(TorchDispatchMode):
             self._outside.deferrable += recipe.like.nbytes - copies if copies else 0
         returned = set(map(storage_id, self._tensors(outputs)))
         alive, self._alive, outside = self._alive, {}, self._outside
-        changes = [0] * (len(outside.peaks) + 1)
-        for key, allocation in alive.items():
+        changes, private = [0] * (len(outside.peaks) + 1), Counter[int]()
+        for key, allocation in [*alive.items(), *((0, each) for each in self._moved)]:
             if allocation.is_lasting or key in returned:
                 outside.lasting += allocation.nbytes
             else:
                 changes[allocation.born] += allocation.nbytes
+                if allocation.reads == 1:
+                    private[allocation.last_read] += allocation.nbytes
             if allocation.last_read > allocation.born:  # its gradient waits for backward to return
                 changes[allocation.born + 1] += allocation.nbytes
                 changes[allocation.last_read] -= allocation.nbytes
+        outside.private_inputs = private
         outside.held = [outside.lasting + held for held in accumulate(changes[:-1])]
 
     def _forget(self, key: int, _: Any) -> None:
-        if allocation := self._alive.pop(key, None):
+        if (allocation := self._alive.pop(key, None)) and allocation.is_moved:
+            self._moved.append(allocation)
+        elif allocation:
             self._bytes -= allocation.nbytes
 
     def _tensors(self, values: Iterable[Any]) -> list[Tensor]:

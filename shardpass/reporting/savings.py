@@ -9,6 +9,7 @@ from torch import fx
 
 from shardpass.passes.estimates.footprint import footprint_of
 from shardpass.passes.estimates.memory import format_bytes
+from shardpass.passes.ir import ops
 from shardpass.passes.ir.aliasing import aliased_input, memory_roots
 from shardpass.passes.ir.listing import op_name
 from shardpass.passes.ir.plan import unit_label
@@ -33,6 +34,9 @@ def savings_in(step: Step, recording: Recording) -> Iterator[str]:
             subject = first if len(calls) == 1 else f"{first} to {last}"
             yield f"{subject}, {_reason(step)}:"
             yield from (f"  {line}" for line in lines)
+    if moved := [str(node.args[0]) for node in ops.find(step.forward, ops.to_host)]:
+        yield f"{moved[0]} to {moved[-1]}, to fit the budget:"
+        yield "  what is kept waits in pinned host memory, and comes back one graph ahead"
 
 
 def _reason(step: Step) -> str:
