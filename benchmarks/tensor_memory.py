@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,9 +14,18 @@ from torch.optim import Optimizer
 from torch.profiler import ProfilerActivity, profile
 
 from shardpass.execution.model import state_of
+from shardpass.sharding.slots import STATE
+
+
+def count_frees_on_all_threads() -> None:
+    """The profiler misses what gloo's threads free, unless the allocator keeps its own table."""
+    library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
+    ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage").value = True
 
 
 def pooled_bytes(model: nn.Module) -> int:
+    if not any(STATE in vars(module) for module in model.modules()):
+        return 0
     pool = state_of(model, "pooled_bytes").engine.group.link.pool
     return sum(buffer.nbytes for buffer in pool._idle)
 
@@ -39,11 +50,13 @@ def _rise_on_accelerator(step: Callable[[], None]) -> int:
 
 
 def _rise_on_host(step: Callable[[], None]) -> int:
-    peak = now = 0
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        now += event.nbytes()
-        peak = max(peak, now)
-    return peak
+    pending, events = list(profiler.profiler.kineto_results.experimental_event_tree()), []
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        events += [event] * (event.name == "[memory]")
+    first = min(events, key=lambda event: event.start_time_ns).extra_fields
+    highest = max(event.extra_fields.total_allocated for event in events)
+    return highest - (first.total_allocated - first.alloc_size)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import tradeoff
 from benchmarks.__main__ import main
 from shardpass.demo.measure import has_same_losses, speed_ratios
 from shardpass.demo.training import History
@@ -41,3 +42,12 @@ def test_the_sweep_updates_only_what_it_ran(tmp_path):
     rows = [row.replace("|", "").split() for row in (tmp_path / "sweep.md").read_text().split("\n")]
     assert ["vit", "vision", "matches", "1", "100%"] in rows
     assert ["opt-layerdrop", "layerdrop", "hangs"] in rows
+
+
+@pytest.mark.slow
+def test_the_tradeoff_is_measured_and_drawn(tmp_path):
+    options = ["--tiny", "--turns", "1", "--budgets", "100", "--output", str(tmp_path)]
+    assert tradeoff.main(options) == 0
+    figures = json.loads((tmp_path / "tradeoff.json").read_text())
+    assert 0 < figures["100 MiB"]["peak"] < 100 * 2**20 and figures["FSDP2"]["time"] == 1
+    assert (tmp_path / "tradeoff.png").read_bytes().startswith(b"\x89PNG")

@@ -45,7 +45,7 @@ class Trainer:
             model = workload.build()
         self.model = parallelize(model.train().to(device_type))
         trainable = [param for param in self.model.parameters() if param.requires_grad]
-        self._optimizer = torch.optim.AdamW(trainable, lr=workload.learning_rate)
+        self.optimizer = torch.optim.AdamW(trainable, lr=workload.learning_rate)
         self.history = History()
 
     def step(self) -> None:
@@ -61,8 +61,8 @@ class Trainer:
                 del output  # holds the logits
                 loss.backward()
             losses.append(loss.detach())
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         torch.get_device_module(self._device_type).synchronize()
         seconds = torch.tensor(time.perf_counter() - start)
 

@@ -140,6 +140,28 @@ def test_each_piece_of_advice_makes_the_job_fit(planned):
         assert followed["fits"] and followed["peak_bytes"] == advice["peak_bytes"]
 
 
+@pytest.mark.parametrize("what, step", [("batch", 1), ("seq", 128)])
+def test_the_largest_job_fits_and_a_larger_one_does_not(planned, what, step):
+    job = f"{__name__}:mlp --world-size 2 --seq 256 --device-memory 30MB --no-advice"
+    most = planned(f"{job} --maximize {what}")["maximum"]
+    assert planned(f"{job} --{what} {most}")["fits"]
+    assert planned(f"{job} --{what} {most + step}")["fits"] is False
+    assert planned(f"{job} --maximize {what} --memory-budget auto")["maximum"] > most
+
+
+def test_throughput_counts_no_repeated_work_as_useful(planned):
+    job = f"{__name__}:mlp --world-size 2 --batch 4 --seq 256"
+    plain, cheap, full = map(planned, (job, f"{job} --recompute cheap", f"--recompute {job}"))
+    assert [each["units"][1]["options"]["recompute"] for each in (cheap, full)] == ["cheap", True]
+    seconds = plain["estimates"]["step_seconds"]
+    assert plain["tokens_per_second"] == pytest.approx(1024 / seconds)
+    assert plain["mfu"] == pytest.approx(plain["model_flops"] / seconds / 67e12)
+    # Three products for each weight, but for the gradient of the first layer's input.
+    weights = 3 * 2 * 256 * 260 + 256 * 2
+    assert plain["model_flops"] == full["model_flops"] == 2 * 1024 * (3 * weights - 256 * 260)
+    assert full["mfu"] < plain["mfu"]
+
+
 def test_advice_lowers_a_budget_that_is_above_the_devices_memory(planned):
     job = f"{__name__}:mlp --world-size 8 --batch 64 --memory-budget 1GB"
     refused = planned(f"{job} --device-memory 5MB")
