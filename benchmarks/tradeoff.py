@@ -114,7 +114,12 @@ def plot(figures: dict[str, dict[str, Any]], path: Path) -> None:
     for (name, point), marker in zip(theirs.items(), "s^vD", strict=True):
         axes.plot(*point, marker, color="#c2410c", label=name)
     axes.set(xlabel="Peak tensor memory of a rank, MiB", ylabel="Step time, relative to FSDP2")
-    axes.set(xlim=(0, None), ylim=(0, None), title="Llama 3 8B at 1/32 of its width, 2 CPU ranks")
+    slowest = max(time for _, time in points.values())
+    axes.set(
+        xlim=(0, None),
+        ylim=(0, 1.1 * slowest),
+        title="Llama 3 8B at 1/32 of its width, 2 CPU ranks",
+    )
     axes.grid(alpha=0.3)
     axes.legend(loc="lower left", frameon=False, fontsize="small")
     figure.savefig(path, dpi=110)
