@@ -89,9 +89,9 @@ class ShardedModel:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For accumulation. Each backward still reduces, so that no rank holds whole gradients.
+        """For accumulation. Each backward reduces, unless a budget has room for whole gradients.
 
-        Only the average across replicas waits for the next backward outside.
+        The average across replicas always waits for the next backward outside.
         """
         self.engine.no_sync_depth += 1
         try:

@@ -101,7 +101,7 @@ options = st.fixed_dictionaries(
     {
         "reshard_after_forward": st.sampled_from([None, True, False]),
         "prefetch": st.sampled_from([None, 0, 2]),
-        "recompute": st.sampled_from([None, True]),
+        "recompute": st.sampled_from([None, True, "cheap"]),
         "memory_budget": st.sampled_from([None, "1GiB"]),
     }
 )

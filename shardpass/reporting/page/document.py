@@ -131,7 +131,7 @@ def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
 
 def _savings(report: Findings) -> Content:
     text = tag("pre", "\n".join(report.savings))
-    return _section("Activations", (), tag("div", text, class_="frame")) if report.savings else ()
+    return _section("Activations", (), text) if report.savings else ()
 
 
 def _eager_regions(report: Findings) -> Markup:
