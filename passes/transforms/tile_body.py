@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -108,7 +108,7 @@ class Body:
             raise NotRowWise(f"{node} has no rule")
 
     def _product(self, node: fx.Node) -> None:
-        *bias, left, right = node.args
+        *bias, left, right = cast(tuple[fx.Node, ...], node.args)
         rows = self._values[left][1] if left in self._values else None
         if (rows and rows.is_transposed) or right in self._values:
             other = rows or self._inside(right)[1]
@@ -178,7 +178,7 @@ class Body:
         args |= {"self": matrix, "target": vector(given["target"])}
         if gradient := given.get("grad_output"):
             args["grad_output"] = vector(gradient) if is_each else self._input(gradient)
-        result = self.graph.call_function(node.target, tuple((given | args).values()))
+        result = self.graph.create_node(node.op, node.target, tuple((given | args).values()))
         if gradient:
             self._values[node] = result, rows
         elif is_each:
@@ -214,7 +214,7 @@ class Body:
         first, *rest = given.items()
         self._define(node, rows, node.target, first[1], **dict(rest))
 
-    def _operand(self, source: fx.Node, node: fx.Node, rows: Rows) -> fx.Node:
+    def _operand(self, source: Any, node: fx.Node, rows: Rows) -> fx.Node:
         """Of an elementwise operator: a number, a vector for all rows, or rows of its own."""
         value, result = example(source), example(node)
         if source not in self._values:

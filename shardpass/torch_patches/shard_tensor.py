@@ -150,7 +150,7 @@ def mark(tensor: Any) -> Any:
     return tensor
 
 
-def _unmarked(tensor: DTensor) -> DTensor:
+def _unmarked(tensor: DTensor) -> Any:
     with without_subclasses():
         return tensor.detach()
 

@@ -164,7 +164,8 @@ def _job(given: argparse.Namespace) -> Job:
     }
     dtypes = (_DTYPES.get(given.mixed_precision), _DTYPES.get(given.reduce_dtype))
     slots = _SLOTS[given.optimizer] if given.optimizer_slots is None else given.optimizer_slots
-    capacity, budget = given.device_memory or (machine and machine.memory), given.memory_budget
+    capacity = given.device_memory or (machine.memory if machine else 0)
+    budget = given.memory_budget
     if is_auto(budget) and not capacity:
         raise ShardpassError("--memory-budget auto needs the size of a device: --device-memory.")
     passed_on = ("reshard_after_forward", "prefetch", "backend", "fullgraph")
