@@ -66,6 +66,7 @@ def _on_slow_link(*command: str, quiet: bool = False) -> int:
     variables = {
         **os.environ,
         "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
+        "SHARDPASS_SHARED_MEMORY": "0",
         # Nothing can be reached from inside.
         "HF_HUB_OFFLINE": "1",
     }

@@ -37,7 +37,7 @@ def _speed(*workloads: str, environment: str = PLAIN) -> tuple[Case, ...]:
 
 
 _SLOW = _speed("2x256", environment=SLOW_LINK)
-_HEADLINE = (*_speed("1x128", "2x256"), *_SLOW, Case(MEMORY, "1x128"))
+_HEADLINE = (*_speed("1x128", "2x256"), *_SLOW, *_speed("tiny-blocks"), Case(MEMORY, "1x128"))
 _SHARDED = ("shardpass", BASELINE, "fsdp1")
 _ABLATED = ("shardpass", *(name for name in CONTENDERS if name.startswith("without-")), BASELINE)
 _STARTUP = (

@@ -21,6 +21,12 @@ REFERENCE = {
     "num_attention_heads": 8,
 }
 NARROW = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4}
+TINY_BLOCKS = {
+    "hidden_size": 32,
+    "intermediate_size": 88,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 4,
+}
 VIT = {**REFERENCE, "hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
 BILLION = {
     "hidden_size": 2048,
@@ -84,6 +90,7 @@ def workloads(tiny: bool = False) -> dict[str, Workload]:
         "1x128": workload(model(_llama, REFERENCE), short),
         "2x256": workload(model(_llama, REFERENCE), long),
         "deep": workload(narrow(32), short),
+        "tiny-blocks": workload(model(_llama, TINY_BLOCKS), partial(_text, 1, 8)),
         "vit": workload(model(_vit, VIT), partial(_images, 4)),
         "lora": workload(model(_lora, REFERENCE), short),
         "accumulation": workload(model(_llama, REFERENCE), short, microbatches=4),

@@ -13,10 +13,17 @@ import torch
 from torch import Tensor
 
 from shardpass.runtime.transport.backends import Messages, PeerLost
+from shardpass.runtime.transport.shared_memory import SharedMemoryGroup
 
 
 def digest(payload: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(payload, digest_size=8).digest(), "little", signed=True)
+
+
+def hops_of(rank: int, size: int) -> list[tuple[int, int]]:
+    """For each hop of a round: the rank that this one hears from, and the one that it tells."""
+    distances = [2**hop for hop in range((size - 1).bit_length())]
+    return [((rank - each) % size, (rank + each) % size) for each in distances]
 
 
 class Channel:
@@ -28,9 +35,7 @@ class Channel:
 
     def __init__(self, group: Any) -> None:
         self._group = group
-        rank, size = group.rank(), group.size()
-        distances = [2**hop for hop in range((size - 1).bit_length())]
-        self._hops = [((rank - each) % size, (rank + each) % size) for each in distances]
+        self._hops = hops_of(group.rank(), group.size())
 
     def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
         """`None` if all ranks sent the same JSON. Else each message, by a rank that sent it."""
@@ -70,6 +75,8 @@ class Channel:
 
     def _hang_up(self) -> None:
         """Or the ranks that hear through this one would wait out their timeout."""
+        if isinstance(self._group, SharedMemoryGroup):
+            self._group.close()
         for _, peer in self._hops:
             # gloo has no call for it, but closes its connections when a wait times out.
             with suppress(RuntimeError):

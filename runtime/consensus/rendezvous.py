@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,9 +23,10 @@ from shardpass.runtime.transport.backends import (
     Transport,
 )
 from shardpass.runtime.transport.buffers import BufferPool
+from shardpass.runtime.transport.shared_memory import DATA_BYTES, with_shared_memory
 from shardpass.runtime.transport.streams import Streams
 
-from .control import Channel, digest
+from .control import Channel, digest, hops_of
 from .group import Group
 from .roll_call import RollCall
 from .stores import unused_part, wait_for_ranks
@@ -82,7 +83,8 @@ class Rendezvous:
         if self._is_alone:
             return Group(self.ranks, link, None, replicas)
         vendors.note_connected(self._backend)
-        gloo = self._gloo_group("control", self.ranks)
+        hops = hops_of(self.ranks.index(dist.get_rank()), len(self.ranks))
+        gloo = self._gloo_group("control", self.ranks, {peer for hop in hops for peer in hop}, 0)
         roll_call = RollCall(self._store, self.ranks, dist.get_rank()) if self.ranks[2:] else None
         return Group(self.ranks, link, Channel(gloo), replicas, roll_call)
 
@@ -106,7 +108,8 @@ class Rendezvous:
             return LocalTransport()
         factory = vendors.factory_for(self._backend)
         if factory is None and self._backend == "gloo" and self._device.type == "cpu":
-            return GlooTransport(self._gloo_group(purpose, ranks), pool)
+            peers = [place for place, rank in enumerate(ranks) if rank != dist.get_rank()]
+            return GlooTransport(self._gloo_group(purpose, ranks, peers, DATA_BYTES), pool)
         identity = repr((self.home.group_name, self.key, self.number, purpose, ranks))
         name = f"shardpass{abs(digest(identity.encode())):x}"
         group = self._new_group(name, ranks, self._timeout, self._backend)
@@ -123,8 +126,18 @@ class Rendezvous:
                 ) from cause
         return transport
 
-    def _gloo_group(self, purpose: str, ranks: list[int]) -> Any:
+    def _gloo_group(
+        self, purpose: str, ranks: list[int], peers: Collection[int], nbytes: int
+    ) -> Any:
+        """With `nbytes` of shared memory for the places in `peers` that are on this host."""
         store = dist.PrefixStore(f"{purpose}/{ranks[0]}", self._store)
         # Waits set their own limits. This one also bounds a socket's silence, for later models.
         timeout = max(self._timeout, compat.timeout_of(self._group, self._device))
-        return compat.private_gloo_group(store, ranks.index(dist.get_rank()), len(ranks), timeout)
+        gloo = compat.private_gloo_group(store, ranks.index(dist.get_rank()), len(ranks), timeout)
+        return with_shared_memory(
+            gloo,
+            ranks,
+            peers,
+            nbytes,
+            lambda topic, ours: self.exchange(f"{purpose} {topic}", ours),
+        )

@@ -11,6 +11,7 @@ from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types as optimizer_types
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._foreach_utils import _foreach_supported_types as utility_types
 
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
@@ -24,6 +25,12 @@ def allow_foreach(kind: Any) -> None:
     """Optimizers and clipping take their foreach paths only for the exact types on these lists."""
     optimizer_types.append(kind)
     utility_types.append(kind)
+
+
+def is_last_step_hook(hook: Any, optimizer: Any) -> bool:
+    """Whether no other hook runs between this global one and the optimizer's step."""
+    is_last_global = next(reversed(_global_optimizer_pre_hooks.values())) is hook
+    return is_last_global and not optimizer._optimizer_step_pre_hooks
 
 
 def never_compile(function: Any) -> None:

@@ -1,4 +1,7 @@
-"""References to the parameters that sharding replaced. None may silently train nothing."""
+"""The hook before optimizers' steps, and the parameters that sharding replaced.
+
+No reference to one of those may silently train nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -15,7 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.shards import Shard
 
+from .compat import is_last_step_hook
+from .local_steps import ELEMENTWISE, with_twin
 from .owners import Touches
+from .shard_tensor import ShardTensor
 
 _replaced = WeakIdKeyDictionary()  # an old parameter -> its name
 
@@ -41,18 +48,22 @@ def _watch_optimizer_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     Touches.count += 1
-    if not _replaced:
-        return
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            if param in _replaced:
-                raise ShardpassError(
-                    f"This optimizer holds {_replaced[param]!r} as it was before shard_compile, "
-                    "so it would train nothing. Build the optimizer after shard_compile, from "
-                    "model.parameters()."
-                )
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for param in params if _replaced else ():
+        if type(param) is not ShardTensor and param in _replaced:
+            raise ShardpassError(
+                f"This optimizer holds {_replaced[param]!r} as it was before shard_compile, "
+                "so it would train nothing. Build the optimizer after shard_compile, from "
+                "model.parameters()."
+            )
+    if torch.compiler.is_compiling() or type(optimizer) not in ELEMENTWISE:
+        return None
+    # A later hook could change what the twin has already copied.
+    if ShardTensor in map(type, params) and is_last_step_hook(_before_step, optimizer):
+        return with_twin(optimizer, args, kwargs)
+    return None
 
 
 def _refuse_gradient(name: str, grad: Tensor) -> None:
