@@ -76,7 +76,8 @@ class _Pipe:
     def advance(self, receiving: bool = True) -> None:
         """Copy what can be copied without waiting."""
         self._listen()
-        while self.sends and (room := self._capacity - self._written + self._peer_read):
+        # A rank that comes late must learn that the others have left, though the ring has room.
+        while self.sends and not self.is_closed and (room := self._room()):
             self._written += self._copy(self.sends, self._written, room)
         self._tell()
         while receiving and self.receives and (arrived := self._peer_written - self._read):
@@ -89,6 +90,9 @@ class _Pipe:
         self.receives.clear()
         with suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
+
+    def _room(self) -> int:
+        return self._capacity - self._written + self._peer_read
 
     def _copy(self, transfers: deque[_Transfer], position: int, most: int) -> int:
         transfer, offset = transfers[0], position % self._capacity

@@ -85,14 +85,14 @@ def forecast(job: Job, wants_advice: bool = True) -> Forecast:
             f"Up to {format_bytes(uncounted)} come on top, for the gradients and optimizer state "
             "of ignored parameters."
         )
+    lines += _cautions(job, report)
     rate = mfu = None
     if report.is_complete and (seconds := report.timeline.seconds):
         rate = job.tokens / seconds
         mfu = report.model_flops / seconds / job.peak_flops if job.peak_flops else None
         speed = f"About {rate:,.0f} {'tokens' if job.seq else 'samples'}/s a device"
-        lines.insert(0, f"{speed}." if mfu is None else f"{speed}, {mfu:.1%} MFU.")
-    verdict = [first, *lines, *_cautions(job, report)]
-    report = replace(report, title=_title(job), verdict=verdict, capacity=job.capacity)
+        lines.append(f"{speed}." if mfu is None else f"{speed}, {mfu:.1%} MFU.")
+    report = replace(report, title=_title(job), verdict=[first, *lines], capacity=job.capacity)
     return Forecast(report, fits, advice, rate, mfu)
 
 

@@ -252,7 +252,7 @@ def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
         for index, view in enumerate(() if traits.is_elementwise else tensors_in(result)):
             if type(view) is ShardTensor and _loses_writes(view, shared[0]):
                 _remember(view, shared[0], func, args, kwargs, index)
-    for param in shared if is_recorded else ():
+    for param in shared if is_recorded and _is_recorded(tensors_in(result)) else ():
         if param.is_leaf and param.requires_grad and not compat.is_tracing():
             values.watch_gradient(param)
     return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, increment_version
+from torch.autograd.graph import increment_version
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
@@ -98,7 +98,9 @@ def check_shape(tensor: DTensor, value: Tensor) -> None:
 
 def watch_gradient(param: DTensor) -> None:
     """Lay the gradient out as the parameter is. Under `no_sync` it may have to wait."""
-    node, spec, key = get_gradient_edge(param).node, compat.spec_of(param), id(param)
+    # `get_gradient_edge` takes a view, which DTensor refuses for a tensor without rows.
+    node = torch.ops.aten.alias(param).grad_fn.next_functions[0][0]
+    spec, key = compat.spec_of(param), id(param)
 
     def arrive(grads: tuple[Any]) -> tuple[Tensor | None]:
         if not isinstance(grads[0], DTensor):

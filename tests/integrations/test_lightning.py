@@ -38,8 +38,10 @@ def test_fit_validate_test_and_predict_match_ddp():
     assert_same_weights(model, reference)
     assert shardpass.explain(model).graphs
     for stage in ("validate", "test"):
-        results = getattr(ours, stage)(model, loader(4), verbose=False)
-        torch.testing.assert_close(results, getattr(theirs, stage)(reference, loader(4)))
+        (results,) = getattr(ours, stage)(model, loader(4), verbose=False)
+        (expected,) = getattr(theirs, stage)(reference, loader(4))
+        # Lightning gives the float32 loss as a Python float.
+        torch.testing.assert_close(torch.tensor(results["loss"]), torch.tensor(expected["loss"]))
     predictions = ours.predict(model, loader(5))
     assert len(predictions) == 2 - rank()  # one rank has a batch less
     torch.testing.assert_close(predictions, theirs.predict(reference, loader(5)))
