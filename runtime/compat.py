@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ all_gather_single: Any = getattr(dist, "all_gather_single", None) or dist.all_ga
 reduce_scatter_single: Any = (
     getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 )
+#: Reading a parameter's flags is five times faster in here, past its `__torch_function__`.
+without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+_dtype = attrgetter("dtype")
 
 
 def local_of(tensor: Any) -> torch.Tensor:
@@ -31,18 +35,23 @@ def dtensor_like(local: torch.Tensor, template: Any) -> DTensor:
 
 def version_of(tensor: torch.Tensor) -> int:
     """The counter by which autograd notices writes."""
-    return 0 if tensor.is_inference() else tensor._version
+    with without_subclasses():
+        return 0 if tensor.is_inference() else tensor._version
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """One call and, where the device can, one kernel. That kernel takes one pair of dtypes."""
-    pairs = list(zip(targets, sources, strict=True))
-    kinds = {(target.dtype, source.dtype, type(source)) for target, source in pairs}
+    kinds = set(zip(map(_dtype, targets), map(_dtype, sources), map(type, sources), strict=True))
     if len(kinds) == 1 and type(sources[0]) is torch.Tensor:
         torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
         return
-    for target, source in pairs:
+    for target, source in zip(targets, sources, strict=True):
         target.copy_(source, non_blocking=True)
+
+
+def quotients(tensors: list[torch.Tensor], divisor: int) -> Sequence[torch.Tensor]:
+    """Each in memory of its own."""
+    return torch._foreach_div(tensors, divisor)
 
 
 def divide_all(tensors: list[torch.Tensor], divisor: int) -> None:

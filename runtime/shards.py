@@ -44,6 +44,7 @@ class Shard:
 
     def __post_init__(self) -> None:
         self.shape = tuple(self.param.shape) if self.part_shape is None else self.part_shape
+        self.own_shape = tuple(self.local.shape)
         self.numel = math.prod(self.shape)
         rows = rows_per_rank(self.shape[0], self.world_size) if self.shape else 1
         #: The elements that each rank sends, padding included. A scalar is on every rank.
@@ -56,8 +57,8 @@ class Shard:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the whole weight."""
-        stored = self.local.dtype
-        return (self.precision.param_dtype or stored) if stored.is_floating_point else stored
+        stored, cast = local_of(self.param).dtype, self.precision.param_dtype
+        return cast if cast and stored.is_floating_point else stored
 
     @property
     def reduce_dtype(self) -> torch.dtype:

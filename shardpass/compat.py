@@ -26,7 +26,7 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .runtime.compat import dtensor_like
+from .runtime.compat import dtensor_like, without_subclasses
 
 __all__ = [
     "BatchNorm",
@@ -38,6 +38,7 @@ __all__ = [
     "is_fake",
     "tree_leaves",
     "tree_map_only",
+    "without_subclasses",
 ]
 
 #: What fake tensors raise where code needs their values.
@@ -90,11 +91,13 @@ def run_as_soon_as_ready(node: Any) -> None:
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Any]:
     """The live table that `register_hook` fills, or an empty one."""
-    return {} if tensor._backward_hooks is None else tensor._backward_hooks
+    with without_subclasses():
+        return {} if tensor._backward_hooks is None else tensor._backward_hooks
 
 
 def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
-    return tensor._post_accumulate_grad_hooks or {}
+    with without_subclasses():
+        return tensor._post_accumulate_grad_hooks or {}
 
 
 def register_hooks_again(tensor: Any) -> None:
@@ -106,6 +109,10 @@ def register_hooks_again(tensor: Any) -> None:
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """A module's own parameters. Assigning here skips the checks that refuse other tensors."""
     return module._parameters
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def impl_id(tensor: Tensor) -> int:

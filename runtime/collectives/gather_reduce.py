@@ -127,15 +127,12 @@ class Reduce:
         """This rank's part of each averaged gradient, in memory that the caller may keep."""
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
-        compat.divide_all(self._sums, self._link.size)
+        size, tables = self._link.size, list(zip(self._layout.tables, self._sums, strict=True))
+        compat.divide_all([total for table, total in tables if not table.is_shared], size)
         averaged: dict[Shard, Tensor] = {}
-        for table, total in zip(self._layout.tables, self._sums, strict=True):
-            parts = [column.own_part_of(total) for column in table.columns]
-            if table.is_shared:
-                sources, parts = parts, [torch.empty_like(part) for part in parts]
-                compat.copy_all(parts, sources)
-            else:
-                parts = [parts[0].detach()]
+        for table, total in tables:
+            views = [column.own_part_of(total) for column in table.columns]
+            parts = compat.quotients(views, size) if table.is_shared else [views[0].detach()]
             shards = (self._shards[column.position] for column in table.columns)
             averaged.update(zip(shards, parts, strict=True))
         self._arena.release()

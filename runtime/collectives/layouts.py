@@ -20,12 +20,8 @@ from torch import Tensor
 from shardpass.passes.estimates.traffic import is_small
 from shardpass.runtime.shards import Shard
 
-
-class _Form(NamedTuple):
-    shape: tuple[int, ...]
-    own_shape: tuple[int, ...]
-    chunk: int
-    dtype: torch.dtype
+#: A weight's shape, that of this rank's shard, the elements that each rank sends, and their dtype.
+_Form = tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]
 
 
 class Column(NamedTuple):
@@ -73,9 +69,9 @@ class BufferLayout:
     def __init__(self, forms: Sequence[_Form], ranks: int) -> None:
         self._ranks, self._count = ranks, len(forms)
         large, small = [], defaultdict(list)
-        for position, form in enumerate(forms):
-            if is_small(form.chunk * form.dtype.itemsize, ranks):
-                small[form.dtype].append(position)
+        for position, (_, _, chunk, dtype) in enumerate(forms):
+            if is_small(chunk * dtype.itemsize, ranks):
+                small[dtype].append(position)
             else:
                 large.append([position])
         self.tables = [_table(forms, positions) for positions in (*large, *small.values())]
@@ -110,7 +106,7 @@ _layout = lru_cache(maxsize=1024)(BufferLayout)
 
 def layout_of(shards: Sequence[Shard], dtypes: Sequence[torch.dtype], ranks: int) -> BufferLayout:
     pairs = zip(shards, dtypes, strict=True)
-    return _layout(tuple(_Form(s.shape, s.local.shape, s.chunk, d) for s, d in pairs), ranks)
+    return _layout(tuple([(s.shape, s.own_shape, s.chunk, dtype) for s, dtype in pairs]), ranks)
 
 
 def _table(forms: Sequence[_Form], positions: list[int]) -> Table:
@@ -120,4 +116,4 @@ def _table(forms: Sequence[_Form], positions: list[int]) -> Table:
         strides = tuple(math.prod(own_shape[axis + 1 :]) for axis in range(len(own_shape)))
         columns.append(Column(position, start, width, shape, own_shape, strides))
         start += width
-    return Table(forms[positions[0]].dtype, start, tuple(columns))
+    return Table(forms[positions[0]][-1], start, tuple(columns))

@@ -126,11 +126,16 @@ def graph_being_traced() -> fx.Graph:
     return mode.tracer.graph
 
 
-def boxed_module(attributes: dict[str, Any], graph: fx.Graph, name: str) -> fx.GraphModule:
+def boxed_module(attributes: Any, graph: fx.Graph, name: str) -> fx.GraphModule:
     box_inputs(graph)
     module = fx.GraphModule(attributes, graph, name)
     vars(module)["_is_impure"] = True  # so that `eliminate_dead_code` leaves its calls alone
     return module
+
+
+def untracked() -> AbstractContextManager[Any]:
+    """Views made in here do not know their base, nor share its count of writes."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def ending_of(module: fx.GraphModule) -> tuple[CodeType, Any]:

@@ -6,7 +6,8 @@ import itertools
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,8 +22,29 @@ from shardpass.passes.ir.region import Region
 from shardpass.passes.pipeline import Observer, StepPass, run_step_passes
 
 from . import compat
+from .direct_calls import only_computes, with_direct_calls
 
 _dump_numbers = itertools.count()
+
+
+class Lowered:
+    def __init__(self, name: str, module: fx.GraphModule) -> None:
+        self.name, self.module = name, module
+
+    def run(self, inputs: list[Any], is_backward: bool) -> Any:
+        """Empties `inputs`. Forward's views may be saved, so autograd must see writes to them."""
+        if is_backward and self._only_computes:
+            with compat.untracked():
+                return self._function(inputs)
+        return self._function(inputs)
+
+    @cached_property
+    def _function(self) -> Callable[[list[Any]], Any]:
+        return with_direct_calls(self.module)
+
+    @cached_property
+    def _only_computes(self) -> bool:
+        return only_computes(self.module.graph)
 
 
 class Lowering:
@@ -30,24 +52,21 @@ class Lowering:
 
     def __init__(self, passes: Sequence[StepPass], may_compile: bool = True) -> None:
         self._passes, self._may_compile = passes, may_compile
-        self._of_region: WeakKeyDictionary[Region, tuple[str, Any]] = WeakKeyDictionary()
-        self._regions: dict[str, tuple[str, fx.GraphModule]] = {}
+        self._of_region: WeakKeyDictionary[Region, Lowered] = WeakKeyDictionary()
+        self._regions: dict[str, Lowered] = {}
         self._compiled: dict[str, tuple[str, Compiled]] = {}
 
     def schedule(self, graph: fx.Graph, context: Context) -> None:
         """Run the passes on a step graph, which becomes that of a module with its regions."""
         regions = {}
         for node in graph.find_nodes(op="call_module"):
-            node.target, module = self.lower(
-                node.meta["region"], node.meta["call"].site.captured.constants
-            )
-            regions[node.target] = module
+            lowered = self.lower(node.meta["region"], node.meta["call"].site.captured.constants)
+            node.target, regions[lowered.name] = lowered.name, lowered.module
         step = fx.GraphModule(regions, graph, context.phase.capitalize())
         run_step_passes(graph, context, self._passes, _dump_observer(context.phase, regions))
         step.recompile()
 
-    def lower(self, region: Region, constants: nn.Module) -> tuple[str, Any]:
-        """A region's name, and its module. That empties the list of inputs that it is given."""
+    def lower(self, region: Region, constants: nn.Module) -> Lowered:
         if region not in self._of_region:
             graph = _extract(region.nodes, region.inputs, region.outputs)
             attributes = {
@@ -58,7 +77,7 @@ class Lowering:
             key = f"{_code_of(graph)}{list(map(id, attributes.values()))}"
             if key not in self._regions:
                 module = compat.boxed_module(attributes, graph, "Region")
-                self._regions[key] = f"region_{len(self._regions)}", module
+                self._regions[key] = Lowered(f"region_{len(self._regions)}", module)
             self._of_region[region] = self._regions[key]
         return self._of_region[region]
 

@@ -110,6 +110,13 @@ class StandIn(Tensor):
         vars(stand_in).update(source=source, steps=steps)
         return stand_in
 
+    @staticmethod
+    def of(source: Source, anchor: Tensor) -> StandIn:
+        """For the parameter itself."""
+        stand_in = _wrapper(anchor, source.shard.shape, None, None, source.shard.dtype)
+        vars(stand_in)["source"] = source
+        return stand_in
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["anchor"], (self.dtype, self.storage_offset())
 

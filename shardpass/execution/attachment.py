@@ -42,19 +42,18 @@ class Attacher:
     def attach(self) -> Attachment:
         model, uses = self._model, Uses()
         shards = model.engine.shards
-        trainable = [shard for shard in shards.values() if shard.param.requires_grad]
         attachment: Attachment = {}
 
         def make(shard: Shard) -> StandIn:
-            like = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
-            return StandIn.make(like, self._anchor, Source(model, shard, uses, shard.version))
+            return StandIn.of(Source(model, shard, uses, shard.version), self._anchor)
 
         # Also under no_grad: the model may switch gradients on, as reentrant checkpointing does.
         with torch.inference_mode(False), torch.enable_grad():
-            link = self._link_to(trainable)
+            with compat.without_subclasses():
+                trainable = {shard: None for shard in shards.values() if shard.param.requires_grad}
+                link = self._link_to(list(trainable))
             for unit, names in model.engine.units.items():
-                members = [shards[name] for name in names if shards[name].param.requires_grad]
-                if members:
+                if members := [shards[name] for name in names if shards[name] in trainable]:
                     stand_ins = _Collect.apply(link, model, unit, members, make)
                     compat.run_as_soon_as_ready(stand_ins[0].grad_fn)
                     attachment.update(zip(members, stand_ins, strict=True))
@@ -62,7 +61,8 @@ class Attacher:
             attachment = {shard: as_module_sees(shard, each) for shard, each in attachment.items()}
         for shard, stand_in in attachment.items():
             # What users attached, and the mark that makes `isinstance(_, nn.Parameter)` true.
-            vars(stand_in).update({**vars(shard.param), **vars(stand_in)})
+            for key, value in vars(shard.param).items():
+                vars(stand_in).setdefault(key, value)
         return attachment
 
     @staticmethod

@@ -72,8 +72,10 @@ class Steps:
 
     def conditions(self) -> Conditions:
         shards = self._engine.shards.values()
+        with compat.without_subclasses():
+            trainable = frozenset(shard.name for shard in shards if shard.param.requires_grad)
         found: dict[str, Any] = {
-            "trainable": frozenset(shard.name for shard in shards if shard.param.requires_grad),
+            "trainable": trainable,
             "optimizer_slots": self._settings.optimizer_slots,
             "has_gradients": any(shard.param.grad is not None for shard in shards),
             "has_whole_gradients": self._engine.adds_up,
@@ -178,8 +180,8 @@ class Steps:
             ]
             for node in region.dead.difference(region.gradients.values()):
                 values.pop(node, None)
-            _, module = self._lowering.lower(region, call.site.captured.constants)
-            values.update(zip(region.outputs, module.forward(arguments), strict=True))
+            run = self._lowering.lower(region, call.site.captured.constants).run
+            values.update(zip(region.outputs, run(arguments, call.is_backward), strict=True))
             gradients = {names[at]: values[node] for at, node in region.gradients.items()}
             shared |= {
                 at: gradients.pop(names[at]) for at in region.gradients if names[at] in call.shared

@@ -16,6 +16,7 @@ from torch import Tensor
 from shardpass import compat
 from shardpass.capture.compat import FakeTensor, TorchDispatchMode, checkpoint_region
 from shardpass.capture.deferred import Deferred
+from shardpass.capture.stand_in import StandIn
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.recording import Outside
 from shardpass.sharding.tensor_parallel import own_part
@@ -138,7 +139,7 @@ class Tracker(TorchDispatchMode):
 
     def _tensors(self, values: Iterable[Any]) -> list[Tensor]:
         found = []
-        for value in map(own_part, values):
+        for value in (own_part(each) for each in values if type(each) is not StandIn):
             if isinstance(value, Deferred):  # at its full size, which another plan may need
                 found.append(value.recipe.like)
             elif type(value) in (Tensor, torch.nn.Parameter, FakeTensor):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,10 +27,16 @@ class Slots:
         self.modules: list[nn.Module] = []
         #: Whole parameters that `gathered` has put in; they stay through `fill`.
         self.whole: dict[Shard, nn.Parameter] = {}
+        #: What the last scan saw, unless it saw something that may change without a trace here.
+        self._scanned: list[Any] = []
         self.scan()
 
     def scan(self, is_strict: bool = True) -> None:
         """Look again, since users move modules about: merged adapters, a new head, tied weights."""
+        tables = self._contents() if self._scanned else []
+        if tables and len(tables) == len(self._scanned) and all(map(is_, tables, self._scanned)):
+            return
+        is_plain = not self.whole
         known = {id(shard.param): shard for shard in self._shards}
         known |= {id(whole): shard for shard, whole in self.whole.items()}
         before = {(id(holder), key): shard for holder, key, shard in self._slots}
@@ -39,6 +47,8 @@ class Slots:
             for holder, key in slots_of(module):
                 value = holder[key]
                 shard = known.get(id(value)) or self._adopt(value, before.get((id(holder), key)))
+                is_plain &= type(holder) is not list
+                is_plain &= bool(shard) or value is None or id(value) in ignored
                 if shard:
                     slots.append((holder, key, shard))
                 elif (
@@ -50,6 +60,13 @@ class Slots:
                         "the model first; to set values, use load_state_dict or shardpass.gathered."
                     )
         self._slots, self.modules = slots, list(modules.values())
+        self._scanned = self._contents() if is_plain else []
+
+    def _contents(self) -> list[Any]:
+        """The modules' tables of children and of parameters, and all that they hold."""
+        children = list(map(compat.child_table, self.modules))
+        tables = [*children, *map(compat.parameter_table, self.modules)]
+        return [*tables, *chain.from_iterable(table.values() for table in tables)]
 
     def fill(self, values: Mapping[Shard, Tensor] | None) -> None:
         """Put `values` in place of the parameters, or with `None` the parameters themselves."""

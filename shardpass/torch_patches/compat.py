@@ -14,7 +14,6 @@ from torch.optim.optimizer import _foreach_supported_types as optimizer_types
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._foreach_utils import _foreach_supported_types as utility_types
 
-without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 #: The operator with which `detect_anomaly` looks at each gradient.
 any_op: Any = torch.ops.aten._is_any_true.default
 #: The live table of operators that DTensor runs by a function instead of a sharding rule.

@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass import compat
 from shardpass.passes.errors import ShardpassError
-from shardpass.runtime.compat import local_of, version_of
+from shardpass.runtime.compat import local_of, version_of, without_subclasses
 from shardpass.sharding.boxes import local_box, local_part
 from shardpass.sharding.tensor_parallel import own_part
 
@@ -36,7 +36,6 @@ from .compat import (
     same_layout,
     view_base,
     with_python_dispatch,
-    without_subclasses,
 )
 from .dynamo import keep_class_of_data
 from .functions import Traits, call_with, tensors_in, traits_of
@@ -73,10 +72,18 @@ def _get_grad(tensor: Tensor) -> Tensor | None:
         return mark(_stock_grad.__get__(tensor))
 
 
+def _assign_grad(tensor: Tensor, value: Tensor | None) -> None:
+    if value is None and not OWING:
+        with without_subclasses():
+            _stock_grad.__set__(tensor, None)
+    else:
+        _stock_grad.__set__(tensor, value)
+
+
 class ShardTensor(DTensor):
     __slots__ = ()
     # Optimizers read these for each parameter, and `__torch_function__` takes microseconds.
-    grad = property(_get_grad, _stock_grad.__set__, _stock_grad.__delete__)
+    grad = property(_get_grad, _assign_grad, _stock_grad.__delete__)
     is_sparse = False
     __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, ("add", "sub", "mul", "div"))
 
