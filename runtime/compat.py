@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from operator import attrgetter
@@ -30,13 +30,19 @@ def local_of(tensor: Any) -> torch.Tensor:
 
 def dtensor_like(local: torch.Tensor, template: Any) -> DTensor:
     """`from_local` would derive the same placement record again, for each gradient and step."""
-    return DTensor(local, template._spec, requires_grad=False)
+    # `__init__` sets nothing, and its decorators take as long as all the rest.
+    return DTensor.__new__(DTensor, local, template._spec, requires_grad=False)
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """The counter by which autograd notices writes."""
     with without_subclasses():
         return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    with without_subclasses():
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

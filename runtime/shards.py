@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .compat import local_of, version_of
+from .compat import local_of, version_of, versions_of
+
+Version = tuple[int, int]
 
 
 def rows_per_rank(rows: int, world_size: int) -> int:
@@ -70,9 +72,9 @@ class Shard:
         return self.holder is not None and hasattr(self.local, "fsdp_pre_all_gather")
 
     @property
-    def version(self) -> int:
+    def version(self) -> Version:
         """Changes with each write that autograd would notice, and if the parameter is replaced."""
-        return hash((id(self.param), version_of(self.param)))
+        return id(self.param), version_of(self.param)
 
     def with_values(self, values: Any) -> Shard:
         """The same layout over another DTensor, such as a gradient."""
@@ -85,3 +87,9 @@ class Shard:
     def whole_in(self, padded: Tensor) -> Tensor:
         """The whole weight as a view of a flat buffer that holds every rank's chunk."""
         return padded[: self.numel].view(self.shape)
+
+
+def versions(shards: Iterable[Shard]) -> list[Version]:
+    """The `version` of each, at a fraction of the cost."""
+    params = [shard.param for shard in shards]
+    return list(zip(map(id, params), versions_of(params), strict=True))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from enum import Enum, auto
 
 from .collectives.gather_reduce import Gather
 from .engine import Engine
+from .shards import versions
 
 
 class Role(Enum):
@@ -21,9 +22,10 @@ class WeightCache:
         #: In the order of last use.
         self.held: dict[Gather, Role] = {}
 
-    def is_current(self, gather: Gather, names: Iterable[str]) -> bool:
+    def is_current(self, gather: Gather, names: Collection[str]) -> bool:
         """Whether a gather has these weights, and no write to their shards has outdated it."""
-        return all(gather.versions.get(name) == self._engine.shards[name].version for name in names)
+        had = list(map(gather.versions.get, names))
+        return all(had) and had == versions(map(self._engine.shards.__getitem__, names))
 
     def find(self, names: Collection[str], but: Collection[Gather] = ()) -> Gather | None:
         return next((g for g in self.held if g not in but and self.is_current(g, names)), None)

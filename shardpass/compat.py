@@ -91,13 +91,15 @@ def run_as_soon_as_ready(node: Any) -> None:
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Any]:
     """The live table that `register_hook` fills, or an empty one."""
-    with without_subclasses():
-        return {} if tensor._backward_hooks is None else tensor._backward_hooks
+    return {} if tensor._backward_hooks is None else tensor._backward_hooks
 
 
 def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
-    with without_subclasses():
-        return tensor._post_accumulate_grad_hooks or {}
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def register_hooks_again(tensor: Any) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -68,7 +69,7 @@ class Region:
     #: The values that nothing after it needs.
     dead: set[fx.Node] = field(default_factory=set)
 
-    @property
+    @cached_property
     def reads(self) -> list[int]:
         return [node.meta["input"] for node in self.inputs if "weight" in node.meta]
 

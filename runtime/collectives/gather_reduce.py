@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardpass.runtime import compat
-from shardpass.runtime.shards import Shard
+from shardpass.runtime.shards import Shard, versions
 from shardpass.runtime.transport.backends import Transport
 from shardpass.runtime.transport.buffers import Arena, BufferPool
 from shardpass.runtime.transport.streams import Streams
@@ -54,7 +54,7 @@ class Gather:
         self._unpack = views.unpacked, views.columns
         self._is_offloaded = any(local.device != link.pool.device for local in ours)
         self.wholes = {shard.name: whole for shard, whole in zip(shards, views.wholes, strict=True)}
-        self.versions = {shard.name: shard.version for shard in shards}
+        self.versions = dict(zip(self.wholes, versions(shards), strict=True))
         self.has_arrived = False
 
     def wait(self, timeout: float) -> None:

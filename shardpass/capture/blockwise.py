@@ -23,14 +23,15 @@ from shardpass.passes.ir.plan import Plan
 from . import compat
 from .breaks import ON_PURPOSE, Break, BreakLog
 
-#: Up to this many like blocks, a single pair of graphs is worth the time that tracing takes.
-MAX_BLOCKS_IN_ONE_GRAPH = 16
+#: A call that is one graph is planned and checked before it runs, which a budget or a user's pass
+#: makes worth a long trace. Without either, the loop soon costs less than tracing each block.
+MAX_BLOCKS_IN_ONE_GRAPH, _MAX_BLOCKS_WITHOUT_CHECKS = 16, 6
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 Call = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def find_loops(root: nn.Module, plan: Plan) -> dict[nn.Module, int]:
+def find_loops(root: nn.Module, plan: Plan, is_checked: bool) -> dict[nn.Module, int]:
     """The modules that call a deep stack, each with the number of its blocks."""
     modules = dict(root.named_modules())
     blocks = Counter(
@@ -42,7 +43,9 @@ def find_loops(root: nn.Module, plan: Plan) -> dict[nn.Module, int]:
     for (name, _), count in blocks.items():
         while name and isinstance(modules[name], _LISTS):
             name = name.rpartition(".")[0]
-        if count > MAX_BLOCKS_IN_ONE_GRAPH:
+        if count > MAX_BLOCKS_IN_ONE_GRAPH or (
+            count > _MAX_BLOCKS_WITHOUT_CHECKS and not is_checked
+        ):
             loops[modules[name]] += count
     return loops
 

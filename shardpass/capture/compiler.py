@@ -75,7 +75,9 @@ class Compiler:
 
     @cached_property
     def _loops(self) -> Loops:
-        sizes = {} if self._settings.fullgraph else find_loops(self._root, self._plan)
+        settings = self._settings
+        is_checked = settings.memory_budget is not None or bool(settings.passes)
+        sizes = {} if settings.fullgraph else find_loops(self._root, self._plan, is_checked)
         return Loops(sizes, self._call_compiled, self.log)
 
     def why_python_runs(self, after: Graph | None) -> str:

@@ -23,7 +23,7 @@ from shardpass import compat
 from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.aliasing import aliased_arguments
-from shardpass.runtime.shards import Shard
+from shardpass.runtime.shards import Shard, Version
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ class Source:
     model: Supplier
     shard: Shard
     uses: Uses
-    version: int
+    version: Version
     #: In a dry run, nothing that the model sets may reach the parameter.
     is_dry: bool = False
 

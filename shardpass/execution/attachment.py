@@ -137,7 +137,16 @@ class _Deliver(torch.autograd.Function):
                 grads = _differentiable(model, parts, backward.differentiable)
             else:
                 grads = {shard: as_gradient(shard, part) for shard, part in parts.items()}
-        backward.mute_hooks([shard for shard in ctx.shards if shard not in grads])
+        with compat.without_subclasses():
+            backward.mute_hooks([shard for shard in ctx.shards if shard not in grads])
+            # Autograd would do the same through DTensor's dispatch, in ten times as long.
+            for shard in () if compat.is_autograd_compiled() else model.engine.accumulating:
+                if (
+                    shard in grads
+                    and shard.param.grad is None
+                    and not compat.has_hooks(shard.param)
+                ):
+                    shard.param.grad = grads.pop(shard)
         return None, None, None, *(grads.get(shard) for shard in ctx.shards)
 
 

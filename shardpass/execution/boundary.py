@@ -22,6 +22,7 @@ from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.pipeline import bind
 from shardpass.runtime.activations import Parcel
 from shardpass.runtime.compat import version_of
+from shardpass.runtime.shards import versions
 
 from .gradients import own_backward
 from .replay import Replay, Snapshot
@@ -153,8 +154,10 @@ class _Call:
             shared=frozenset(shard.name for shard in shards if self._uses.is_shared(shard.unit)),
         )
         half = bind(piece, self._plan).half
-        for index in {index for region in half.regions for index in region.reads}:
-            self._sources[index].check_unchanged()
+        read = [self._sources[index] for region in half.regions for index in region.reads]
+        if [source.version for source in read] != versions(source.shard for source in read):
+            for source in read:
+                source.check_unchanged()
         if self.moved and not self.parcel:
             self._live_snapshot()  # raises: this is a second backward
         moved = self.model.steps.executor.host.take(self.parcel) if self.parcel else []

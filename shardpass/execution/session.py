@@ -176,20 +176,18 @@ class BackwardPass:
                 model.engine.is_deferring
                 and model.settings.memory_budget is not None
                 # A hook has to see each microbatch's gradient.
-                and not any(compat.tensor_hooks(p) or compat.accumulation_hooks(p) for p in params)
+                and not any(map(compat.has_hooks, params))
             )
             if model.engine.may_add_up:
                 model.engine.has_whole_sums = True
                 OWING.add(self._session)
             if self._adds_to_grad:
-                model.engine.accumulating = {
-                    shard
-                    for shard in model.engine.shards.values()
-                    if shard.param.grad is not None
-                    and shard.param.requires_grad
-                    and not compat.tensor_hooks(shard.param)
-                    and not compat.accumulation_hooks(shard.param)
-                }
+                with compat.without_subclasses():
+                    model.engine.accumulating = {
+                        shard
+                        for shard in model.engine.shards.values()
+                        if shard.param.requires_grad and not compat.has_hooks(shard.param)
+                    }
 
     def is_outermost(self) -> bool:
         return compat.graph_task_id() == self._task

@@ -14,7 +14,7 @@ from torch import Tensor, optim
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
-from shardpass.runtime.compat import local_of
+from shardpass.runtime.compat import local_of, without_subclasses
 
 from .compat import same_layout
 from .owners import Touches
@@ -22,21 +22,13 @@ from .shard_tensor import ShardTensor
 
 #: By exact type. Each changes its state only in place, once that exists.
 ELEMENTWISE = frozenset(
-    getattr(optim, name)
-    for name in [
-        "Adadelta",
-        "Adagrad",
-        "Adam",
-        "Adamax",
-        "AdamW",
-        "ASGD",
-        "NAdam",
-        "RAdam",
-        "RMSprop",
-        "Rprop",
-        "SGD",
-    ]
+    {
+        *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+        *(optim.Adadelta, optim.Adagrad, optim.ASGD, optim.RMSprop, optim.Rprop),
+    }
 )
+# Up to here, the calls for one shard take longer than its arithmetic.
+_SMALL_BYTES = 64 * 2**10
 
 
 class _NeedsDTensor(Exception):
@@ -51,7 +43,7 @@ def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer:
             if group.get("differentiable"):
                 raise _NeedsDTensor
             is_stateless = type(optimizer) is optim.SGD and not group["momentum"]
-            groups.append({**group, "params": (params := [])})
+            parts = []
             for param in group["params"]:
                 if (grad := param.grad) is None:
                     continue
@@ -63,14 +55,40 @@ def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer:
                     written.append(param)
                     local = _part(param, param).detach()
                     local.grad, param = _part(grad, param), local
-                params.append(param)
+                parts.append(param)
                 state[param] = own
+            groups += _in_batches(group, parts)
     except _NeedsDTensor:
         return optimizer
-    increment_version(written)
+    with without_subclasses():
+        increment_version(written)
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups, state=state)
     return twin
+
+
+def _in_batches(group: dict[str, Any], parts: list[Tensor]) -> list[dict[str, Any]]:
+    """On CPU the default is a loop, to save memory. Small shards can go through `foreach`.
+
+    No batch is larger than the largest shard, so its temporaries are no larger either.
+    """
+    is_default = group["foreach"] is None and not (group.get("fused") or group.get("capturable"))
+    if not is_default or Tensor in map(type, (group["lr"], *group.get("betas", ()))):
+        return [{**group, "params": parts}]
+    rest: list[Tensor] = []
+    groups, room = [{**group, "params": rest}], 0
+    largest = max((part.numel() * part.itemsize for part in parts), default=0)
+    for part in parts:
+        is_plain = type(part) is Tensor and part.is_cpu and not part.requires_grad
+        if not is_plain or not 0 < part.nbytes <= _SMALL_BYTES:
+            rest.append(part)
+            continue
+        if part.nbytes > room:
+            groups.append({**group, "params": [], "foreach": True})
+            room = largest
+        groups[-1]["params"].append(part)
+        room -= part.nbytes
+    return groups
 
 
 def _part(value: Any, param: Tensor) -> Tensor:
