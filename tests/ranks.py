@@ -44,6 +44,7 @@ def _make_tensors_on_the_gpu():
 
 def _serve(rank, world_size, store, connection, path):
     sys.path[:] = path
+    from shardpass.capture import payoff
     from shardpass.demo.launch import take_device
     from shardpass.runtime.transport.buffers import BufferPool
 
@@ -56,6 +57,7 @@ def _serve(rank, world_size, store, connection, path):
     if DEVICE == "cuda":
         _make_tensors_on_the_gpu()
     BufferPool.poison = True
+    payoff.CALLS_BEFORE_A_TRACE = 0  # a test's few calls stand for a long run
     # Tracing makes many objects, and each full collection would scan all that was ever imported.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -66,19 +66,22 @@ class Planner:
         self._offloading: dict[Hashable, tuple[int, Plan]] = {}
         self._plan_for_path: dict[Hashable, Plan] = {}
 
-    def lean_for(self, conditions: Conditions, activations: int) -> Plan:
-        """With activations moved to the host, once they take half of what the state leaves."""
+    def half_the_room(self, conditions: Conditions) -> int:
+        """Of what the budget leaves beside shards, gradients and the optimizer's state."""
         assert self.budget is not None
+        weights = (weight for unit in self.plan.units for weight in unit.weights)
+        copies = 2 + conditions.optimizer_slots
+        state = sum(
+            shard_bytes(w, self.plan.world_size) * (copies if w.name in conditions.trainable else 1)
+            for w in weights
+        )
+        return (self.budget - state) // 2
+
+    def lean_for(self, conditions: Conditions, activations: int) -> Plan:
+        """With activations moved to the host, once they take half of the room."""
         if conditions not in self._offloading:
-            weights = (weight for unit in self.plan.units for weight in unit.weights)
-            copies = 2 + conditions.optimizer_slots
-            state = sum(
-                shard_bytes(w, self.plan.world_size)
-                * (copies if w.name in conditions.trainable else 1)
-                for w in weights
-            )
             moving = with_savings(self.lean, offloads(self.lean, conditions.device_type))
-            _remember(self._offloading, conditions, ((self.budget - state) // 2, moving))
+            _remember(self._offloading, conditions, (self.half_the_room(conditions), moving))
         room, moving = self._offloading[conditions]
         return moving if activations > room else self.lean
 

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import compat
 from shardpass.capture.compiler import Compiler, not_one_graph
+from shardpass.capture.payoff import DECODING, RARE, Payoff
 from shardpass.capture.stand_in import Source, StandIn
 from shardpass.options import Settings
 from shardpass.passes.errors import ShardpassError
@@ -30,8 +31,9 @@ from shardpass.torch_patches.owners import Touches
 
 from .attachment import Attacher, Attachment
 from .boundary import GraphRunner
+from .decoding import DecodingWeights, can_copy
 from .entries import CALLS, Entry, add_entries, lifted
-from .outputs import tensors_in
+from .outputs import shapes_in, tensors_in
 from .session import Session
 from .steps import Steps
 
@@ -55,12 +57,15 @@ class ShardedModel:
         self.session, self.ignored = session, ignored
         self.engine = Engine(session.group, name, shards)
         self.compiler = Compiler(root, plan, settings, GraphRunner)
+        self.payoff = Payoff(plan, settings)
         hardware = hardware_of(session.group, plan, may_measure=bool(settings.memory_budget))
         self.steps = Steps(self.engine, plan, settings, hardware)
         self.entries: list[Entry] = []
         self._slots: Slots | None = None
         self._attacher = Attacher(self)
         self._attachment: Attachment | None = None
+        self._decoding: DecodingWeights | None = None
+        self._is_generating = False
         self._scope_depth = 0
         self._has_begun = False
         self._is_in_call = False
@@ -110,7 +115,14 @@ class ShardedModel:
             # Others, such as `save_pretrained`, must go on seeing the parameters themselves.
             if not self._attachment and any(type(a) is Tensor for a in (*args, *kwargs.values())):
                 self._attach()
-            return self._hand_out(entry.__wrapped__(*args, **kwargs))
+            was_generating = self._is_generating
+            self._is_generating |= entry.name == "generate" and not self.settings.fullgraph
+            try:
+                return self._hand_out(entry.__wrapped__(*args, **kwargs))
+            finally:
+                self._is_generating = was_generating
+                if not was_generating:
+                    self._end_decoding()
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -197,30 +209,62 @@ class ShardedModel:
             is_recompute = self.join()
             if not is_recompute:
                 self._drop_whole_weights()
+        is_decoding = self._is_generating and not (is_recompute or torch.is_grad_enabled())
+        if is_decoding and (self._decoding or self._begin_decoding()):
+            with self._in_call():
+                return getattr(entry.module, entry.name)(*args, **kwargs)
         if not (is_recompute and self._attachment):
             self._attach()
+        kind, shapes = kind_of(entry.module), shapes_in((args, kwargs))
+        obstacle = DECODING if is_decoding else ""
+        if not (is_recompute or is_decoding):
+            is_traced = self.payoff.is_worth_tracing(kind, shapes, torch.is_grad_enabled())
+            obstacle = "" if is_traced else RARE
 
         def run(recording: Recording | None) -> Any:
             captures = self.compiler.captures
-            if compat.is_transforming():
+            if obstacle or compat.is_transforming():
                 output = getattr(entry.module, entry.name)(*args, **kwargs)
             else:
                 call = self.compiler.call if recording else self.compiler.call_in_backward
                 output = call(entry.module, entry.name, args, kwargs)
             if recording:
-                recording.opening = self.compiler.why_python_runs(after=None)
+                recording.opening = obstacle or self.compiler.why_python_runs(after=None)
                 recording.has_new_graphs = self.compiler.captures > captures
             return output
 
+        with self._in_call():
+            if is_recompute:
+                return run(None)
+            return self.steps.forward(kind, (args, kwargs), run, obstacle)
+
+    @contextmanager
+    def _in_call(self) -> Iterator[None]:
         # Its entry keeps a decoding loop eager. Dynamo would trace each helper for each length.
         entries = [e for e in self.entries if e.name != "generate" or self.settings.fullgraph]
         self._is_in_call = True
         try:
             with lifted(entries, self.slots.modules):
-                kind = id(entry.module), entry.module.training
-                return run(None) if is_recompute else self.steps.forward(kind, (args, kwargs), run)
+                yield
         finally:
             self._is_in_call = False
+
+    def _begin_decoding(self) -> bool:
+        if self.steps.has_room_for_all_weights() and all(
+            map(can_copy, self.engine.shards.values())
+        ):
+            self._rescan()
+            with compat.outside_transforms():
+                self._decoding = DecodingWeights(self.engine)
+            self._install(self._decoding.wholes)
+        return self._decoding is not None
+
+    def _end_decoding(self) -> None:
+        if decoding := self._decoding:
+            self._decoding = None
+            self._install(None)
+            if not self.session.group.failure:
+                decoding.write_back()
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
@@ -256,10 +300,14 @@ class ShardedModel:
     def refill(self) -> None:
         self.slots.fill(self._attachment)
 
-    def _attach(self) -> None:
+    def _rescan(self) -> None:
+        self._end_decoding()
         self._install(None)
         self.slots.scan()
         self.check_materialized()
+
+    def _attach(self) -> None:
+        self._rescan()
         with compat.outside_transforms():
             self._install(self._attacher.attach())
 
@@ -270,7 +318,7 @@ class ShardedModel:
 
     def _hand_out(self, output: Any) -> Any:
         attachment = self._attachment
-        if attachment is None:
+        if attachment is None or self._decoding:
             return output
         if any(isinstance(tensor, StandIn) for tensor in tensors_in(output)):
             output = compat.tree_map_only(StandIn, Tensor.clone, output)
@@ -309,6 +357,11 @@ class ShardedModel:
             "A sharded model cannot be pickled, since each rank holds only a part. Save its "
             "state_dict() inside shardpass.gathered(model), or a sharded checkpoint."
         )
+
+
+def kind_of(module: nn.Module) -> tuple[int, bool]:
+    """The same for calls that are likely to take the same path."""
+    return id(module), module.training
 
 
 def state_of(module: Any, caller: str) -> ShardedModel:

@@ -29,3 +29,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         else:
             stack += getattr(item, "__dict__", {}).values()
             stack += (getattr(item, slot, None) for slot in getattr(item, "__slots__", ()))
+
+
+def shapes_in(value: Any) -> tuple[int, ...]:
+    return tuple(size for t in tensors_in(value) if not t.is_nested for size in t.shape)

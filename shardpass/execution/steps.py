@@ -31,7 +31,7 @@ from shardpass.runtime.engine import Engine
 from shardpass.runtime.executor import Executor
 from shardpass.runtime.weight_cache import Role
 
-from .outputs import tensors_in
+from .outputs import shapes_in, tensors_in
 from .tracker import Tracker
 
 UNCAPTURED = "Dynamo did not capture the code that reads these weights"
@@ -60,6 +60,7 @@ class Steps:
         self._one_graph: set[Hashable] = set()
         # The forward call that is under way, the earlier one that it should repeat, and its step.
         self._forward: tuple[Recording, Tracker] | None = None
+        self._obstacle = ""
         self._expected: Recording | None = None
         self._step: Step | None = None
         # The latest forward that backward may come for, and the pieces of a running backward.
@@ -83,11 +84,23 @@ class Steps:
         }
         return Conditions(**found | self.assumed)
 
-    def forward(self, kind: Hashable, inputs: Any, run: Callable[[Recording], Any]) -> Any:
-        """Make a call of the model, and learn from it for the next of its `kind`."""
+    def has_room_for_all_weights(self) -> bool:
+        """For calls without gradients, whose cache and activations no plan knows."""
+        if self.planner.budget is None:
+            return False
+        needed = sum(shard.numel * shard.dtype.itemsize for shard in self._engine.shards.values())
+        return needed <= self.planner.half_the_room(self.conditions())
+
+    def forward(
+        self, kind: Hashable, inputs: Any, run: Callable[[Recording], Any], obstacle: str = ""
+    ) -> Any:
+        """Make a call of the model, and learn from it for the next of its `kind`.
+
+        `obstacle` says why nothing of it will be captured, if that is so.
+        """
         tensors, is_training = list(tensors_in(inputs)), torch.is_grad_enabled()
-        shapes = tuple(size for t in tensors if not t.is_nested for size in t.shape)
-        call = Recording(self.conditions(), (kind, is_training), shapes, is_training)
+        kind, self._obstacle = (kind, is_training, obstacle), obstacle
+        call = Recording(self.conditions(), kind, shapes_in(inputs), is_training)
         self.planner.may_bucket = not self._engine.buckets_differ
         self._expected, self._step = self.planner.expected(call), None
         is_unknown = not (self._expected or call.kind in self._one_graph)
@@ -201,7 +214,7 @@ class Steps:
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Whole weights for one eager operator. Eager code gathers whole units."""
-        reasons = self.note_eager(names, "")
+        reasons = self.note_eager(names, self._obstacle)
         if (wholes := self.executor.current(names)) is not None:
             return wholes
         plan = self.planner.plan

@@ -17,7 +17,8 @@ from shardpass.capture.compiler import Compiler
 from shardpass.capture.stand_in import Source, StandIn, Uses
 from shardpass.execution.boundary import GraphRunner
 from shardpass.execution.entries import lifted
-from shardpass.execution.model import ShardedModel
+from shardpass.execution.model import ShardedModel, kind_of
+from shardpass.execution.outputs import shapes_in
 from shardpass.execution.steps import Steps
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.ops import Compute
@@ -103,6 +104,7 @@ def dry_run(
     model.refresh()
     inputs, stopped = (args, dict(kwargs or {})), []
     modules = model.slots.modules
+    model.payoff.promise(kind_of(module), shapes_in(inputs), torch.is_grad_enabled())
 
     def run(call: Recording) -> Any:
         try:
