@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -57,6 +59,12 @@ def without_transport(model: nn.Module) -> nn.Module:
     if link.pool.device.type == "cpu":
         group: Any = dist.new_group()
         link.transport = _StockCollectives(group)
+    return model
+
+
+def without_shared_memory(model: nn.Module) -> nn.Module:
+    with mock.patch.dict(os.environ, SHARDPASS_SHARED_MEMORY="0"):
+        _private_link(model)
     return model
 
 

@@ -90,6 +90,7 @@ CONTENDERS: dict[str, Parallelize] = {
     "simplefsdp": _simplefsdp,
     LIMIT: lambda model: model,
     "without-transport": ablations.without_transport,
+    "without-shared-memory": ablations.without_shared_memory,
     "without-buffer-reuse": ablations.without_buffer_reuse,
     "without-bucketing": ablations.without_bucketing,
     "without-prefetch": ablations.without_prefetch,

@@ -39,6 +39,7 @@ def _speed(*workloads: str, environment: str = PLAIN) -> tuple[Case, ...]:
 _SLOW = _speed("2x256", environment=SLOW_LINK)
 _HEADLINE = (*_speed("1x128", "2x256"), *_SLOW, *_speed("tiny-blocks"), Case(MEMORY, "1x128"))
 _SHARDED = ("shardpass", BASELINE, "fsdp1")
+_COMPILED = ("shardpass-inductor", BASELINE, "fsdp2-compiled")
 _ABLATED = ("shardpass", *(name for name in CONTENDERS if name.startswith("without-")), BASELINE)
 _STARTUP = (
     *(Case(STARTUP, workload) for workload in ("8-blocks", "80-blocks")),
@@ -54,12 +55,13 @@ SUITES = {
         turns=7,
     ),
     "peers": Suite(_speed("1x128", "2x256"), ("shardpass", BASELINE, "fsdp2-keep", "simplefsdp")),
-    "compiled": Suite(_speed("1x128"), ("shardpass-inductor", BASELINE, "fsdp2-compiled")),
+    "compiled": Suite(_speed("1x128"), _COMPILED),
     "models": Suite(_speed("deep", "vit"), _SHARDED),
     "finetuning": Suite(_speed("lora", "accumulation"), _SHARDED),
     "pretrained": Suite(_speed("pretrained"), _SHARDED, turns=5),
     "ablation": Suite(_speed("1x128"), _ABLATED),
     "ablation-slow": Suite(_SLOW, _ABLATED, turns=7),
     "gpu": Suite((*_speed("1x128", "1b"), Case(MEMORY, "1b")), ("shardpass", BASELINE, "ddp")),
+    "gpu-compiled": Suite(_speed("1b"), _COMPILED),
     "startup": Suite(_STARTUP, ("shardpass",)),
 }

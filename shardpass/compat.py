@@ -130,7 +130,16 @@ def spec_of(tensor: Any) -> Any:
 def dtensor_with(local: Tensor, spec: Any) -> DTensor:
     if spec.tensor_meta.dtype != local.dtype:
         spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
-    return DTensor(local, spec, requires_grad=False)
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def norms_of(tensors: list[Tensor], order: float) -> list[Tensor]:
+    """One call and, where the device can, one kernel."""
+    return list(torch._foreach_norm(tensors, order)) if tensors else []
+
+
+def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
 
 
 def take_contents(tensor: Any, source: Any) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +15,8 @@ _ALIGNMENT = 64
 # Where ranks ask for ever new subsets of a unit, the views would otherwise pile up.
 _MOST_VIEWS = 256
 
+_numbers = itertools.count()
+
 Views = TypeVar("Views")
 
 
@@ -22,7 +26,7 @@ class Buffer:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        self.nbytes = nbytes
+        self.nbytes, self.number = nbytes, next(_numbers)
         self.views: dict[Hashable, Any] = {}
 
 
@@ -37,16 +41,14 @@ class BufferPool:
         self._idle: list[Buffer] = []
 
     def take(self, nbytes: int) -> Buffer:
-        sizes = [buffer.nbytes for buffer in self._idle]
-        fitting = [size for size in sizes if size >= nbytes]
-        if fitting:
-            buffer = self._idle.pop(sizes.index(min(fitting)))
-        else:
-            # Outgrow a buffer rather than add one, so that their number stays at the peak in use.
-            if sizes:
-                del self._idle[sizes.index(max(sizes))]
-            buffer = Buffer(nbytes, self.device)
-        return buffer
+        """Whatever order they came back in, so that each step finds weights at the same address."""
+        self._idle.sort(key=lambda buffer: (buffer.nbytes, buffer.number))
+        at = bisect_left([buffer.nbytes for buffer in self._idle], nbytes)
+        if at < len(self._idle):
+            return self._idle.pop(at)
+        # Outgrow a buffer rather than add one, so that their number stays at the peak in use.
+        del self._idle[-1:]
+        return Buffer(nbytes, self.device)
 
     def give_back(self, buffer: Buffer) -> None:
         if self.poison:

@@ -156,8 +156,9 @@ class Compiler:
             return module.forward
         weights = [i for i, value in enumerate(inputs) if isinstance(value, StandIn)]
         compat.expose_data_assignments(module, weights)
-        # A budget would need a plan for each of the two graphs.
-        may_guard = self._settings.memory_budget is None
+        # A budget would need a plan for each of the two graphs. The guard's look at the mask
+        # waits for the device, which compiled regions must not do.
+        may_guard = self._settings.memory_budget is None and self._settings.backend == "eager"
         capture = partial(self._capture, inputs=inputs, then=_ending(module, self.log))
         return capture_with_causal_attention(capture, module, inputs, may_guard)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import compat
+from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import Compiler, not_one_graph
 from shardpass.capture.payoff import DECODING, RARE, Payoff
 from shardpass.capture.stand_in import Source, StandIn
@@ -217,7 +218,8 @@ class ShardedModel:
             self._attach()
         kind, shapes = kind_of(entry.module), shapes_in((args, kwargs))
         obstacle = DECODING if is_decoding else ""
-        if not (is_recompute or is_decoding):
+        # A checkpoint's recompute cannot tell the calls under it apart, so all are traced.
+        if not (is_recompute or is_decoding or checkpoint_region()[0]):
             is_traced = self.payoff.is_worth_tracing(kind, shapes, torch.is_grad_enabled())
             obstacle = "" if is_traced else RARE
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
+from shardpass import compat
 from shardpass.runtime.compat import local_of
 
 
@@ -26,9 +27,12 @@ def clip_grad_norm_(
     grads = [param.grad for param in params if param.grad is not None]
     total = total_norm(grads, float(norm_type))
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
+    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for grad in grads:
         part = local_of(grad) if isinstance(grad, DTensor) else grad
-        part.mul_(scale.to(part.device))
+        by_device[part.device].append(part)
+    for device, parts in by_device.items():
+        compat.scale_all(parts, scale.to(device))
     return total
 
 
@@ -53,9 +57,8 @@ def _norms(parts: list[Tensor], layout: Any, order: float) -> Tensor:
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in parts) else torch.float32
     device = parts[0].device if layout is None else torch.device(layout[0].device_type)
     neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=dtype, device=device)
-    local = torch.stack(
-        [torch.linalg.vector_norm(p, order).to(neutral) if p.numel() else neutral for p in parts]
-    )
+    norms = iter(compat.norms_of([part for part in parts if part.numel()], order))
+    local = torch.stack([next(norms).to(neutral) if part.numel() else neutral for part in parts])
     if layout is None:
         return local
     mesh, placements = layout

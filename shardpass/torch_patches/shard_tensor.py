@@ -475,17 +475,23 @@ def _reshape(func: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> DTensor:
 
 
 def _reduce_each(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    """One small tensor with an empty shard must not make all others whole."""
-    traits = traits_of(func)
-    is_odd = [
-        type(t) is not ShardTensor or _is_recorded([t]) or _is_beyond_dtensor(traits, [t], (), {})
-        for t in tensors
-    ]
-    usual = [tensor for tensor, odd in zip(tensors, is_odd, strict=True) if not odd]
-    results = map(mark, func(usual, *args, **kwargs) if usual else ())
+    """One small tensor with an empty shard must not make all others whole.
+
+    DTensor is asked once for each layout how its result is laid out. The rest runs on local parts.
+    """
+    traits, layouts, results = traits_of(func), dict[Any, list[int]](), {}
+    for at, tensor in enumerate(tensors):
+        if type(tensor) is ShardTensor and not _is_recorded([tensor]):
+            layouts.setdefault(compat.spec_of(tensor), []).append(at)
+    for places in layouts.values():
+        if not _is_beyond_dtensor(traits, [first := tensors[places[0]]], (), {}):
+            spec = compat.spec_of(func([first], *args, **kwargs)[0])
+            parts = func([local_of(tensors[at]) for at in places], *args, **kwargs)
+            for at, part in zip(places, parts, strict=True):
+                results[at] = mark(compat.dtensor_with(part, spec))
     return tuple(
-        _run(func, traits, ([tensor], *args), kwargs)[0] if odd else next(results)
-        for tensor, odd in zip(tensors, is_odd, strict=True)
+        results[at] if at in results else _run(func, traits, ([tensor], *args), kwargs)[0]
+        for at, tensor in enumerate(tensors)
     )
 
 

@@ -8,6 +8,7 @@ from architectures import llama, text
 from ranks import on_ranks
 from reference import assert_trains_alike, data, operators, pair, rank
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import shardpass
@@ -123,7 +124,9 @@ WRITTEN = [assigned_to, written_through_a_view, written_through_data, written_in
 @pytest.mark.parametrize("make", [*WRITTEN, seldom_random, broadcast, in_three_dimensions])
 @on_ranks(1)
 def test_a_mask_that_only_looks_causal_stays(make):
-    assert trained(make, [5]) == [True]
+    # A GPU would pick its kernel by the mask's strides, and not every kernel needs a bias.
+    with sdpa_kernel(SDPBackend.MATH):
+        assert trained(make, [5]) == [True]
 
 
 @on_ranks(1)

@@ -98,10 +98,11 @@ def test_init_sees_whole_tensors_also_of_children():
     with mock.patch.object(placeholders, "_WHOLE_BYTES", 0):
         shardpass.materialize(model, init, seed=5)
 
-    expected, seen = stock_layers(), []
+    with torch.device("cpu"):  # whose generator `materialize` draws from, on any device
+        expected, seen = stock_layers(), []
     expected.apply(seen.append)
     torch.manual_seed(5)
-    with torch.no_grad():
+    with torch.no_grad(), torch.device("cpu"):
         for module in seen:
             getattr(module, "reset_parameters", getattr(module, "_reset_parameters", int))()
             init(module)

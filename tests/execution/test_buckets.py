@@ -10,6 +10,7 @@ from meshes import hybrid_mesh
 from ranks import on_ranks, pool
 from reference import assert_trains_alike, data, pair, rank
 from tensor_memory import Regression, measure_training
+from torch.autograd import DeviceType
 
 import shardpass
 from benchmarks.tensor_memory import pooled_bytes
@@ -50,7 +51,9 @@ def collectives_in_a_step(model):
     with torch.profiler.profile() as profiler:
         loss(model).backward()
     model.zero_grad()
-    labels = (event.name() for event in profiler.profiler.kineto_results.events())
+    events = profiler.profiler.kineto_results.events()
+    # On a GPU each label is repeated on the device's timeline.
+    labels = (event.name() for event in events if event.device_type() == DeviceType.CPU)
     return Counter(
         label.removeprefix("shardpass::")
         for label in labels

@@ -79,7 +79,7 @@ def test_generate_with_ranks_that_stop_at_other_lengths():
     prompt = tokens(VOCABULARY, 1, 4)
     options = {"max_new_tokens": 5 + 9 * rank(), "do_sample": False}
     assert torch.equal(model.generate(prompt, **options), reference.generate(prompt, **options))
-    assert model._shardpass.compiler.captures <= 3
+    assert model._shardpass.compiler.captures == 0
 
 
 @both_modes

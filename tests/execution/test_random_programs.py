@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
-from shardpass.capture import blockwise
+from shardpass.capture import blockwise, payoff
 
 STATE = {"scale": 1.0}
 
@@ -113,7 +113,7 @@ programs = st.fixed_dictionaries(
         "uses_policy": st.booleans(),
         "options": options,
         "has_replicas": st.sampled_from([False, False, False, True]),
-        "mode": st.sampled_from(["graph", "graph", "blockwise", "blockwise", "eager"]),
+        "mode": st.sampled_from(["graph", "graph", "blockwise", "blockwise", "eager", "rare"]),
         "loop": st.sampled_from(LOOPS),
         "optimizer": st.sampled_from([{}, {"foreach": True}, {"nesterov": True}]),
     }
@@ -213,7 +213,11 @@ def check(program):
 
     torch.compiler.reset()  # or earlier examples would use up these classes' recompiles
     most = 0 if program["mode"] == "blockwise" else blockwise.MAX_BLOCKS_IN_ONE_GRAPH
-    with capture(program["mode"]), mock.patch.object(blockwise, "MAX_BLOCKS_IN_ONE_GRAPH", most):
+    with (
+        capture(program["mode"]),
+        mock.patch.object(blockwise, "MAX_BLOCKS_IN_ONE_GRAPH", most),
+        mock.patch.object(payoff, "CALLS_BEFORE_A_TRACE", int(program["mode"] == "rare")),
+    ):
         assert_trains_alike(model, reference, run, steps=3, optimizer=optimizer)
 
 
