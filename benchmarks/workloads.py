@@ -85,7 +85,7 @@ def workloads(tiny: bool = False) -> dict[str, Workload]:
         return model(_llama, {**NARROW, "num_hidden_layers": blocks})
 
     workload = partial(Workload, epoch=2)
-    short, long = partial(_text, 1, 128), partial(_text, 2, 256)
+    short, long, longest = (partial(_text, *size) for size in ((1, 128), (2, 256), (4, 2048)))
     return {
         "1x128": workload(model(_llama, REFERENCE), short),
         "2x256": workload(model(_llama, REFERENCE), long),
@@ -97,7 +97,7 @@ def workloads(tiny: bool = False) -> dict[str, Workload]:
         "pretrained": workload(
             partial(_pretrained, {"num_hidden_layers": 1} if tiny else {}), short, 1e-5
         ),
-        "1b": workload(model(_llama_bf16, BILLION), partial(_text, 4, 2048), 1e-5),
+        "1b": workload(model(_llama_bf16, BILLION), short if tiny else longest, 1e-5),
         "8-blocks": workload(narrow(8), short),
         "80-blocks": workload(narrow(80), short),
     }
