@@ -41,6 +41,21 @@ def test_gathers_start_as_far_ahead_as_prefetch_says(prefetch, expected):
     assert schedule(scheduled(prefetch=prefetch)[0], *ops.ALL) == expected
 
 
+@pytest.mark.parametrize("prefetch", [None, 1])
+def test_a_unit_of_next_to_no_size_does_not_end_the_overlap(prefetch):
+    plan = plan_of(prefetch=prefetch)
+    units = [
+        replace(u, weights=tuple(replace(w, shape=(3000, 3)) for w in u.weights))
+        if u.name != "c"
+        else u
+        for u in plan.units
+    ]
+    forward, backward = step_of(recording_of(), replace(plan, units=tuple(units))).graphs
+    assert ("all_gather:c all_gather:d" in schedule(forward, *ops.ALL)) == (prefetch is None)
+    order = schedule(backward, *ops.ALL).split()
+    assert (order.index("free:b") < order.index("reduce_scatter:c")) == (prefetch is None)
+
+
 def test_each_region_reads_one_layer_and_says_so():
     forward, _ = scheduled()
     assert [ir.units_of(node) for node in forward.find_nodes(op="call_module")] == [
