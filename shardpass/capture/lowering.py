@@ -6,8 +6,7 @@ import itertools
 import operator
 import os
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,22 +28,17 @@ _dump_numbers = itertools.count()
 
 class Lowered:
     def __init__(self, name: str, module: fx.GraphModule) -> None:
-        self.name, self.module = name, module
+        self.name, self.module, self._code = name, module, ""
 
     def run(self, inputs: list[Any], is_backward: bool) -> Any:
         """Empties `inputs`. Forward's views may be saved, so autograd must see writes to them."""
+        if self._code is not self.module.code:  # also after a user's edit and `recompile()`
+            self._function = with_direct_calls(self.module)
+            self._code, self._only_computes = self.module.code, only_computes(self.module.graph)
         if is_backward and self._only_computes:
             with compat.untracked():
                 return self._function(inputs)
         return self._function(inputs)
-
-    @cached_property
-    def _function(self) -> Callable[[list[Any]], Any]:
-        return with_direct_calls(self.module)
-
-    @cached_property
-    def _only_computes(self) -> bool:
-        return only_computes(self.module.graph)
 
 
 class Lowering:
