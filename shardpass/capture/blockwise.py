@@ -24,8 +24,10 @@ from . import compat
 from .breaks import ON_PURPOSE, Break, BreakLog
 
 #: A call that is one graph is planned and checked before it runs, which a budget or a user's pass
-#: makes worth a long trace. Without either, the loop soon costs less than tracing each block.
-MAX_BLOCKS_IN_ONE_GRAPH, _MAX_BLOCKS_WITHOUT_CHECKS = 16, 6
+#: makes worth a trace of this many blocks.
+MAX_BLOCKS_IN_ONE_GRAPH = 16
+# Without either, the limit is a stack with more than both. Weights tell how much there is to trace.
+_FEW_BLOCKS, _FEW_WEIGHTS = 4, 64
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 Call = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -34,19 +36,18 @@ Call = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
 def find_loops(root: nn.Module, plan: Plan, is_checked: bool) -> dict[nn.Module, int]:
     """The modules that call a deep stack, each with the number of its blocks."""
     modules = dict(root.named_modules())
-    blocks = Counter(
-        (unit.name.rpartition(".")[0], type(modules[unit.name]))
-        for unit in plan.units
-        if unit.name and unit.name in modules and any(True for _ in modules[unit.name].children())
-    )
+    stacks: dict[tuple[str, type], list[int]] = {}
+    for unit in plan.units:
+        if unit.name and unit.name in modules and any(True for _ in modules[unit.name].children()):
+            key = unit.name.rpartition(".")[0], type(modules[unit.name])
+            stacks.setdefault(key, []).append(len(list(modules[unit.name].parameters())))
     loops: Counter[nn.Module] = Counter()
-    for (name, _), count in blocks.items():
+    for (name, _), weights in stacks.items():
         while name and isinstance(modules[name], _LISTS):
             name = name.rpartition(".")[0]
-        if count > MAX_BLOCKS_IN_ONE_GRAPH or (
-            count > _MAX_BLOCKS_WITHOUT_CHECKS and not is_checked
-        ):
-            loops[modules[name]] += count
+        is_long = len(weights) > _FEW_BLOCKS and sum(weights) > _FEW_WEIGHTS
+        if len(weights) > MAX_BLOCKS_IN_ONE_GRAPH or (is_long and not is_checked):
+            loops[modules[name]] += len(weights)
     return loops
 
 

@@ -53,10 +53,10 @@ class BreakInLoop(Stack):
 def test_twelve_blocks_with_a_break_in_their_loop_share_one_graph():
     model, reference = pair(BreakInLoop(depth=12))
     assert_trains_alike(model, reference, square_loss)
-    assert captures(model) <= 3  # the head, and a first block whose input needs no gradient
+    assert captures(model) <= 2  # the first block's input needs no gradient
     report = shardpass.explain(model)
     regions = report.graphs[0].graph.find_nodes(op="call_module")
-    assert [ops.units_of(node) for node in regions][:-1] == [(f"blocks.{n}",) for n in range(12)]
+    assert [ops.units_of(node) for node in regions] == [(f"blocks.{n}",) for n in range(12)]
     place = f"{__file__}:{line_of(BreakInLoop.forward, '.item()')}"
     assert any(
         place in region.reason and "item" in region.reason for region in report.eager_regions

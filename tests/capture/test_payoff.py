@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 from ranks import on_ranks
-from reference import WIDTH, Stack, assert_trains_alike, data, pair, rank
+from reference import WIDTH, Block, Stack, assert_trains_alike, data, pair, rank
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardpass
@@ -49,6 +50,14 @@ def test_a_call_that_explain_has_shown_runs_as_shown():
         assert is_captured(model, 4)
         assert shardpass.explain(model, (data(9, WIDTH),)).is_fully_captured
         assert is_captured(model, 9)
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_budget": "1GiB"}], ids=str)
+@on_ranks(1)
+def test_a_stack_with_many_weights_is_one_graph_only_for_a_budget(options):
+    model = Stack(6, block=lambda width: nn.Sequential(Block(), Block(), Block()))
+    shardpass.shard_compile(model, policy=nn.Sequential, **options)
+    assert is_captured(model, 4) == bool(options)
 
 
 @on_ranks(2)
