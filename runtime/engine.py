@@ -13,7 +13,7 @@ from .compat import local_of
 from .consensus.agreement import ALL_REDUCE, COPY, GATHER, REDUCE, SETTLE, WRITE, Request
 from .consensus.group import Group
 from .held import HeldGradients
-from .shards import Shard, own_rows
+from .shards import Shard, own_slice
 from .waits import Waits, labelled
 
 
@@ -305,7 +305,7 @@ class Engine:
                     dtype = shard.dtype if is_cast else local.dtype
                     whole = before.new_empty(shard.shape, dtype=dtype) if whole is None else whole
                     self.broadcast(whole, source, request)
-                    rows = own_rows(whole, link.rank, link.size)
+                    rows = own_slice(whole, shard.dim, link.rank, link.size)
                     changed = (rows != before.to(dtype)).to(local.device)
                     local.copy_(torch.where(changed, rows.to(local), local))
 

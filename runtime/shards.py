@@ -1,4 +1,4 @@
-"""A parameter as the runtime sees it: this rank's rows, and how rows lie in the whole."""
+"""A parameter as the runtime sees it: this rank's part, and how parts lie in the whole."""
 
 from __future__ import annotations
 
@@ -11,22 +11,19 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from shardpass.passes.ir.plan import padded_shape
+
 from .compat import local_of, version_of, versions_of
 
 Version = tuple[int, int]
 
 
-def rows_per_rank(rows: int, world_size: int) -> int:
-    """As `torch.chunk` and DTensor split: the last ranks get fewer rows, or none."""
-    return -(-rows // world_size)
-
-
-def own_rows(whole: Tensor, rank: int, world_size: int) -> Tensor:
+def own_slice(whole: Tensor, dim: int, rank: int, world_size: int) -> Tensor:
     """A view of the part of a whole tensor that a rank keeps."""
     if whole.ndim == 0:
         return whole
-    rows = rows_per_rank(whole.shape[0], world_size)
-    return whole[rank * rows : (rank + 1) * rows]
+    size = padded_shape(whole.shape, dim, world_size)[dim]
+    return whole[(slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)]
 
 
 @dataclass(eq=False)
@@ -43,14 +40,14 @@ class Shard:
     precision: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
     #: A weak reference to its module. Without one, no tensor subclass packs it for gathers.
     holder: Callable[[], Any] | None = None
+    #: The dimension that is split over the ranks.
+    dim: int = 0
 
     def __post_init__(self) -> None:
         self.shape = tuple(self.param.shape) if self.part_shape is None else self.part_shape
         self.own_shape = tuple(self.local.shape)
         self.numel = math.prod(self.shape)
-        rows = rows_per_rank(self.shape[0], self.world_size) if self.shape else 1
-        #: The elements that each rank sends, padding included. A scalar is on every rank.
-        self.chunk = rows * math.prod(self.shape[1:])
+        self.padded_shape = padded_shape(self.shape, self.dim, self.world_size)
 
     @property
     def local(self) -> Tensor:
@@ -85,7 +82,7 @@ class Shard:
         return replace(self, precision=MixedPrecisionPolicy(), holder=None)
 
     def whole_in(self, padded: Tensor) -> Tensor:
-        """The whole weight as a view of a flat buffer that holds every rank's chunk."""
+        """The whole weight as a view of a flat buffer that holds every rank's rows."""
         return padded[: self.numel].view(self.shape)
 
 

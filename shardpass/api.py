@@ -26,6 +26,7 @@ from .sharding.capacity import automatic_budget
 from .sharding.casts import add_casts
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
 from .sharding.parameters import shard_parameters, shared_buffers
+from .sharding.placement import PlacementFn
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
 from .torch_patches.optimizers import retire
 from .torch_patches.pipelining import accumulate_in_stages
@@ -54,6 +55,7 @@ def shard_compile(
     fullgraph: bool = False,
     timeout: float | None = None,
     passes: Sequence[StepPass] | None = (),
+    shard_placement_fn: PlacementFn | None = None,
 ) -> Model:
     """Shard a model's parameters in place, and return it. Every rank of the mesh calls this.
 
@@ -78,6 +80,8 @@ def shard_compile(
         fullgraph: raise instead of running any part eagerly.
         timeout: seconds after which a wait for other ranks is an error. `None`: the group's.
         passes: functions `fn(graph, context)` that edit each step graph; see `shardpass.ir`.
+        shard_placement_fn: gives a parameter's `Shard(dim)`, as for FSDP2. For `None`, the
+            dimension is 0 unless that would need much padding.
 
     Raises:
         ShardpassError: on every rank if any has bad input, with the model left as it was.
@@ -97,6 +101,7 @@ def shard_compile(
             "fullgraph": fullgraph,
             "timeout": timeout,
             "passes": passes,
+            "shard_placement_fn": shard_placement_fn,
         }
         for_units = {
             "reshard_after_forward": reshard_after_forward,
@@ -111,7 +116,9 @@ def shard_compile(
         options = UnitOptions(**checked(for_units, "shard_compile"))
         left_alone = ignored_tensors(model, ignore)
         ignored = {id(tensor) for tensor in left_alone}
-        plan, casts = plan_with_casts(model, policy, options, ignored, process_group.size())
+        plan, casts = plan_with_casts(
+            model, policy, options, ignored, process_group.size(), shard_placement_fn
+        )
         check_splits(model, ignored, mesh)
         plan = replace(plan, replicas=mesh.size() // process_group.size())
     except Exception as error:
@@ -155,6 +162,7 @@ def _summary(model: nn.Module, plan: Plan, settings: Settings, ignored: set[int]
         label = f"unit {unit_label(unit.name)!r}"
         lines.append(f"{label} with {unit.options}")
         lines += [f"{w.name} of shape {w.shape} and {w.dtype} in {label}" for w in unit.weights]
+    lines += [f"{w.name} split on dimension {w.dim}" for unit in plan.units for w in unit.weights]
     lines += [f"{name} on the meta device" for name, p in model.named_parameters() if p.is_meta]
     buffers = shared_buffers(model, ignored).items()
     return lines + [f"buffer {n} of shape {tuple(b.shape)} and {b.dtype}" for n, b in buffers]

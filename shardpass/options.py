@@ -71,6 +71,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: v is None or (isinstance(v, (list, tuple)) and all(map(callable, v))),
         "a list of functions, each called as fn(graph, context)",
     ),
+    "shard_placement_fn": (lambda v: v is None or callable(v), "a function fn(param), or None"),
     "fullgraph": (lambda v: isinstance(v, bool), "True or False"),
     "optimizer_slots": (_is_count, "a whole number from 0 up"),
     "timeout": (lambda v: v is None or _is_positive(v), "a positive number of seconds, or None"),

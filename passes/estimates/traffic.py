@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -37,13 +36,8 @@ class Traffic(NamedTuple):
     scales: int = 0
 
 
-def chunk_numel(shape: Sequence[int], world_size: int) -> int:
-    """The elements of a weight that the first rank keeps. No rank keeps more."""
-    return -(-shape[0] // world_size) * math.prod(shape[1:]) if shape else 1
-
-
 def shard_bytes(weight: Weight, world_size: int) -> int:
-    return chunk_numel(weight.shape, world_size) * weight.dtype.itemsize
+    return weight.chunk(world_size) * weight.dtype.itemsize
 
 
 def whole_bytes(name: str, plan: Plan) -> int:
@@ -68,14 +62,16 @@ def of_gather(handle: fx.Node, plan: Plan) -> Traffic:
 def of_weights(unit: Unit, names: Collection[str], world_size: int) -> Traffic:
     itemsizes = {w: unit.dtype_of(w).itemsize for w in unit.weights if w.name in names}
     float8 = {w for w in itemsizes if isinstance(w, PackedWeight) and w.is_float8}
-    chunks = [chunk_numel(w.shape, world_size) * n for w, n in itemsizes.items() if w not in float8]
-    # Small weights arrive interleaved by rank, and are copied apart within the same buffer.
-    small = [chunk for chunk in chunks if is_small(chunk, world_size)]
-    plain = world_size * (sum(chunks) + (sum(small) if len(small) > 1 else 0))
-    narrow = sum(chunk_numel(weight.shape, world_size) for weight in float8)
+    chunks = {w: w.chunk(world_size) * n for w, n in itemsizes.items() if w not in float8}
+    # Small weights, and those split on a later dimension, arrive interleaved by rank. They are
+    # copied apart within the same buffer.
+    small = [w for w, chunk in chunks.items() if is_small(chunk, world_size)]
+    copied = {*(small if len(small) > 1 else ()), *(w for w in chunks if w.dim)}
+    plain = world_size * sum(chunk * (2 if w in copied else 1) for w, chunk in chunks.items())
+    narrow = sum(weight.chunk(world_size) for weight in float8)
     widened = sum(weight.numel * itemsizes[weight] for weight in float8)
     return Traffic(
-        sum(chunks) + narrow,
+        sum(chunks.values()) + narrow,
         tuple(size for size in (plain, widened) if size),
         wire=world_size * narrow,
         scales=_SCALE_BYTES * len(float8),
@@ -89,13 +85,13 @@ def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type
     total, staged, unpacked, in_place = 0, 0, 0, []
     for weight in (weight for weight in unit.weights if weight.name in names):
         dtype = _reduce_dtype(unit, weight)
-        numel = chunk_numel(weight.shape, world_size)
+        numel = weight.chunk(world_size)
         chunk = numel * dtype.itemsize
         total += chunk
         is_ready = numel * world_size == weight.numel and weight.name not in strided
         is_alone = len(names) == 1 or not is_small(chunk, world_size)
         unpacked += 0 if is_alone else chunk
-        if is_ready and is_alone and dtype == unit.dtype_of(weight):
+        if is_ready and is_alone and not weight.dim and dtype == unit.dtype_of(weight):
             in_place.append(weight.name)
         else:
             staged += chunk * world_size

@@ -23,6 +23,8 @@ class Weight:
     shape: tuple[int, ...]
     dtype: torch.dtype
     trainable: bool = True
+    #: The dimension that is split over the ranks.
+    dim: int = field(default=0, kw_only=True)
 
     @property
     def numel(self) -> int:
@@ -31,6 +33,15 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    def chunk(self, world_size: int) -> int:
+        """The elements that the first rank keeps. No rank keeps more, and each sends that many."""
+        return math.prod(padded_shape(self.shape, self.dim, world_size))
+
+
+def padded_shape(shape: tuple[int, ...], dim: int, world_size: int) -> tuple[int, ...]:
+    """The first rank's shard. As `torch.chunk` and DTensor split, the last get less, or nothing."""
+    return tuple(-(-size // world_size) if at == dim else size for at, size in enumerate(shape))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from shardpass.runtime.transport.backends import Transport
 from shardpass.runtime.transport.buffers import Arena, BufferPool
 from shardpass.runtime.transport.streams import Streams
 
-from .layouts import Table, layout_of
+from .layouts import Column, Table, layout_of
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Reduce:
     def _as_it_lies(self, table: Table, grads: Sequence[Tensor | None]) -> Tensor | None:
         """The gradient that can itself serve as this table, if there is one."""
         grad = grads[table.columns[0].position]
-        if table.is_shared or grad is None or grad.numel() != table.width * self._link.size:
+        if not table.is_the_weight or grad is None or grad.numel() != table.width * self._link.size:
             return None
         return grad if grad.dtype == table.dtype and grad.is_contiguous() else None
 
@@ -112,6 +112,7 @@ class Reduce:
             grad.view(size, column.width)
             for column in table.columns
             if (grad := grads[column.position]) is not None
+            and not column.dim
             and grad.numel() == size * column.width
             and grad.dtype == table.dtype
             and grad.is_contiguous()
@@ -120,7 +121,7 @@ class Reduce:
             torch.cat(even, dim=1, out=rows)
             return
         for column in table.columns:
-            _stage(self._shards[column.position], grads[column.position], column.of(rows))
+            _stage(grads[column.position], column, rows)
 
     @torch.no_grad()
     def wait(self, timeout: float) -> dict[Shard, Tensor]:
@@ -132,7 +133,11 @@ class Reduce:
         averaged: dict[Shard, Tensor] = {}
         for table, total in tables:
             views = [column.own_part_of(total) for column in table.columns]
-            parts = compat.quotients(views, size) if table.is_shared else [views[0].detach()]
+            parts = (
+                compat.quotients(views, size)
+                if table.is_shared
+                else [views[0].detach().contiguous()]
+            )
             shards = (self._shards[column.position] for column in table.columns)
             averaged.update(zip(shards, parts, strict=True))
         self._arena.release()
@@ -164,17 +169,14 @@ class AllReduce:
         return {shard: total.div_(self._link.size) for shard, total in self._sums.items()}
 
 
-def _stage(shard: Shard, grad: Tensor | None, column: Tensor) -> None:
-    """Copy a whole gradient into a (ranks, chunk) view, padded with zeros."""
-    if grad is None or not shard.numel:
-        column.zero_()
-    elif not shard.shape:
-        column.copy_(grad)
-    elif column.is_contiguous():
-        shard.whole_in(column.view(-1)).copy_(grad)
-        column.view(-1)[shard.numel :].zero_()
-    else:
-        padding = column.numel() - shard.numel
-        flat = grad.reshape(-1)
-        padded = torch.cat([flat, flat.new_zeros(padding)]) if padding else flat
-        column.copy_(padded.view(column.shape))
+def _stage(grad: Tensor | None, column: Column, table: Tensor) -> None:
+    """Copy a whole gradient into its column, padded with zeros."""
+    if grad is None:
+        column.of(table).zero_()
+    elif not column.shape:
+        column.of(table).copy_(grad)
+    elif column.width:
+        full = column.shape[column.dim] // column.padded_shape[column.dim]
+        column.of(table)[full:].zero_()
+        for target, source in column.matching_views(table, grad):
+            target.copy_(source)

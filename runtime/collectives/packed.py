@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardpass.passes.errors import ShardpassError
-from shardpass.runtime.shards import Shard, rows_per_rank
+from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.buffers import Arena
 
 from . import float8
@@ -118,7 +118,7 @@ def _padded(shard: Shard, device: torch.device) -> Any:
     if (local.device, local.dtype) != (device, dtype):
         # Below autograd, where eager code fetches weights, `to` would lose the subclass.
         local = torch.ops.aten._to_copy(local, dtype=dtype, device=device, non_blocking=True)
-    rows = rows_per_rank(shard.shape[0], shard.world_size)
+    rows = shard.padded_shape[0]
     if local.shape[0] == rows:
         return local
     padded = local.new_zeros((rows, *local.shape[1:]))

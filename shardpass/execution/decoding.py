@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import version_of
 from shardpass.runtime.engine import Engine
-from shardpass.runtime.shards import Shard, own_rows
+from shardpass.runtime.shards import Shard, own_slice
 
 
 class DecodingWeights:
@@ -47,7 +47,7 @@ class DecodingWeights:
         if _mark_of(whole) != self._marks[shard]:
             return True
         # A write through `.data` leaves no other trace.
-        rows = own_rows(whole, link.rank, link.size)
+        rows = own_slice(whole, shard.dim, link.rank, link.size)
         return not torch.equal(rows, shard.local.to(rows))
 
 

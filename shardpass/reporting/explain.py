@@ -114,6 +114,7 @@ def _unit_report(unit: Unit, step: Step, wait: float, measured: float | None) ->
         measured,
         part_of=unit.part_of,
         bucket=unit.bucket,
+        shard_dims={weight.name: weight.dim for weight in unit.weights if weight.dim},
     )
 
 

@@ -33,6 +33,8 @@ class UnitReport:
     part_of: str | None = None
     #: The bucket in whose collectives it travels. Its units share its waits equally.
     bucket: str | None = None
+    #: The weights that are split on another dimension than the first, each with that dimension.
+    shard_dims: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

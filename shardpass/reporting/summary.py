@@ -30,6 +30,12 @@ Row = tuple[str, ...]
 def sections(report: Findings, folds: bool = True) -> Iterator[str]:
     """All but the graphs. With `folds`, a run of like units takes one line."""
     yield unit_table(report, folds)
+    if dims := {name: dim for unit in report.units for name, dim in unit.shard_dims.items()}:
+        lines = [f"{name}: {dim}" for name, dim in dims.items()]
+        yield section(
+            "Split on a later dimension, as asked for or to avoid padding",
+            _fold(list(dims), lines, folds),
+        )
     if buckets := list(_buckets(report)):
         yield section(
             "Buckets, where small units are faster in one collective",

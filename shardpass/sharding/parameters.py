@@ -16,7 +16,7 @@ from shardpass import compat
 from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.consensus.agreement import WRITE, Request
 from shardpass.runtime.consensus.group import Group
-from shardpass.runtime.shards import Shard, own_rows
+from shardpass.runtime.shards import Shard, own_slice
 
 from .mesh import shard_dim
 from .subclasses import plain_parts
@@ -25,17 +25,17 @@ from .tensor_parallel import own_part, placement_over
 Slot = tuple[Any, Any]  # a dict or a list, and the key under which it holds a parameter
 
 
-def shard_of(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
+def shard_of(whole: Tensor, dim: int, mesh: DeviceMesh, device: torch.device) -> DTensor:
     """This rank's shard of a plain tensor, or of one that tensor parallelism has split."""
-    dim = shard_dim(mesh)
-    rows = own_rows(own_part(whole).detach(), mesh.get_local_rank(dim), mesh.size(dim))
+    over = shard_dim(mesh)
+    part = own_slice(own_part(whole).detach(), dim, mesh.get_local_rank(over), mesh.size(over))
     device = whole.device if whole.is_meta else device
-    local = rows.to(device, copy=True, memory_format=torch.contiguous_format)
+    local = part.to(device, copy=True, memory_format=torch.contiguous_format)
     if local.device.type == "cpu" and mesh.device_type != "cpu":
         local = local.pin_memory()  # offloaded: only pinned memory is copied in the background
-    placements: list[Placement] = [*[Replicate()] * dim, Split(0) if whole.ndim else Replicate()]
+    placements: list[Placement] = [*[Replicate()] * over, Split(dim) if whole.ndim else Replicate()]
     if isinstance(whole, DTensor):
-        placements[-1] = placement_over(whole) if whole.ndim else Replicate()
+        placements[-1] = placement_over(whole, dim) if whole.ndim else Replicate()
         placements += whole.placements
         mesh = compat.joined_mesh(mesh, whole.device_mesh)
     # Laid out on the meta device, since `from_local` would move an offloaded shard to the mesh's.
@@ -76,15 +76,18 @@ def shard_parameters(
 
     params = dict(model.named_parameters())
     shards = {}
+    dims = {weight.name: weight.dim for unit in plan.units for weight in unit.weights}
     for name, unit in plan.owner.items():
         old = params[name]
         part = from_first_rank(own_part(old), unit.name)
         spec = compat.spec_of(old) if isinstance(old, DTensor) else None
         whole = part if spec is None else compat.dtensor_with(part, spec)
         home = torch.device("cpu") if unit.options.offload else device
-        new = nn.Parameter(shard_of(whole, mesh, home), old.requires_grad)
+        new = nn.Parameter(shard_of(whole, dims[name], mesh, home), old.requires_grad)
         _carry_over(old, new)
-        shards[old] = Shard(name, unit.name, new, group.link.size, spec, tuple(part.shape))
+        shards[old] = Shard(
+            name, unit.name, new, group.link.size, spec, tuple(part.shape), dim=dims[name]
+        )
         if unit.options.mixed_precision:
             shards[old].precision = unit.options.mixed_precision
         shards[old].holder = weakref.ref(model.get_submodule(name.rpartition(".")[0]))

@@ -19,6 +19,7 @@ from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, 
 from shardpass.runtime.collectives.float8 import is_float8_weight
 
 from .casts import Casting
+from .placement import PlacementFn, placed
 from .policy import apply_policy
 from .precision import batch_norm_units, check_dtypes, choose_casts
 from .slots import STATE
@@ -52,7 +53,12 @@ def check_splits(model: nn.Module, ignored: Collection[int], mesh: DeviceMesh) -
 
 
 def plan_with_casts(
-    model: nn.Module, policy: Any, options: UnitOptions, ignored: Collection[int], world_size: int
+    model: nn.Module,
+    policy: Any,
+    options: UnitOptions,
+    ignored: Collection[int],
+    world_size: int,
+    placement_fn: PlacementFn | None = None,
 ) -> tuple[Plan, dict[nn.Module, tuple[MixedPrecisionPolicy, Casting]]]:
     """The plan, and the modules whose inputs and outputs are cast."""
     modules = dict(model.named_modules())
@@ -71,7 +77,7 @@ def plan_with_casts(
                 "replaces. Remove that call, or pass the module in ignore=."
             )
     weights = {
-        id(param): _describe(name, param)
+        id(param): placed(_describe(name, param), param, placement_fn, world_size)
         for name, param in model.named_parameters()
         if id(param) not in ignored
     }

@@ -44,11 +44,11 @@ def check_split(name: str, param: DTensor, mesh: DeviceMesh) -> None:
         ) from error
 
 
-def placement_over(param: DTensor) -> Placement:
-    """How rows are split that tensor parallelism may have split first."""
+def placement_over(param: DTensor, dim: int) -> Placement:
+    """How a dimension is split that tensor parallelism may have split first."""
     mesh = param.device_mesh
-    parts = math.prod(mesh.size(dim) for dim, p in enumerate(param.placements) if p.is_shard(0))
-    return compat.StridedShard(0, split_factor=parts) if parts > 1 else Split(0)
+    parts = math.prod(mesh.size(at) for at, p in enumerate(param.placements) if p.is_shard(dim))
+    return compat.StridedShard(dim, split_factor=parts) if parts > 1 else Split(dim)
 
 
 def distribute(part: Tensor, spec: Any) -> Tensor:

@@ -31,7 +31,7 @@ def test_each_weight_travels_once_however_long_each_rank_goes_on():
     options = {"max_new_tokens": 5 + 9 * rank(), "do_sample": False}
     moved = bytes_moved(model, lambda: results.append(model.generate(prompt, **options)))
     assert torch.equal(results[0], reference.generate(prompt, **options))
-    assert moved == (sum(4 * shard.chunk for shard in model._shardpass.engine.shards.values()), 0)
+    assert moved == (sum(-(-len(p) // 2) * p[0].nbytes for p in reference.parameters()), 0)
 
 
 class Looping(Stack):
