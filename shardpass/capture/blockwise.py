@@ -22,6 +22,7 @@ from shardpass.passes.ir.plan import Plan
 
 from . import compat
 from .breaks import ON_PURPOSE, Break, BreakLog
+from .collected_outputs import collected_apart
 
 #: A call that is one graph is planned and checked before it runs, which a budget or a user's pass
 #: makes worth a trace of this many blocks.
@@ -72,7 +73,7 @@ class Loops:
         @torch.compiler.disable(reason=ON_PURPOSE)
         def captured(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._note_routes()
-            with _unrouted(child):
+            with _unrouted(child), collected_apart():
                 return self._capture(child, "_call_impl", args, kwargs)
 
         self._outside_graphs, self._captured = outside_graphs, captured

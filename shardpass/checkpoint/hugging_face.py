@@ -39,7 +39,7 @@ def under_model_keys(
 ) -> dict[str, Any]:
     """`saved` with the keys of `entries` wherever they can be had. Other models get it as it is."""
     transformers = sys.modules.get("transformers")
-    if entries.keys() <= saved.keys() or not transformers:
+    if not transformers or (entries.keys() <= saved.keys() and not _misfits(entries, saved)):
         return dict(saved)
     base: Any = getattr(model, "get_base_model", lambda: model)()
     if not isinstance(base, transformers.PreTrainedModel):
@@ -49,7 +49,20 @@ def under_model_keys(
     names = {name.removeprefix(wrapper).replace(".base_layer.", "."): name for name in entries}
     found = _converted(base, {key: entries[name] for key, name in names.items()}, saved)
     converted = {names.get(key, key): stored for key, stored in found.items()}
-    return max(dict(saved), converted, key=lambda spelling: len(entries.keys() & spelling.keys()))
+    return max(
+        dict(saved),
+        converted,
+        key=lambda spelling: (len(entries.keys() & spelling), -len(_misfits(entries, spelling))),
+    )
+
+
+def _misfits(entries: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name, value in entries.items()
+        if isinstance(value, Tensor) and isinstance(stored := saved.get(name), StoredTensor)
+        if stored.shape != value.shape
+    ]
 
 
 def _converted(model: Any, entries: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,7 +82,22 @@ def _converted(model: Any, entries: Mapping[str, Any], saved: Mapping[str, Any])
         is_stored = all(getattr(found.get(p.key), "shape", None) == p.shape for p in own)
         if name not in found and is_covered and is_stored:
             found[name] = _Patchwork(shape, [(patch, found.pop(patch.key)) for patch in own])
+    for name in _misfits(entries, found):
+        found[name] = _transposed(model, name, found[name], tuple(entries[name].shape))
     return found
+
+
+def _transposed(
+    model: Any, name: str, stored: StoredTensor, shape: tuple[int, ...]
+) -> StoredTensor:
+    """Some conversions, in either direction, transpose whatever lacks the model's shape."""
+    hollow = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+    for patch in _patches(model, {name: hollow}).get(name, ()):
+        if patch.shape == shape and patch.box.numel == hollow.numel():
+            dims = [patch.dims.index(d) if d in patch.dims else None for d in range(hollow.ndim)]
+            whole = _Patch(name, stored.shape, Box.whole(shape), tuple(dims))
+            return _Patchwork(shape, [(whole, stored)])
+    return stored
 
 
 def _modern(key: str) -> str:
