@@ -22,6 +22,8 @@ from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.consensus.agreement import SETTLE, Request
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees, distribute
+from shardpass.torch_patches.owners import Tracing
+from shardpass.torch_patches.whole_values import watch_gradient
 
 from .gradients import as_gradient, own_backward
 from .session import Participant
@@ -137,10 +139,14 @@ class _Deliver(torch.autograd.Function):
                 grads = _differentiable(model, parts, backward.differentiable)
             else:
                 grads = {shard: as_gradient(shard, part) for shard, part in parts.items()}
+        is_eager = not compat.is_autograd_compiled()
         with compat.without_subclasses():
             backward.mute_hooks([shard for shard in ctx.shards if shard not in grads])
+            for shard in ctx.shards if Tracing.has_seen_a_shard and is_eager else ():
+                with torch.enable_grad():  # a compiled penalty's gradient may have any layout
+                    watch_gradient(shard.param)
             # Autograd would do the same through DTensor's dispatch, in ten times as long.
-            for shard in () if compat.is_autograd_compiled() else model.engine.accumulating:
+            for shard in model.engine.accumulating if is_eager else ():
                 if (
                     shard in grads
                     and shard.param.grad is None

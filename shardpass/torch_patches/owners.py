@@ -35,3 +35,8 @@ class Touches:
     """Counts what may have written to a shard unseen: its `.data`, its local rows, a fused step."""
 
     count = 0
+
+
+class Tracing:
+    #: Whether `torch.compile` has met a shard. What it makes runs without `__torch_function__`.
+    has_seen_a_shard = False

@@ -39,7 +39,7 @@ from .compat import (
 )
 from .dynamo import keep_class_of_data
 from .functions import Traits, call_with, tensors_in, traits_of
-from .owners import OWING, Touches, session_on
+from .owners import OWING, Touches, Tracing, session_on
 from .whole_values import is_partial, is_replicated, rows_of, whole_of
 
 Kwargs = dict[str, Any]
@@ -108,6 +108,7 @@ class ShardTensor(DTensor):
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:
+        Tracing.has_seen_a_shard = True
         return mark(DTensor.__tensor_unflatten__(*args))
 
 

@@ -98,6 +98,8 @@ def check_shape(tensor: DTensor, value: Tensor) -> None:
 
 def watch_gradient(param: DTensor) -> None:
     """Lay the gradient out as the parameter is. Under `no_sync` it may have to wait."""
+    if not param.requires_grad:
+        return
     # `get_gradient_edge` takes a view, which DTensor refuses for a tensor without rows.
     node = torch.ops.aten.alias(param).grad_fn.next_functions[0][0]
     spec, key = compat.spec_of(param), id(param)

@@ -322,11 +322,12 @@ PENALTIES = [
 def test_penalties_on_even_uneven_and_empty_shards():
     for number, penalty in enumerate(PENALTIES):
         model, reference = pair(layers())
-        with capture("eager"):
-            losses = [square_loss(each, 0) for each in (model, reference)]
-        for at, each in enumerate((model, reference)):
-            losses[at] = losses[at] + sum(penalty(layer.weight) for layer in each)
-            losses[at].backward()
+        for microbatch in range(2):
+            with capture("eager"):
+                losses = [square_loss(each, microbatch) for each in (model, reference)]
+            for at, each in enumerate((model, reference)):
+                losses[at] = losses[at] + sum(penalty(layer.weight) for layer in each)
+                losses[at].backward()
         assert_close(losses[0].detach(), losses[1].detach(), f"penalty {number}")
         average_gradients(reference)
         assert_same_gradients(model, reference)
