@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils.checkpoint import SelectiveCheckpointContext, noop_context_fn
 
-from shardpass.passes.compat import box_inputs
+from shardpass.passes.compat import box_inputs, tree_leaves
 
 __all__ = [
     "FakeTensor",
@@ -206,6 +206,14 @@ def _assign_data(weight: Any, value: Tensor) -> Tensor:
 def is_custom_function(target: object) -> bool:
     """Whether this is how Dynamo's graph applies a user's `autograd.Function`."""
     return target is torch.ops.higher_order.autograd_function_apply
+
+
+def differentiates_an_input(module: fx.GraphModule) -> bool:
+    """As on 2.11, for the function that `vjp` returned before a graph break."""
+    takes_gradients = (torch._functorch.eager_transforms._autograd_grad, torch.autograd.grad)
+    calls = (node for node in module.graph.nodes if node.target in takes_gradients)
+    targets = (each for call in calls for each in tree_leaves(call.args[1:2]))
+    return any(isinstance(each, fx.Node) and each.op == "placeholder" for each in targets)
 
 
 def is_operator(target: object) -> bool:

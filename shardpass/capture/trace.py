@@ -56,6 +56,8 @@ class Trace:
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> Trace:
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
+    if compat.differentiates_an_input(module):
+        raise CannotCapture("it takes a gradient through code that ran before it")
     device = inputs[min(weights)].device
     fakes = [_fake(value) for value in inputs]
     root, layout, inexact = _trace_joint(module, fakes, weights, device)

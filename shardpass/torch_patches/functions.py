@@ -26,7 +26,7 @@ _KEEPS_VALUES = (
 _SIMPLE = (
     r"sum|t|m?T\.__get__|norm|(_foreach|linalg_vector)_norm|__[rn]?(add|mul|sub|pow|neg|abs)__"
 )
-_ALL_ROWS = r".*(_loss|entropy.*)|kl_div"
+_ALL_ROWS = r".*(_loss|entropy.*)|kl_div|arg(max|min)"
 
 
 class Traits(NamedTuple):

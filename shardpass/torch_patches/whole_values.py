@@ -57,6 +57,8 @@ def whole_of(tensor: DTensor) -> Tensor:
     """Differentiable, for a use that is the same on all ranks."""
     if is_replicated(tensor):
         return DTensor.to_local(tensor) if tensor.requires_grad else local_part(tensor)
+    if torch.is_inference_mode_enabled():  # where 2.11 would ask DTensor for a `detach_`
+        tensor = compat.dtensor_with(local_of(tensor), compat.spec_of(tensor))
     on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # an offloaded shard is not
     everywhere = [Replicate()] * tensor.device_mesh.ndim
     return DTensor.redistribute(on_mesh, placements=everywhere).to_local().to(tensor.device)
