@@ -107,6 +107,8 @@ class Compiled(nn.Module):
 
     def __init__(self, source: fx.Graph) -> None:
         super().__init__()
+        for node in source.find_nodes(op="call_function", target=torch.ops.aten.sym_numel.default):
+            node.target = torch.numel  # Dynamo cannot trace the operator
         self.source = fx.GraphModule({}, source)
         self._compiled = compat.compile_apart(self.source.forward, "inductor", fullgraph=True)
 

@@ -102,7 +102,8 @@ def test_bf16_and_activation_checkpointing_are_captured_and_match_ddp(tmp_path):
     theirs.train()
     assert_close(numbers(ours), numbers(theirs), 1e-3)
     report = shardpass.explain(ours.model)
-    assert "bfloat16" in report.graphs[0].region_0.code and not report.eager_regions
+    assert any("bfloat16" in region.code for region in report.graphs[0].children())
+    assert not report.eager_regions, report.eager_regions
 
 
 @pytest.mark.parametrize("build", [tiny, slow(with_lora), slow(with_prompts)])
