@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import shardpass
 from shardpass.execution.model import state_of
 from shardpass.runtime import compat
-from shardpass.runtime.collectives.gather_reduce import Link
+from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.transport.backends import CollectiveTransport, Finish
 from shardpass.runtime.transport.buffers import Buffer, BufferPool
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.fx.graph import _BoxedCodeGen
@@ -12,6 +13,8 @@ from torch.fx.graph import _BoxedCodeGen
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["tree_leaves"]
+
+_LIKELY = "shardpass_likely_sizes"
 
 
 def schema_of(target: object) -> Any:
@@ -34,9 +37,24 @@ def expression_of(number: torch.SymInt) -> Any:
     return number.node.expr
 
 
+def expect(unknown: torch.SymInt, likely: int | torch.SymInt) -> None:
+    """Estimates take a size that depends on data to be `likely`. No guard ever does."""
+    table = vars(unknown.node.shape_env).setdefault(_LIKELY, {})
+    table[unknown.node.expr] = likely.node.expr if isinstance(likely, torch.SymInt) else likely
+
+
+def likely_expression_of(number: torch.SymInt) -> Any:
+    likely = getattr(number.node.shape_env, _LIKELY, None)
+    return sympy.sympify(number.node.expr.xreplace(likely)) if likely else number.node.expr
+
+
 def hint_of(number: torch.SymInt) -> int:
     """The value that a symbolic size had while tracing, or zero if it depends on data."""
-    return number.node.hint or 0
+    if number.node.hint is not None:
+        return number.node.hint
+    known = getattr(number.node.shape_env, "backed_var_to_val", {})
+    value = sympy.sympify(likely_expression_of(number).xreplace(known))
+    return int(value) if value.is_number else 0
 
 
 def is_same_size(first: Any, second: Any) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from torch import fx
 
 from . import verify
 from .errors import ShardpassError
 from .ir import ops
+from .ir.experts import split_name
 from .ir.modules import is_within
 from .ir.plan import Context, Plan, Recompute
 from .ir.recording import GraphCall, Site
@@ -105,6 +107,13 @@ class Bound(NamedTuple):
     program: Program
     half: Half
     regions: list[BoundRegion]
+    #: If it sends tokens: the vote that comes first, and all that the ranks must have in common.
+    vote: ops.Compute | None = None
+    claim: str = ""
+
+    @property
+    def computes(self) -> list[ops.Compute]:
+        return [*filter(None, [self.vote]), *(region.compute for region in self.regions)]
 
 
 def bind(call: GraphCall, plan: Plan) -> Bound:
@@ -116,10 +125,25 @@ def bind(call: GraphCall, plan: Plan) -> Bound:
         for region in reversed(half.regions):
             reads = tuple(names[at] for at in sorted(region.reads))
             gradients = tuple(names[at] for at in region.gradients if names[at] not in call.shared)
-            regions.insert(0, BoundRegion(region, ops.Compute(ops.REGION, reads, gradients), later))
+            compute = ops.Compute(ops.REGION, reads, gradients)
+            if region.exchange:
+                experts = plan.home[names[region.exchange.meta["experts"]]].agreed_as
+                compute = compute._replace(kind=ops.EXCHANGE, experts=experts)
+            regions.insert(0, BoundRegion(region, compute, later))
             later = later.union(reads)
-        plan.bound[replace(call, sizes=())] = Bound(program, half, regions)
+        bound = Bound(program, half, regions, *_vote_on(regions, names))
+        plan.bound[replace(call, sizes=())] = bound
     return plan.bound[call]
+
+
+def _vote_on(regions: Sequence[BoundRegion], names: Mapping[int, str]) -> tuple[Any, ...]:
+    exchanges = [(r.compute.experts, r.region.exchange) for r in regions if r.region.exchange]
+    if not exchanges:
+        return ()
+    sent = [(unit, name_of(node.target), node.meta["work"]) for unit, node in exchanges]
+    # A rank works for the others' tokens too, so it must not have pruned what they need.
+    made = sorted(names[at] for each in regions for at in each.region.gradients)
+    return ops.Compute(ops.VOTE, experts=exchanges[0][0]), str(crc32(repr((sent, made)).encode()))
 
 
 def recompute_options(site: Site, plan: Plan, only_the_users: bool = False) -> dict[str, Recompute]:
@@ -147,6 +171,13 @@ def _tiled_units(site: Site, plan: Plan) -> tuple[str, ...]:
     return tuple(n[len(site.module) :].lstrip(".") for n in tiled if is_within(n, site.module))
 
 
+def _resending_units(site: Site, plan: Plan) -> tuple[str, ...]:
+    if all(split_name(name)[1] == 1 for name in site.weights):
+        return ()
+    options = recompute_options(site, plan, only_the_users=True)
+    return tuple(unit for unit, option in options.items() if option is True)
+
+
 def _program(call: GraphCall, plan: Plan) -> Program:
     captured, numbers = call.site.captured, dict[str, int]()
     options = recompute_options(call.site, plan, only_the_users=call.is_checkpointed)
@@ -166,6 +197,7 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         if plan.chunks_loss and not call.is_checkpointed
         else None,
         _tiled_units(call.site, plan),
+        _resending_units(call.site, plan),
     )
     program = captured.programs.pop(context, None)
     if program is None:

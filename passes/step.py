@@ -13,7 +13,7 @@ from .ir import ops
 from .ir.modules import units_around
 from .ir.plan import Context, Plan
 from .ir.recording import Collect, EagerRead, GraphCall, Piece, Recording
-from .pipeline import STEP_PASSES, bind
+from .pipeline import STEP_PASSES, bind, name_of
 from .transforms.gather import choose_kept
 
 #: Runs the passes on a step graph that has only its compute nodes.
@@ -84,11 +84,23 @@ def _graph(pieces: Sequence[Piece], plan: Plan, reasons: Sequence[str]) -> fx.Gr
             label(node, ops.Compute(ops.BETWEEN), index, "")
         if isinstance(piece, GraphCall):
             bound = bind(piece, plan)
+            if bound.vote:
+                unit = bound.vote.experts
+                label(node := ops.insert(graph, ops.vote, unit, unit), bound.vote, index, unit)
+                node.meta["call"] = piece
             for number, (region, compute, _) in enumerate(bound.regions):
                 named = [*(piece.site.names[at] for at in region.gradients), *compute.reads]
                 homes = [plan.home[name].name for name in named]
                 unit = mode(homes or [*units_around(piece.site.module, plan.by_name), ""])
-                node = graph.create_node("call_module", "region", name=ops.node_name("run", unit))
+                if region.exchange:
+                    unit = compute.experts
+                    node = ops.insert(
+                        graph, ops.all_to_all, unit, unit, name_of(region.exchange.target)
+                    )
+                else:
+                    node = graph.create_node(
+                        "call_module", "region", name=ops.node_name("run", unit)
+                    )
                 label(node, compute, index, unit)
                 node.meta.update(call=piece, program=bound.program, number=number, region=region)
         elif piece is not None:

@@ -36,7 +36,10 @@ def nodes_are_well_formed(graph: fx.Graph, context: Context) -> Iterator[str]:
 def compute_keeps_its_order(graph: fx.Graph, context: Context) -> Iterator[str]:
     expected = graph.output_node().meta["order"]
     if ops.compute_nodes(graph) != expected:
-        yield "a region or an eager piece was moved, added or removed; the model's code orders them"
+        yield (
+            "a region, an all_to_all or an eager piece was moved, added or removed; the model's "
+            "code orders them"
+        )
 
 
 def weights_come_from_gathers(graph: fx.Graph, context: Context) -> Iterator[str]:

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.experts import split_name
+
 from .collectives.gather_reduce import AllReduce, Gather, Reduce
 from .collectives.packed import PackedGather
 from .compat import local_of
-from .consensus.agreement import ALL_REDUCE, COPY, GATHER, REDUCE, SETTLE, WRITE, Request
+from .consensus.agreement import ALL_REDUCE, COPY, GATHER, REDUCE, SETTLE, VOTE, WRITE, Request
 from .consensus.group import Group
 from .held import HeldGradients
-from .shards import Shard, own_slice
+from .shards import Shard
+from .tokens import Tokens
 from .waits import Waits, labelled
+from .writes import write_back
+
+
+class _ByWeight(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        if (weight := split_name(name)[0]) == name:
+            raise KeyError(name)
+        return self.setdefault(name, self[weight])
 
 
 class Engine:
@@ -26,7 +39,11 @@ class Engine:
             self.units[shard.unit] = (*self.units.get(shard.unit, ()), shard.name)
         positions = {unit: index for index, unit in enumerate(self.units)}
         #: For each weight, the position of its unit and its own.
-        self._place = {s.name: (positions[s.unit], i) for i, s in enumerate(self.shards.values())}
+        self._place = _ByWeight(
+            {s.name: (positions[s.unit], i) for i, s in enumerate(self.shards.values())}
+        )
+        #: The shard behind a weight's name, or behind that of a part of its experts.
+        self.shard_of: Callable[[str], Shard] = _ByWeight(self.shards).__getitem__
         #: Averaged gradient shards that autograd has not been given yet.
         self.gradients: dict[Shard, Tensor] = {}
         #: Shards whose `.grad` takes new gradients directly, which saves holding both.
@@ -76,6 +93,27 @@ class Engine:
         """Like `gather`, but with the exact values of the shards, in their own dtype."""
         return self._gather(self.group.agree(self.request(COPY, unit, names)))
 
+    def is_unanimous(self, unit: str, weights: Iterable[str], claim: str) -> bool:
+        return self.group.dissent(self.ballot(unit, weights), claim) is None
+
+    def ballot(self, unit: str, weights: Iterable[str]) -> Request:
+        return self.request(VOTE, unit, weights)._replace(names=())
+
+    @torch.no_grad()
+    def all_to_all(
+        self, unit: str, weights: Iterable[str], target: Callable[..., Any], args: Sequence[Any]
+    ) -> Sequence[Tensor]:
+        """All ranks have voted for the graph that this is in, so only an error keeps one away."""
+        request = self.ballot(unit, weights)
+        with self.waits.at("all_to_all", unit):
+            if (note := self.group.dissent(request, target.__name__)) is not None:
+                raise ShardpassError(
+                    f"This {self.group.phase} is void, since "
+                    f"{note or f'another rank left it before the all-to-all of {unit!r}.'}"
+                )
+            with self.group.awaiting(request) as timeout:
+                return Tokens(self.group.link, timeout).run(target, args)
+
     def wait_gather(self, gather: Gather) -> None:
         self.group.check()
         if not gather.has_arrived:
@@ -92,7 +130,8 @@ class Engine:
         """Start a reduce, once the one before it has finished."""
         self._reduce(self.group.agree(self.request(REDUCE, unit, grads)), grads)
         self._owes_all_reduces = not self.is_deferring
-        self.unasked.difference_update(grads)
+        if self.unasked:
+            self.unasked -= {self.shard_of(name).name for name in grads}
 
     @torch.no_grad()
     def add_up(self, unit: str, grads: Mapping[str, Tensor]) -> None:
@@ -101,7 +140,7 @@ class Engine:
             if name in self._whole_sums:
                 self._whole_sums[name][1].add_(grad)
             else:  # a copy, since autograd may share the gradient's memory
-                total = grad.new_empty(grad.shape, dtype=self.shards[name].reduce_dtype)
+                total = grad.new_empty(grad.shape, dtype=self.shard_of(name).reduce_dtype)
                 self._whole_sums[name] = unit, total.copy_(grad)
 
     def reduce_whole_sums(self) -> None:
@@ -114,7 +153,7 @@ class Engine:
 
     def all_reduce(self, unit: str, names: Collection[str]) -> None:
         """Start to average reduced shards across replicas, once the last average has finished."""
-        shards = map(self.shards.__getitem__, names)
+        shards = map(self.shard_of, names)
         is_left = any(shard in self._arrived or shard in self._held for shard in shards)
         # Another rank may have asked first, while this one was waiting for something else.
         if is_left or self._is_reducing(names) or self.group.due:
@@ -188,14 +227,20 @@ class Engine:
 
     def _shards_of(self, request: Request) -> list[Shard]:
         """By their names alone, since this rank may not know another's bucket."""
-        return [self.shards[name] for name in sorted(request.names, key=self._place.__getitem__)]
+        return list(map(self.shard_of, self._in_order(request)))
+
+    def _in_order(self, request: Request) -> list[str]:
+        return sorted(request.names, key=self._place.__getitem__)
+
+    def as_it_travels(self, name: str) -> Shard:
+        return self.shards.get(name) or self.shard_of(name).as_part(split_name(name)[1])
 
     def _is_reducing(self, names: Iterable[str]) -> bool:
         under_way = {reduce.unit for reduce in self._reduces}
-        return any(self._reduced_in.get(name) in under_way for name in names)
+        return any(self._reduced_in.get(self.shard_of(name).name) in under_way for name in names)
 
     def _gather(self, request: Request) -> Gather:
-        link, shards = self.group.link, self._shards_of(request)
+        link, shards = self.group.link, list(map(self.as_it_travels, self._in_order(request)))
         if request.kind == COPY:
             shards = [shard.as_stored() for shard in shards]
         with labelled("all_gather", request.unit), self.group.awaiting(request) as timeout:
@@ -212,11 +257,11 @@ class Engine:
         for name in self._whole_sums.keys() & request.names if not self.returns_gradients else ():
             total = self._whole_sums.pop(name)[1]
             grads[name] = total.add_(grads[name]) if name in grads else total
-            self.unasked.discard(name)
+            self.unasked.discard(self.shard_of(name).name)
         with labelled("reduce_scatter", request.unit), self.group.awaiting(request):
-            shards = self._shards_of(request)
+            shards = list(map(self.as_it_travels, self._in_order(request)))
             self._reduces.append(Reduce(self.group.link, request.unit, shards, grads))
-        self._reduced_in.update(dict.fromkeys(request.names, request.unit))
+        self._reduced_in.update((self.shard_of(name).name, request.unit) for name in request.names)
 
     @torch.no_grad()
     def wait_reduce_scatters(self) -> None:
@@ -228,7 +273,8 @@ class Engine:
             if not (self.group.replicas or self.is_deferring or self.returns_gradients):
                 for shard in self._held:
                     self._deliver(shard, self._held.take(shard))
-            for shard, part in averaged.items():
+            for sent, part in averaged.items():
+                shard = self.shard_of(sent.name)
                 # `.grad` would round each microbatch's part to the shard's narrower dtype.
                 is_wider = part.dtype.itemsize > shard.local.dtype.itemsize
                 if self.is_deferring and (self.group.replicas or is_wider):
@@ -284,33 +330,8 @@ class Engine:
             for shard, part in averaged.items():
                 self._deliver(shard, part)
 
-    @torch.no_grad()
     def _write(self, request: Request, wholes: Mapping[str, Tensor]) -> None:
-        """Each element takes the value of the first rank that changed it."""
-        link = self.group.link
-        for shard in self._shards_of(request):
-            # Through `.data`: the write has already counted as one, on the whole weight.
-            local = shard.local.data
-            before = torch.empty(local.shape, dtype=local.dtype, device=link.pool.device)
-            before.copy_(local)
-            for source in reversed(range(len(self.group.ranks))):
-                is_ours = source == self.group.position and shard.name in wholes
-                whole = wholes[shard.name].contiguous() if is_ours else None
-                # Eager code writes to a cast of the weight, and `gathered` to an exact copy.
-                is_cast = whole is not None and whole.dtype != local.dtype
-                header = before.new_tensor([is_ours, is_cast], dtype=torch.uint8)
-                self.broadcast(header, source, request)
-                has_write, is_cast = header.tolist()
-                if has_write:
-                    dtype = shard.dtype if is_cast else local.dtype
-                    whole = before.new_empty(shard.shape, dtype=dtype) if whole is None else whole
-                    self.broadcast(whole, source, request)
-                    rows = own_slice(whole, shard.dim, link.rank, link.size)
-                    changed = (rows != before.to(dtype)).to(local.device)
-                    local.copy_(torch.where(changed, rows.to(local), local))
-
-    def broadcast(self, tensor: Tensor, source: int, request: Request) -> None:
-        self.group.broadcast(tensor, source, request)
+        write_back(self.group, request, self._shards_of(request), wholes)
 
 
 def _add(sums: dict[Shard, Tensor], shard: Shard, part: Tensor) -> None:

@@ -101,6 +101,17 @@ class Executor:
             self.cache.make_room(read_later)
             self._reduce(gradients)
 
+    def vote(self, compute: ops.Compute, weights: Collection[str], claim: str) -> bool:
+        """Whether all ranks are about to run a graph that reads these weights, and sends tokens."""
+        self.reach(compute, weights, may_keep=False)
+        is_unanimous = self.engine.is_unanimous(compute.experts, weights, claim)
+        self.complete({}, weights)
+        return is_unanimous
+
+    def all_to_all(self, unit: str, weights: Collection[str], node: fx.Node, args: Any) -> Any:
+        assert callable(node.target)
+        return self.engine.all_to_all(unit, weights, node.target, args)
+
     def finish(self) -> bool:
         """The call, or its part of backward, is over. Returns whether it kept to a graph."""
         is_complete = self._graph is not None and not self._stops
@@ -159,7 +170,10 @@ class Executor:
         kinds: dict[Any, str] = dict.fromkeys(ops.GATHERS, GATHER) | {ops.reduce_scatter: REDUCE}
         kinds |= {} if self.engine.is_deferring else {ops.all_reduce: ALL_REDUCE}
         taken: list[Gather] = []
-        for node in ops.find(graph, *kinds):
+        for node in ops.find(graph, *kinds, ops.vote, ops.all_to_all):
+            if node.target not in kinds:
+                yield self.engine.ballot(node.meta["compute"].experts, node.meta["call"].weights)
+                continue
             kind, names = kinds[node.target], ops.weights_of(node)
             if kind == GATHER and (cached := self.cache.find(names, but=taken)):
                 taken.append(cached)

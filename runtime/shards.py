@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from shardpass.passes.ir import experts
 from shardpass.passes.ir.plan import padded_shape
 
 from .compat import local_of, version_of, versions_of
@@ -42,6 +43,9 @@ class Shard:
     holder: Callable[[], Any] | None = None
     #: The dimension that is split over the ranks.
     dim: int = 0
+    #: If each rank computes with only some experts: which part of dimension 0 each has. That part
+    #: is then the whole.
+    holders: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.shape = tuple(self.param.shape) if self.part_shape is None else self.part_shape
@@ -80,6 +84,15 @@ class Shard:
     def as_stored(self) -> Shard:
         """The same shard, gathered with neither cast nor packing."""
         return replace(self, precision=MixedPrecisionPolicy(), holder=None)
+
+    def as_part(self, parts: int) -> Shard:
+        """The same shard, for a graph that sends its tokens to the other experts."""
+        return replace(
+            self,
+            name=experts.part_name(self.name, parts),
+            part_shape=padded_shape(self.shape, 0, parts),
+            holders=experts.holders(parts, self.world_size),
+        )
 
     def whole_in(self, padded: Tensor) -> Tensor:
         """The whole weight as a view of a flat buffer that holds every rank's rows."""

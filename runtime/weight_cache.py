@@ -25,7 +25,7 @@ class WeightCache:
     def is_current(self, gather: Gather, names: Collection[str]) -> bool:
         """Whether a gather has these weights, and no write to their shards has outdated it."""
         had = list(map(gather.versions.get, names))
-        return all(had) and had == versions(map(self._engine.shards.__getitem__, names))
+        return all(had) and had == versions(map(self._engine.shard_of, names))
 
     def find(self, names: Collection[str], but: Collection[Gather] = ()) -> Gather | None:
         return next((g for g in self.held if g not in but and self.is_current(g, names)), None)

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from .runtime.compat import timeout_of
 from .runtime.consensus.rendezvous import Rendezvous
 from .sharding.capacity import automatic_budget
 from .sharding.casts import add_casts
+from .sharding.experts import with_expert_parallel
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
 from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.placement import PlacementFn
@@ -56,6 +57,7 @@ def shard_compile(
     timeout: float | None = None,
     passes: Sequence[StepPass] | None = (),
     shard_placement_fn: PlacementFn | None = None,
+    expert_parallel: int | Literal["auto"] | None = None,
 ) -> Model:
     """Shard a model's parameters in place, and return it. Every rank of the mesh calls this.
 
@@ -82,6 +84,8 @@ def shard_compile(
         passes: functions `fn(graph, context)` that edit each step graph; see `shardpass.ir`.
         shard_placement_fn: gives a parameter's `Shard(dim)`, as for FSDP2. For `None`, the
             dimension is 0 unless that would need much padding.
+        expert_parallel: how many ranks divide each layer's experts among them, so that tokens
+            travel instead of weights. "auto": wherever that moves fewer bytes.
 
     Raises:
         ShardpassError: on every rank if any has bad input, with the model left as it was.
@@ -102,6 +106,7 @@ def shard_compile(
             "timeout": timeout,
             "passes": passes,
             "shard_placement_fn": shard_placement_fn,
+            "expert_parallel": expert_parallel,
         }
         for_units = {
             "reshard_after_forward": reshard_after_forward,
@@ -117,10 +122,11 @@ def shard_compile(
         left_alone = ignored_tensors(model, ignore)
         ignored = {id(tensor) for tensor in left_alone}
         plan, casts = plan_with_casts(
-            model, policy, options, ignored, process_group.size(), shard_placement_fn
+            model, policy, options, ignored, process_group.size(), shard_placement_fn, mesh
         )
-        check_splits(model, ignored, mesh)
+        check_splits(model, plan, mesh)
         plan = replace(plan, replicas=mesh.size() // process_group.size())
+        plan = with_expert_parallel(plan, expert_parallel or 1)
     except Exception as error:
         rendezvous.exchange("plan", {"error": str(error)})
         raise
@@ -137,7 +143,7 @@ def shard_compile(
         budget = automatic_budget(device, tensors, rendezvous.exchange)
         settings = replace(settings, memory_budget=budget)
     session.group.phase, session.group.timeout = "shard_compile", timeout
-    shards = shard_parameters(model, plan, mesh, session.group, ignored)
+    shards = shard_parameters(model, plan, mesh, session.group, ignored, rendezvous.exchange)
     for module, precision in casts.items():
         add_casts(module, precision)
     name = str(rendezvous.number)
@@ -158,11 +164,14 @@ def _summary(model: nn.Module, plan: Plan, settings: Settings, ignored: set[int]
     # Budgets may differ, but only a model with one measures the link, which is a collective.
     lines = ["a memory_budget" if settings.memory_budget else "no memory_budget"]
     lines.append(f"the passes {[name_of(run) for run in settings.passes]}")
+    lines.append(f"expert_parallel={plan.expert_parallel!r}")
     for unit in plan.units:
         label = f"unit {unit_label(unit.name)!r}"
         lines.append(f"{label} with {unit.options}")
         lines += [f"{w.name} of shape {w.shape} and {w.dtype} in {label}" for w in unit.weights]
-    lines += [f"{w.name} split on dimension {w.dim}" for unit in plan.units for w in unit.weights]
+    weights = [weight for unit in plan.units for weight in unit.weights]
+    lines += [f"{w.name} split on dimension {w.dim}" for w in weights]
+    lines += [f"{w.name} placed on {w.parts} ranks" for w in weights if w.parts > 1]
     lines += [f"{name} on the meta device" for name, p in model.named_parameters() if p.is_meta]
     buffers = shared_buffers(model, ignored).items()
     return lines + [f"buffer {n} of shape {tuple(b.shape)} and {b.dtype}" for n, b in buffers]

@@ -3,6 +3,7 @@
 from .passes.ir.ops import (
     all_gather,
     all_reduce,
+    all_to_all,
     eager,
     free,
     from_host,
@@ -12,6 +13,7 @@ from .passes.ir.ops import (
     sum_gradients,
     to_host,
     units_of,
+    vote,
     wait,
     weights_of,
 )
@@ -21,6 +23,7 @@ __all__ = [
     "Context",
     "all_gather",
     "all_reduce",
+    "all_to_all",
     "eager",
     "free",
     "from_host",
@@ -30,6 +33,7 @@ __all__ = [
     "sum_gradients",
     "to_host",
     "units_of",
+    "vote",
     "wait",
     "weights_of",
 ]

@@ -72,6 +72,10 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a list of functions, each called as fn(graph, context)",
     ),
     "shard_placement_fn": (lambda v: v is None or callable(v), "a function fn(param), or None"),
+    "expert_parallel": (
+        lambda v: v is None or (isinstance(v, str) and v == "auto") or (_is_count(v) and v > 0),
+        'a number of ranks, "auto" or None',
+    ),
     "fullgraph": (lambda v: isinstance(v, bool), "True or False"),
     "optimizer_slots": (_is_count, "a whole number from 0 up"),
     "timeout": (lambda v: v is None or _is_positive(v), "a positive number of seconds, or None"),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from shardpass.passes.compat import storage_id
+from shardpass.passes.ir.experts import is_exchange
 from shardpass.passes.ir.region import Half, Program
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 
@@ -108,6 +109,8 @@ def _workspace(node: fx.Node, sizes: Sizes) -> int:
     """What a tile holds, or a convolution's copies in the layout that its kernel prefers."""
     if "tiles" in node.meta:
         return -(-_peak_within(node, sizes) // node.meta["tiles"])
+    if is_exchange(node):  # rows travel in the order of the ranks, and are then sorted by expert
+        return sum(map(sizes.allocated, tensors_of(node)))
     if node.target not in (aten.convolution.default, aten.convolution_backward.default):
         return 0
     result = [node] if node.target is aten.convolution.default else []

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from torch import fx
 
 from shardpass.passes.ir import ops
+from shardpass.passes.ir.experts import split_name
 from shardpass.passes.ir.recording import Collect, GraphCall, Piece, Recording, Site
 from shardpass.passes.step import Step, undone_pieces
 
@@ -66,7 +67,7 @@ def predict_course(step: Step, recording: Recording) -> list[Memory]:
                 rank.communicate(node)
             elif node.target in (ops.to_host, ops.from_host):
                 rank.move(node)
-            elif "compute" in node.meta:
+            elif "compute" in node.meta and node.target is not ops.vote:
                 (rank.forward if graph is step.forward else rank.backward)(node)
             rank.tick()
     rank.optimize()
@@ -141,7 +142,7 @@ class _Rank:
         outside = self._recording.outside.peaks[moment] - self._deferred * (
             moment > self._defers_at
         )
-        if node.op == "call_module":
+        if "region" in node.meta:
             self._run_region(node, self._recording.pieces[node.meta["piece"]], outside, True)
         else:
             self._now["activations"] = self._on_device + outside
@@ -151,7 +152,7 @@ class _Rank:
         self._running, self._with_autograd = node, 0
         outside, pieces = self._recording.outside, self._step.backward_pieces
         index = node.meta["piece"]
-        if node.op == "call_module":
+        if "region" in node.meta:
             self._run_region(node, pieces[index], self._held(self._moments[index] - 1), False)
             return
         # The moments of forward that eager backward may be undoing, until the next piece begins.
@@ -289,6 +290,6 @@ class _Rank:
             self._high.update(temporary)
 
     def _add_gradients(self, names: Iterable[str]) -> None:
-        new = set(names) - self._with_gradient
+        new = {split_name(name)[0] for name in names} - self._with_gradient
         self._with_gradient |= new
         self._now["gradients"] += sum(self._trainable.get(name, 0) for name in new)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from torch import fx
 
 from shardpass.passes.ir import ops
+from shardpass.passes.ir.experts import count_tokens
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Conditions, GraphCall, Recording, Site
+from shardpass.passes.ir.sizes import Sizes, tensors_of
 from shardpass.passes.pipeline import bind
 from shardpass.passes.step import Step
 
@@ -21,6 +23,7 @@ from .hardware import Hardware
 
 COMPUTE, WAIT = "compute", "wait"
 ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = "all_gather", "reduce_scatter", "all_reduce"
+ALL_TO_ALL = "all_to_all"
 
 
 class Span(NamedTuple):
@@ -67,7 +70,8 @@ class Timeline:
         moved: Counter[str] = Counter()
         for span in self.spans:
             moved[span.kind] += span.nbytes
-        return {kind: moved[kind] for kind in (ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE)}
+        kinds = (ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, *[ALL_TO_ALL] * (ALL_TO_ALL in moved))
+        return {kind: moved[kind] for kind in kinds}
 
 
 def simulate(step: Step, recording: Recording, hardware: Hardware) -> Timeline:
@@ -75,11 +79,15 @@ def simulate(step: Step, recording: Recording, hardware: Hardware) -> Timeline:
     sizes = {piece.site: piece.sizes for piece in recording.pieces if isinstance(piece, GraphCall)}
     for graph, clock.phase in zip(step.graphs, ("forward", "backward"), strict=False):
         for node in graph.nodes:
-            if node.op == "call_module":
+            if "region" in node.meta:
                 call, program = node.meta["call"], node.meta["program"]
                 seconds = region_seconds(program, sizes.get(call.site, call.sizes), hardware)
                 clock.await_activations(call.site)
                 clock.spend(COMPUTE, node.meta["unit"], seconds[node.meta["region"]])
+                if exchange := node.meta["region"].exchange:
+                    numbers = dict(sizes.get(call.site, call.sizes))
+                    received = _tokens_received(exchange, Sizes(program.halves.forward, numbers))
+                    clock.exchange(node.meta["unit"], received)
             elif node.target in ops.ALL:
                 clock.communicate(node)
             elif node.target is ops.to_host and "site" in node.meta:
@@ -89,6 +97,13 @@ def simulate(step: Step, recording: Recording, hardware: Hardware) -> Timeline:
             clock.timeline.ticks.append(clock.now)
     clock.optimize(recording.conditions, is_training=step.backward is not None)
     return clock.timeline
+
+
+def _tokens_received(exchange: fx.Node, sizes: Sizes) -> int:
+    """If the router spreads them evenly."""
+    results = tensors_of(exchange)[: 1 if exchange.target is count_tokens else None]
+    parts = exchange.meta["parts"]
+    return sum(map(sizes.allocated, results)) * (parts - 1) // parts
 
 
 def _movable(site: Site, step: Step, recording: Recording) -> int:
@@ -122,16 +137,21 @@ class _Clock:
         if node.target is ops.all_gather:
             sent = traffic.of_gather(node, self._plan)
             if sent.scales:
-                self._wait(self._transfer(ALL_GATHER, unit, sent.scales))
-            self._started[node] = self._transfer(ALL_GATHER, unit, sent.chunk)
+                self._wait(self._transfer(ALL_GATHER, unit, traffic.Traffic(sent.scales, ())))
+            self._started[node] = self._transfer(ALL_GATHER, unit, sent)
         elif node.target is ops.wait:
             self._wait(self._started.get(ops.start_of(node)))
         elif node.target in (ops.reduce_scatter, ops.all_reduce):
-            chunk = traffic.of_reduce(node, self._plan, (), device_type="").chunk
+            sent = traffic.of_reduce(node, self._plan, (), device_type="")
             if node.target is ops.all_reduce:
-                self._start_all_reduce(unit, chunk)
+                self._start_all_reduce(unit, sent.chunk)
             else:
-                self._started[node] = self._transfer(REDUCE_SCATTER, unit, chunk)
+                self._started[node] = self._transfer(REDUCE_SCATTER, unit, sent)
+
+    def exchange(self, unit: str, received: int) -> None:
+        start, hardware = max(self.now, self._link_idle), self._hardware
+        self._link_idle = start + hardware.link_latency + received / hardware.link_bytes_per_second
+        self._wait(self._add(Span(ALL_TO_ALL, self.phase, unit, start, self._link_idle, received)))
 
     def send(self, site: Site, nbytes: int) -> None:
         self.spend(WAIT, site.module, self._host_idle - self.now)
@@ -158,8 +178,8 @@ class _Clock:
             self.spend(COMPUTE, "", passes * nbytes / rate)
         self.timeline.ticks.append(self.now)
 
-    def _transfer(self, kind: str, unit: str, chunk: int) -> Span:
-        hardware, received = self._hardware, chunk * (self._plan.world_size - 1)
+    def _transfer(self, kind: str, unit: str, sent: traffic.Traffic) -> Span:
+        hardware, chunk, received = self._hardware, sent.chunk, sent.received(self._plan.world_size)
         self.spend(COMPUTE, unit, 2 * chunk / hardware.memory_bytes_per_second, extends=True)
         start = max(self.now, self._link_idle)
         self._link_idle = start + received / hardware.link_bytes_per_second

@@ -34,6 +34,12 @@ class Traffic(NamedTuple):
     #: and the bytes of one rank's scales, which go first in a collective of their own.
     wire: int = 0
     scales: int = 0
+    #: For experts that stay in place: their part of `chunk`, and what a rank receives for them.
+    staying: int = 0
+    exchanged: int = 0
+
+    def received(self, world_size: int) -> int:
+        return (self.chunk - self.staying) * (world_size - 1) + self.exchanged
 
 
 def shard_bytes(weight: Weight, world_size: int) -> int:
@@ -42,13 +48,16 @@ def shard_bytes(weight: Weight, world_size: int) -> int:
 
 def whole_bytes(name: str, plan: Plan) -> int:
     unit = plan.home[name]
-    return next(w.numel * unit.dtype_of(w).itemsize for w in unit.weights if w.name == name)
+    return next(
+        w.gathered_numel * unit.dtype_of(w).itemsize for w in unit.weights if w.name == name
+    )
 
 
 def summed_bytes(name: str, plan: Plan) -> int:
     """Of a whole gradient, in the dtype of its reduce."""
     unit = plan.home[name]
-    return next(w.numel * _reduce_dtype(unit, w).itemsize for w in unit.weights if w.name == name)
+    weight = next(weight for weight in unit.weights if weight.name == name)
+    return weight.gathered_numel * _reduce_dtype(unit, weight).itemsize
 
 
 def _reduce_dtype(unit: Unit, weight: Weight) -> torch.dtype:
@@ -61,6 +70,9 @@ def of_gather(handle: fx.Node, plan: Plan) -> Traffic:
 
 def of_weights(unit: Unit, names: Collection[str], world_size: int) -> Traffic:
     itemsizes = {w: unit.dtype_of(w).itemsize for w in unit.weights if w.name in names}
+    experts = {w: itemsizes.pop(w) for w in list(itemsizes) if w.parts > 1}
+    staying = sum(w.chunk(world_size) * n for w, n in experts.items())
+    parts = sum(_gather_buffer(w, unit, world_size) * n for w, n in experts.items())
     float8 = {w for w in itemsizes if isinstance(w, PackedWeight) and w.is_float8}
     chunks = {w: w.chunk(world_size) * n for w, n in itemsizes.items() if w not in float8}
     # Small weights, and those split on a later dimension, arrive interleaved by rank. They are
@@ -71,11 +83,28 @@ def of_weights(unit: Unit, names: Collection[str], world_size: int) -> Traffic:
     narrow = sum(weight.chunk(world_size) for weight in float8)
     widened = sum(weight.numel * itemsizes[weight] for weight in float8)
     return Traffic(
-        sum(chunks.values()) + narrow,
-        tuple(size for size in (plain, widened) if size),
+        sum(chunks.values()) + narrow + staying,
+        tuple(size for size in (plain, widened, parts) if size),
         wire=world_size * narrow,
         scales=_SCALE_BYTES * len(float8),
+        staying=staying,
+        exchanged=sum(exchanged(w, world_size) * n for w, n in experts.items()),
     )
+
+
+def exchanged(weight: Weight, world_size: int) -> int:
+    """The elements of a rank's experts that others keep, and as many come back as gradients."""
+    own = weight.chunk(world_size) // (weight.parts if weight.dim else 1)
+    return max(weight.gathered_numel - own, 0)
+
+
+def _gather_buffer(weight: Weight, unit: Unit, world_size: int) -> int:
+    """In elements: the rank's experts, the shard cast for sending, and pieces that lie apart."""
+    is_copied = unit.dtype_of(weight) != weight.dtype or unit.options.offload
+    if not weight.dim and weight.parts == world_size and not is_copied:
+        return 0 if weight.shape[0] % world_size == 0 else weight.gathered_numel
+    apart = weight.gathered_numel if weight.dim else 0
+    return weight.gathered_numel + apart + weight.chunk(world_size) * is_copied
 
 
 def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type: str) -> Traffic:
@@ -83,11 +112,17 @@ def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type
     world_size, unit = plan.world_size, plan.by_name[ops.unit_of(handle)]
     names = ops.weights_of(handle)
     total, staged, unpacked, in_place = 0, 0, 0, []
+    staying = pieces = received_parts = 0
     for weight in (weight for weight in unit.weights if weight.name in names):
         dtype = _reduce_dtype(unit, weight)
         numel = weight.chunk(world_size)
         chunk = numel * dtype.itemsize
         total += chunk
+        if weight.parts > 1:
+            staying += chunk
+            received_parts += (own := exchanged(weight, world_size) * dtype.itemsize)
+            pieces += 2 * own  # those that it sends, and those that it gets
+            continue
         is_ready = numel * world_size == weight.numel and weight.name not in strided
         is_alone = len(names) == 1 or not is_small(chunk, world_size)
         unpacked += 0 if is_alone else chunk
@@ -95,9 +130,11 @@ def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type
             in_place.append(weight.name)
         else:
             staged += chunk * world_size
-    received = received_apart(total, world_size, device_type)
-    buffers = tuple(size for size in (staged, received) if size)
-    return Traffic(total, buffers, tuple(in_place), unpacked)
+    received = received_apart(total - staying, world_size, device_type)
+    buffers = tuple(size for size in (staged, received, pieces) if size)
+    return Traffic(
+        total, buffers, tuple(in_place), unpacked, staying=staying, exchanged=received_parts
+    )
 
 
 def received_apart(chunk: int, ranks: int, device_type: str) -> int:

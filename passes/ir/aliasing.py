@@ -15,6 +15,8 @@ from torch import fx
 
 from shardpass.passes.compat import schema_of, storage_id, tree_leaves
 
+from .experts import is_grouped
+
 # These update running statistics although their schemas do not say so.
 _UNDECLARED_WRITERS = {
     "aten::native_batch_norm",
@@ -89,7 +91,7 @@ def is_understood(node: fx.Node) -> bool:
         return node.op != "call_function" or node.target is operator.getitem or "inner" in node.meta
     values = tree_leaves(node.meta.get("val"))
     is_dense = all(v.layout == torch.strided for v in values if isinstance(v, torch.Tensor))
-    return is_dense and schema.name.startswith(("aten::", "prims::"))
+    return is_dense and (schema.name.startswith(("aten::", "prims::")) or is_grouped(node))
 
 
 def memory_roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:

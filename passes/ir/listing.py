@@ -27,7 +27,9 @@ class Line(NamedTuple):
 
     @property
     def is_inserted(self) -> bool:
-        return self.node is not None and "compute" not in self.node.meta
+        return self.node is not None and (
+            "compute" not in self.node.meta or self.node.target in (ops.all_to_all, ops.vote)
+        )
 
 
 def lines_of(graph: fx.Graph) -> list[Line]:
@@ -66,6 +68,10 @@ def printable(text: str) -> str:
 
 
 def _line(node: fx.Node) -> Line:
+    if node.target is ops.all_to_all:
+        return Line(f"{op_name(node):<14} {node.args[0]}  [{node.args[1]}]", node=node)
+    if node.target is ops.vote:
+        return Line(f"{op_name(node):<14} {node.args[0]}  [to send tokens]", node=node)
     if "compute" in node.meta:
         unit = node.meta["unit"]
         return Line(f"    {op_name(node):<10} {_work(node, unit_label(unit))}", unit, node)

@@ -16,6 +16,7 @@ from torch.fx.node import has_side_effect
 from .plan import Plan
 
 REGION, EAGER, COLLECT, BETWEEN = "region", "eager", "collect", "between"
+EXCHANGE, VOTE = "exchange", "vote"
 
 
 class Compute(NamedTuple):
@@ -25,6 +26,8 @@ class Compute(NamedTuple):
     #: The weights that it reads, and those whose whole gradients it hands to a reduce.
     reads: tuple[str, ...] = ()
     gradients: tuple[str, ...] = ()
+    #: For an exchange of tokens, and for the vote before them: the unit with the experts.
+    experts: str = ""
 
 
 @has_side_effect
@@ -76,6 +79,16 @@ def sum_gradients(unit: str) -> None:
 
 
 @has_side_effect
+def vote(unit: str) -> None:
+    """Ask whether all ranks run the graph that follows. If not, its experts are gathered."""
+
+
+@has_side_effect
+def all_to_all(unit: str, what: str) -> None:
+    """Exchange counts, tokens or their gradients among the ranks that divide a layer's experts."""
+
+
+@has_side_effect
 def to_host(module: str) -> None:
     """Start to copy what a module's graph has saved. The copy before it frees its device memory."""
 
@@ -98,6 +111,11 @@ def find(graph: fx.Graph, *targets: Callable[..., Any]) -> list[fx.Node]:
 
 def compute_nodes(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if "compute" in node.meta]
+
+
+def region_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that run a part of a captured graph: regions, and exchanges of tokens."""
+    return [node for node in graph.nodes if "region" in node.meta]
 
 
 def users(node: fx.Node, *targets: Callable[..., Any]) -> list[fx.Node]:
@@ -125,6 +143,8 @@ def weights_of(node: fx.Node) -> tuple[str, ...]:
 
 def units_of(node: fx.Node) -> tuple[str, ...]:
     """The names of the units that a node moves or reads; empty for other nodes."""
+    if node.target is all_to_all:
+        return (unit_of(node),)
     if not (weights := weights_of(node)):
         return ()
     plan: Plan = node.graph.output_node().meta["plan"]

@@ -10,6 +10,8 @@ from typing import Any, Final, Literal
 
 import torch
 
+from .experts import part_name
+
 CHEAP: Final = "cheap"
 #: Make all activations again, only the cheap ones, or none. `None` leaves it open.
 Recompute = bool | Literal["cheap"] | None
@@ -25,6 +27,8 @@ class Weight:
     trainable: bool = True
     #: The dimension that is split over the ranks.
     dim: int = field(default=0, kw_only=True)
+    #: A rank gathers only one of this many parts of dimension 0: its own experts.
+    parts: int = field(default=1, kw_only=True)
 
     @property
     def numel(self) -> int:
@@ -33,6 +37,10 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def gathered_numel(self) -> int:
+        return math.prod(padded_shape(self.shape, 0, self.parts))
 
     def chunk(self, world_size: int) -> int:
         """The elements that the first rank keeps. No rank keeps more, and each sends that many."""
@@ -115,6 +123,13 @@ class Unit:
     def params(self) -> tuple[str, ...]:
         return tuple(weight.name for weight in self.weights)
 
+    @cached_property
+    def stacked(self) -> tuple[Weight, ...]:
+        """The weights that may hold a matrix for each expert, or such a matrix's bias."""
+        plain = [w for w in self.weights if type(w) is Weight and w.parts == 1 and w.shape[1:]]
+        counts = {(w.name.rpartition(".")[0], w.shape[0]) for w in plain if len(w.shape) == 3}
+        return tuple(w for w in plain if (w.name.rpartition(".")[0], w.shape[0]) in counts)
+
     @property
     def nbytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights)
@@ -143,6 +158,29 @@ class Plan:
     defers_above: int | None = None
     #: Whether whole gradients add up under `no_sync`, for the last microbatch to reduce.
     accumulates: bool = False
+    #: How many ranks divide a layer's experts among them.
+    expert_parallel: int | Literal["auto"] = 1
+
+    def parts_for(self, experts: int) -> int:
+        """Bytes only rise or only fall with the parts, so "auto" weighs just the most even ones."""
+        if isinstance(self.expert_parallel, int):
+            return self.expert_parallel
+        return math.gcd(experts, self.world_size)
+
+    @cached_property
+    def expert_units(self) -> dict[str, Unit]:
+        """By the unit that they come from: its stacked weights, as graphs read parts of them."""
+        found = {}
+        for unit in self.units if self.expert_parallel != 1 else ():
+            weights = tuple(
+                replace(weight, name=part_name(weight.name, parts), parts=parts)
+                for weight in unit.stacked
+                if (parts := self.parts_for(weight.shape[0])) > 1
+            )
+            name, agreed_as = f"{unit.name}[experts]", f"{unit.agreed_as}[experts]"
+            if weights:
+                found[unit.name] = Unit(name, weights, unit.options, "", unit.decided, agreed_as)
+        return found
 
     @cached_property
     def buckets(self) -> dict[str, list[Unit]]:
@@ -156,7 +194,7 @@ class Plan:
     @cached_property
     def by_name(self) -> dict[str, Unit]:
         """The units, and each bucket as one unit with all its members' weights."""
-        found = {unit.name: unit for unit in self.units}
+        found = {unit.name: unit for unit in (*self.units, *self.expert_units.values())}
         for name, members in self.buckets.items():
             weights = tuple(weight for unit in members for weight in unit.weights)
             found[name] = Unit(name, weights, members[0].options.for_travel)
@@ -165,12 +203,13 @@ class Plan:
     @cached_property
     def owner(self) -> dict[str, Unit]:
         """The unit or bucket that each weight travels in, by the weight's name."""
-        return {name: self.by_name[unit.travels_as] for unit in self.units for name in unit.params}
+        return {name: self.by_name[unit.travels_as] for name, unit in self.home.items()}
 
     @cached_property
     def home(self) -> dict[str, Unit]:
         """The unit that each weight belongs to, in a bucket or not."""
-        return {name: unit for unit in self.units for name in unit.params}
+        units = (*self.units, *self.expert_units.values())
+        return {name: unit for unit in units for name in unit.params}
 
     @cached_property
     def bound(self) -> dict[Any, Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from .experts import is_exchange
 from .partition import Halves
 from .plan import Recompute
 
@@ -57,6 +58,8 @@ class RegionContext(NamedTuple):
     #: How to chunk a loss, if at all, and the units that run in tiles, named as in `recompute`.
     chunking: Chunking | None = None
     in_tiles: tuple[str, ...] = ()
+    #: Those of `recompute` that may send tokens again. All ranks must, so no planner decides that.
+    resending: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -72,6 +75,11 @@ class Region:
     @cached_property
     def reads(self) -> list[int]:
         return [node.meta["input"] for node in self.inputs if "weight" in node.meta]
+
+    @cached_property
+    def exchange(self) -> fx.Node | None:
+        """An exchange of tokens is a region of its own, with the nodes that pick its results."""
+        return next(filter(is_exchange, self.nodes[:1]), None)
 
 
 class Half:

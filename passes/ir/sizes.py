@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import expression_of, hint_of, storage_bytes
+from shardpass.passes.compat import expression_of, hint_of, likely_expression_of, storage_bytes
 
 
 def size_inputs(graph: fx.Graph) -> dict[int, torch.SymInt]:
@@ -51,7 +51,7 @@ class Sizes:
     def of(self, number: int | torch.SymInt) -> int:
         if not isinstance(number, torch.SymInt):
             return number
-        expression = expression_of(number)
+        expression = likely_expression_of(number)
         if expression not in self._known:
             value = expression if expression.is_number else expression.xreplace(self._symbols)
             is_solved = isinstance(value, int) or value.is_number

@@ -29,7 +29,8 @@ def small_neighbours(plan: Plan, order: Sequence[str], hardware: Hardware) -> li
     def may_join(name: str) -> bool:
         unit = plan.by_name[name]
         # A bucket would gather a unit further ahead than the user's `prefetch` says.
-        return _received(unit, plan) <= _small_bytes(hardware) and unit.options.prefetch is None
+        is_free = unit.options.prefetch is None and all(w.parts == 1 for w in unit.weights)
+        return is_free and _received(unit, plan) <= _small_bytes(hardware)
 
     # The root's weights are often read first and last, and would hold a bucket all the while.
     runs = (list(run) for joins, run in groupby(filter(None, order), key=may_join) if joins)
@@ -72,4 +73,4 @@ def _small_bytes(hardware: Hardware) -> float:
 
 
 def _received(unit: Unit, plan: Plan) -> int:
-    return traffic.of_weights(unit, unit.params, plan.world_size).chunk * (plan.world_size - 1)
+    return traffic.of_weights(unit, unit.params, plan.world_size).received(plan.world_size)

@@ -12,7 +12,7 @@ from shardpass.passes.ir.plan import Context
 
 def move_activations(graph: fx.Graph, context: Context) -> None:
     """A copy back starts one graph early, so that compute hides it."""
-    regions = graph.find_nodes(op="call_module")
+    regions = ops.region_nodes(graph)
     pieces = [list(run) for _, run in groupby(regions, lambda node: node.meta["piece"])]
     for earlier, (first, *rest) in zip([*pieces[:1], *pieces], pieces, strict=False):
         call = first.meta["call"]

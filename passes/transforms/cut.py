@@ -8,12 +8,16 @@ from typing import Any
 from torch import fx
 
 from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, written_by
+from shardpass.passes.ir.experts import is_exchange
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
 
 
 def cut_regions(halves: Halves, context: RegionContext) -> None:
-    """Number the nodes. A region ends before a unit's first read, and after its last gradient."""
+    """Number the nodes. A region ends before a unit's first read, and after its last gradient.
+
+    An exchange of tokens stands alone.
+    """
     _cut(halves.forward, dict(context.units), has_gradients=False)
     if halves.backward:
         _cut(halves.backward, dict(context.units), has_gradients=True)
@@ -31,10 +35,13 @@ def _cut(graph: fx.Graph, units: dict[int, int], has_gradients: bool) -> None:
     # What follows the last use of any weight would be a region with no collective around it.
     last = max((at for at, n in enumerate(nodes) if reads[at] or n in finishing), default=0)
     number, seen, has_read, is_complete = 0, set[int](), False, False
+    was_exchange = False
     for index, node in enumerate(nodes):
         is_part = node.target is operator.getitem  # stays with the node whose result it picks
-        if index <= last and not is_part and (is_complete or (has_read and reads[index] - seen)):
+        is_due = index <= last and (is_complete or (has_read and reads[index] - seen))
+        if not is_part and (is_due or was_exchange or is_exchange(node)):
             number, has_read, is_complete = number + 1, False, False
+            was_exchange = is_exchange(node)
         node.meta["region"] = number
         seen |= reads[index]
         has_read |= bool(reads[index])

@@ -11,7 +11,7 @@ import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import networkx as nx
@@ -20,6 +20,7 @@ from torch.utils.flop_counter import flop_registry
 
 from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import aliased_input, is_random, running_statistics, written_by
+from shardpass.passes.ir.experts import combine, dispatch, is_grouped
 from shardpass.passes.ir.modules import is_within, units_around
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.plan import CHEAP, Recompute
@@ -44,17 +45,24 @@ class UnitCall(NamedTuple):
 def recompute(halves: Halves, context: RegionContext) -> None:
     """A unit with `recompute=True` saves only its inputs, and with "cheap" also what is dear."""
     if halves.backward is not None and context.recompute:
-        repeatable = Repeatable(halves, dict(context.recompute))
+        repeatable = Repeatable(halves, dict(context.recompute), context.resending)
         repeat_in_backward(halves, repeatable, repeatable.call_of, context.operators.random)
 
 
 class Repeatable(Lineage):
     """The nodes of a forward graph that backward is to run again, with the same result."""
 
-    def __init__(self, halves: Halves, options: Mapping[str, Recompute]) -> None:
+    def __init__(
+        self, halves: Halves, options: Mapping[str, Recompute], resending: Collection[str] = ()
+    ) -> None:
         forward = halves.forward
         super().__init__(forward)
         self._calls = _unit_calls(forward, options)
+        self._resent = {
+            node
+            for node, call in self._calls.items()
+            if node.target in (dispatch, combine) and call.unit in resending
+        }
         self._origins = self._private_allocations(forward)
         self._origins -= {self.origin[v] for v in halves.results if isinstance(v, fx.Node)}
         self._drop_what_reads_changed_memory()
@@ -104,7 +112,7 @@ class Repeatable(Lineage):
         for node in forward.nodes:
             if node.op == "output" or is_number(node):
                 continue
-            if not _can_repeat(node):
+            if not (_can_repeat(node) or node in self._resent):
                 origins -= {self.origin[n] for n in (node, *written_by(node))}
             for source in map(self.origin.__getitem__, node.all_input_nodes):
                 if self._calls.get(source) != self._calls.get(node):
@@ -144,7 +152,7 @@ def _can_repeat(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return True
     schema = schema_of(node.target)
-    if schema is None or not schema.name.startswith(("aten::", "prims::")):
+    if schema is None or not (is_grouped(node) or schema.name.startswith(("aten::", "prims::"))):
         return False
     if not tensors_of(node) or node.kwargs.get("generator") is not None:
         return False

@@ -24,7 +24,8 @@ def insert_reduces(graph: fx.Graph, context: Context) -> None:
         options, made_by = context.plan.by_name[unit].options, list(dict.fromkeys(sources.values()))
         following = made_by[-1].next
         # After the frees, so that gradients can be staged in the buffer that the weights had.
-        while following.target in ops.RELEASES:
+        # After the tokens too, which compute waits for.
+        while following.target in (*ops.RELEASES, ops.all_to_all):
             following = following.next
         with graph.inserting_before(following):
             names = context.plan.group(sources)[unit]

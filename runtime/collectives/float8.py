@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gather_reduce import Link
+from .link import Link
 
 
 def is_float8_weight(tensor: Tensor) -> bool:

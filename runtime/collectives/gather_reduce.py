@@ -6,32 +6,17 @@ Small models leave a GPU waiting for the host, so each step here is one call for
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from shardpass.runtime import compat
 from shardpass.runtime.shards import Shard, versions
-from shardpass.runtime.transport.backends import Transport
-from shardpass.runtime.transport.buffers import Arena, BufferPool
-from shardpass.runtime.transport.streams import Streams
+from shardpass.runtime.transport.buffers import Arena
 
+from .experts import ExpertGather, ExpertReduce
 from .layouts import Column, Table, layout_of
-
-
-@dataclass
-class Link:
-    """What a collective runs on."""
-
-    rank: int
-    size: int
-    transport: Transport
-    pool: BufferPool
-    streams: Streams
-    #: Payload bytes that this rank has received from others, for tests and reports.
-    bytes_gathered: int = 0
-    bytes_reduced: int = 0
+from .link import Link
 
 
 class Gather:
@@ -41,6 +26,8 @@ class Gather:
     def __init__(self, link: Link, unit: str, shards: Sequence[Shard]) -> None:
         self.unit = unit
         self._link = link
+        self.versions = dict(zip([s.name for s in shards], versions(shards), strict=True))
+        experts, shards = _experts_apart(shards)
         layout = layout_of(shards, [shard.dtype for shard in shards], link.size)
         self._arena = Arena(link.pool, layout.gather_pieces)
         views = self._arena.views(
@@ -54,7 +41,9 @@ class Gather:
         self._unpack = views.unpacked, views.columns
         self._is_offloaded = any(local.device != link.pool.device for local in ours)
         self.wholes = {shard.name: whole for shard, whole in zip(shards, views.wholes, strict=True)}
-        self.versions = dict(zip(self.wholes, versions(shards), strict=True))
+        self._experts = [ExpertGather(link, experts)] if experts else []
+        for gather in self._experts:
+            self.wholes |= gather.wholes
         self.has_arrived = False
 
     def wait(self, timeout: float) -> None:
@@ -62,6 +51,8 @@ class Gather:
             self._finish(timeout)
             self._link.streams.compute_after(self._done)
             compat.copy_all(*self._unpack)
+            for gather in self._experts:
+                gather.wait(timeout)
             self.has_arrived = True
 
     def release(self) -> None:
@@ -69,6 +60,8 @@ class Gather:
         if self._is_offloaded:  # no stream orders what the host writes to the shards next
             self._link.streams.host_after(self._done)
         self._arena.release()
+        while self._experts:
+            self._experts.pop().release()
         self.wholes, self._unpack = {}, ([], [])
 
 
@@ -80,6 +73,8 @@ class Reduce:
         self, link: Link, unit: str, shards: Sequence[Shard], grads: Mapping[str, Tensor]
     ) -> None:
         self.unit = unit
+        experts, shards = _experts_apart(shards)
+        self._experts = ExpertReduce(link, experts, grads) if experts else None
         self._link, self._shards = link, shards
         self._layout = layout_of(shards, [shard.reduce_dtype for shard in shards], link.size)
         tables, wholes = self._layout.tables, [grads.get(shard.name) for shard in shards]
@@ -130,7 +125,7 @@ class Reduce:
         self._link.streams.compute_after(self._done)
         size, tables = self._link.size, list(zip(self._layout.tables, self._sums, strict=True))
         compat.divide_all([total for table, total in tables if not table.is_shared], size)
-        averaged: dict[Shard, Tensor] = {}
+        averaged = self._experts.wait(timeout) if self._experts else {}
         for table, total in tables:
             views = [column.own_part_of(total) for column in table.columns]
             parts = (
@@ -141,7 +136,7 @@ class Reduce:
             shards = (self._shards[column.position] for column in table.columns)
             averaged.update(zip(shards, parts, strict=True))
         self._arena.release()
-        self._tables, self._sums = [], []
+        self._tables, self._sums, self._experts = [], [], None
         del self._finish
         return averaged
 
@@ -167,6 +162,11 @@ class AllReduce:
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
         return {shard: total.div_(self._link.size) for shard, total in self._sums.items()}
+
+
+def _experts_apart(shards: Sequence[Shard]) -> tuple[Sequence[Shard], Sequence[Shard]]:
+    experts = [shard for shard in shards if shard.holders]
+    return experts, [shard for shard in shards if not shard.holders] if experts else shards
 
 
 def _stage(grad: Tensor | None, column: Column, table: Tensor) -> None:

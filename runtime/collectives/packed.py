@@ -19,7 +19,8 @@ from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.buffers import Arena
 
 from . import float8
-from .gather_reduce import Gather, Link
+from .gather_reduce import Gather
+from .link import Link
 
 
 def pack(local: Any, shard: Shard) -> tuple[Sequence[Tensor], Any]:

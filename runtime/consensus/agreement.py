@@ -17,6 +17,8 @@ GATHER, WRITE, REDUCE = "gather", "write", "reduce"
 ALL_REDUCE = "all-reduce"
 #: A gather of the values as they are stored, whatever the dtype that modules compute in.
 COPY = "copy"
+#: "Are all ranks here?", before tokens travel. It waits for all requests that move a unit's data.
+VOTE = "all-to-all"
 #: "May I run this whole step graph without asking again?" Granted only if all ask the same.
 SCHEDULE = "schedule"
 #: "I have all of a model's gradients on their way." Granted when no rank has work left.
@@ -77,5 +79,8 @@ def choose(proposals: Sequence[Request]) -> Request | None:
         first = min(work, key=lambda p: (p.order, _MOVES_DATA.index(p.kind), p.model, p.unit))
         names = {name for p in work if p.is_like(first) for name in p.names}
         return first._replace(names=tuple(sorted(names)))
+    if votes := [proposal for proposal in proposals if proposal.kind == VOTE]:
+        first = min(votes, key=lambda p: (p.order, p.model, p.unit))
+        return first._replace(note=max(proposal.note for proposal in proposals))
     settling = [proposal for proposal in proposals if proposal.kind == SETTLE]
     return min(settling) if settling else max(proposals, key=lambda p: p.note)

@@ -20,11 +20,11 @@ from torch import Tensor
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import unit_label
-from shardpass.runtime.collectives.gather_reduce import Link
+from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.transport.backends import PeerLost
 from shardpass.runtime.transport.vendors import TransportFailed
 
-from .agreement import END, SCHEDULE, SETTLE, Request, choose, grouped_differently
+from .agreement import END, SCHEDULE, SETTLE, VOTE, Request, choose, grouped_differently
 from .control import Channel, digest
 from .roll_call import Fault, RollCall
 
@@ -129,8 +129,26 @@ class Group:
                 continue
             if chosen.is_like(request):
                 return chosen
-            if chosen.kind != SETTLE:
+            if chosen.kind == VOTE:
+                self._poll(chosen, None)
+            elif chosen.kind != SETTLE:
                 self._server_of(chosen).serve(chosen)
+
+    def dissent(self, request: Request, claim: str) -> str | None:
+        """`None` if every rank is at this vote with this claim. Else any rank's error, or "".
+
+        Tokens can travel only if all take part, since a rank that serves has no graph to run.
+        """
+        # A rank that has served the rest of a schedule may still be on its way here.
+        if self.due and self.due[0] == request and self._poll(self.agree(request), claim):
+            return None
+        self._serve_what_is_due()
+        chosen = self.agree(request)
+        return None if self._poll(chosen, claim) else chosen.note
+
+    def _poll(self, request: Request, claim: str | None) -> bool:
+        with self.awaiting(request, self.ranks) as timeout:
+            return self._channel is None or self._channel.exchange(claim, timeout) is None
 
     def broadcast(self, tensor: Tensor, source: int, request: Request) -> None:
         """Overwrite a contiguous tensor with that of the rank at `source` in `ranks`."""
@@ -169,7 +187,10 @@ class Group:
         while self.due:
             request = self.due.popleft()
             try:
-                self._server_of(request).serve_unasked(request)
+                if request.kind == VOTE:
+                    self._poll(request, None)
+                else:
+                    self._server_of(request).serve_unasked(request)
             except Exception as error:  # as after a device-side assert
                 self.fail(self.failure or f"{self._describe(request)} raised {error!r}")
 

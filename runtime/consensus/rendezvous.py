@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime import compat
-from shardpass.runtime.collectives.gather_reduce import Link
+from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.transport import vendors
 from shardpass.runtime.transport.backends import (
     CollectiveTransport,
@@ -115,7 +115,7 @@ class Rendezvous:
         group = self._new_group(name, ranks, self._timeout, self._backend)
         cause = None
         try:
-            transport = vendors.Guarded((factory or CollectiveTransport)(group), len(ranks))
+            transport = vendors.Guarded((factory or CollectiveTransport)(group), group)
         except Exception as error:
             cause = error
         problem = cause and f"{type(cause).__name__}: {cause}"

@@ -17,6 +17,8 @@ from .buffers import Arena, BufferPool
 
 #: Completes a collective, waiting at most the given seconds.
 Finish = Callable[[float], None]
+#: A contiguous tensor, after the rank that it goes to or comes from.
+Message = tuple[int, Tensor]
 # Once a peer is lost, how long messages to the others may still take.
 _GRACE_SECONDS = 2
 
@@ -50,6 +52,14 @@ class Transport(Protocol):
 
     def broadcast(self, tensor: Tensor, source: int) -> Finish:
         """Overwrite a contiguous tensor with the one of rank `source`."""
+
+
+def exchange_on(transport: Any, sends: Sequence[Message], receives: Sequence[Message]) -> Finish:
+    """Point-to-point messages, which two ranks list in the same order.
+
+    The method is no part of `Transport`: for a vendor's that lacks it, `Guarded` has the backend's.
+    """
+    return transport.exchange(sends, receives) if sends or receives else _finished
 
 
 def _finished(timeout: float) -> None:
@@ -163,6 +173,14 @@ class GlooTransport:
             messages.receive(tensor, source)
         return messages.wait
 
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Finish:
+        messages = Messages(self._group)
+        for peer, tensor in receives:
+            messages.receive(tensor, peer)
+        for peer, tensor in sends:
+            messages.send(tensor, peer)
+        return messages.wait
+
 
 class CollectiveTransport:
     """The backend's own collectives, in place and coalesced, ordered by the current stream."""
@@ -199,6 +217,16 @@ class CollectiveTransport:
         dist.broadcast(_as_bytes(tensor), group=self._group, group_src=source)
         return _finished
 
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Finish:
+        operations = [
+            dist.P2POp(call, _as_bytes(tensor), group=self._group, group_peer=peer)
+            for call, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+        ]
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        return _finished
+
 
 class LocalTransport:
     """A world of one."""
@@ -215,4 +243,7 @@ class LocalTransport:
         return self.reduce_scatter([part[None] for part in parts], sums)
 
     def broadcast(self, tensor: Tensor, source: int) -> Finish:
+        return _finished
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Finish:
         return _finished

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shardpass.passes.errors import ShardpassError
 
-from .backends import Finish, PeerLost, Transport
+from .backends import CollectiveTransport, Finish, PeerLost, Transport
 
 Factory = Callable[[dist.ProcessGroup], Transport]
 
@@ -67,8 +67,12 @@ class TransportFailed(Exception):
 class Guarded:
     """A transport that is not ours. After any error of its, the ranks are no longer in step."""
 
-    def __init__(self, transport: Transport, size: int) -> None:
-        self._transport, self._size = transport, size
+    def __init__(self, transport: Transport, group: dist.ProcessGroup) -> None:
+        self._transport, self._size, self._stock = (
+            transport,
+            group.size(),
+            CollectiveTransport(group),
+        )
         self._name = type(transport).__name__
         if missing := [name for name in _METHODS if not callable(getattr(transport, name, None))]:
             raise ShardpassError(
@@ -78,7 +82,7 @@ class Guarded:
 
     def _start(self, method: str, *args: object) -> Finish:
         with self._reporting(method):
-            theirs = getattr(self._transport, method)(*args)
+            theirs = getattr(self._transport, method, getattr(self._stock, method))(*args)
         if not callable(theirs):
             raise TransportFailed(
                 f"{self._name}.{method} returned {type(theirs).__name__} instead of a function "
@@ -95,6 +99,7 @@ class Guarded:
     reduce_scatter = partialmethod(_start, "reduce_scatter")
     all_reduce = partialmethod(_start, "all_reduce")
     broadcast = partialmethod(_start, "broadcast")
+    exchange = partialmethod(_start, "exchange")
 
     @contextmanager
     def _reporting(self, method: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
@@ -20,7 +20,13 @@ from torch._dynamo.guards import CheckFunctionManager
 from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import (
+    disable_proxy_modes_tracing,
+    get_proxy_mode,
+    get_proxy_slot,
+    make_fx,
+    track_tensor_tree,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils.checkpoint import SelectiveCheckpointContext, noop_context_fn
@@ -124,6 +130,33 @@ def was_written(example: Tensor) -> bool:
 def graph_being_traced() -> fx.Graph:
     mode: Any = get_proxy_mode()
     return mode.tracer.graph
+
+
+def traced_call(
+    target: Callable[..., Any], args: Sequence[Any], make: Callable[[], Any], notes: dict[str, Any]
+) -> Any:
+    """Add a call of any function to the graph being traced. `make` gives its fake results."""
+    tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+
+    def proxy_of(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return get_proxy_slot(value, tracer).proxy
+        return get_proxy_slot(value, tracer).force() if isinstance(value, torch.SymInt) else value
+
+    proxy = tracer.create_proxy("call_function", target, tuple(map(proxy_of, args)), {})
+    proxy.node.meta.update(notes)
+    with disable_proxy_modes_tracing():
+        results = make()
+    return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
+
+
+def unknown_size(least: int) -> torch.SymInt:
+    """A symbol for a size that depends on data, which no guard can look at."""
+    sizes = fake_mode().shape_env
+    with disable_proxy_modes_tracing(), sizes.ignore_fresh_unbacked_symbols():
+        size = sizes.create_unbacked_symint()
+        sizes._constrain_range_for_size(size.node.expr, min=least)
+    return size
 
 
 def boxed_module(attributes: Any, graph: fx.Graph, name: str) -> fx.GraphModule:

@@ -23,6 +23,8 @@ from .blockwise import Loops, find_loops
 from .breaks import ON_PURPOSE, Break, BreakLog, gist
 from .causal_masks import capture_with_causal_attention
 from .checkpointing import rewrite_checkpoints
+from .expert_tracing import CannotSendTokens
+from .experts import send_tokens
 from .results import CannotCapture
 from .split_weights import compile_on_parts, has_split_weights
 from .stand_in import StandIn
@@ -66,6 +68,8 @@ class Compiler:
         self.log = BreakLog()
         #: How many graphs with weights have been traced.
         self.captures = 0
+        #: Whether one of them sends tokens, and why these modules' experts are gathered instead.
+        self.sends_tokens, self.gathered_experts = False, dict[str, str]()
         # Dynamo keeps a backend and what it returns for good, so it gets only weak references.
         self._runners: list[Callable[..., Any]] = []
         self._codes: list[CodeType] = []
@@ -169,7 +173,7 @@ class Compiler:
         traced, obstacle = None, ""
         try:
             with torch.autograd.set_detect_anomaly(False):  # fake tensors have no NaN to look for
-                traced = trace(module, inputs, is_compiled=self._settings.backend != "eager")
+                traced = self._trace(module, inputs)
         except CannotCapture as error:
             obstacle = str(error)
         except Exception as error:  # eager code can do whatever failed, or raises the real error
@@ -178,6 +182,25 @@ class Compiler:
         self._runners.append(self._runner(Graph(module, shapes, traced, obstacle, then)))
         runner: Any = weakref.ref(self._runners[-1])
         return lambda *inputs: runner()(*inputs)
+
+    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
+        is_compiled = self._settings.backend != "eager"
+        try:
+            if self._plan.expert_parallel != 1 and (
+                found := send_tokens(module, inputs, self._plan)
+            ):
+                try:
+                    traced = trace(found.module, inputs, is_compiled, found.parts)
+                except CannotSendTokens:
+                    raise
+                except Exception as error:
+                    reason = f"tracing it for any number of tokens raised {gist(repr(error))}"
+                    raise CannotSendTokens(found.first, reason) from error
+                self.sends_tokens = True
+                return traced
+        except CannotSendTokens as refusal:
+            self.gathered_experts[refusal.module] = refusal.reason
+        return trace(module, inputs, is_compiled, {})
 
 
 def _ending(module: fx.GraphModule, log: BreakLog) -> str:

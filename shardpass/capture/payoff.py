@@ -23,6 +23,7 @@ class Payoff:
         self._is_always_needed = bool(
             settings.fullgraph
             or settings.passes
+            or plan.expert_units
             or settings.memory_budget
             or settings.backend != "eager"
             or any(unit.options.recompute for unit in plan.units)

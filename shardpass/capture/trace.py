@@ -6,7 +6,7 @@ run forward twice and functionalize it, and keeps an autograd boundary of its ow
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from shardpass.compat import without_autocast
 from shardpass.passes.ir.aliasing import dependence, is_random, memory_roots, written_by
 from shardpass.passes.ir.partition import partition
+from shardpass.passes.ir.plan import padded_shape
 from shardpass.passes.ir.recording import Captured
 from shardpass.passes.ir.region import Operators
 from shardpass.passes.ir.sizes import size_inputs
@@ -25,6 +26,7 @@ from shardpass.passes.ir.sizes import size_inputs
 from . import compat
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
 from .deferred import defer
+from .expert_tracing import Trip
 from .labels import Labels, module_path
 from .reach import Reach, Results
 from .results import CannotCapture, OutputLayout, lay_out
@@ -48,19 +50,24 @@ class Trace:
     device: torch.device
     #: See `Reach.inexact`.
     inexact: Collection[tuple[Results, Results]]
+    #: The weights of which it reads only this rank's experts, each with the number of parts.
+    parts: Mapping[int, int]
 
     def is_exact_without(self, absent: Results) -> bool:
         """Whether the traced backward is eager's if these results get no gradient."""
         return not any(unused <= absent and not others <= absent for unused, others in self.inexact)
 
 
-def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> Trace:
+def trace(
+    module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool, parts: Mapping[int, int]
+) -> Trace:
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
     if compat.differentiates_an_input(module):
         raise CannotCapture("it takes a gradient through code that ran before it")
     device = inputs[min(weights)].device
-    fakes = [_fake(value) for value in inputs]
-    root, layout, inexact = _trace_joint(module, fakes, weights, device)
+    fakes = [_fake(value, parts.get(at, 1)) for at, value in enumerate(inputs)]
+    is_symbolic = bool(parts) or any(isinstance(value, torch.SymInt) for value in fakes)
+    root, layout, inexact = _trace_joint(module, fakes, weights, device, is_symbolic)
     graph = root.graph
 
     placeholders = graph.find_nodes(op="placeholder")
@@ -93,11 +100,16 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool) -> T
         any(map(is_random, halves.forward.nodes)),
         device,
         inexact,
+        parts,
     )
 
 
 def _trace_joint(
-    module: fx.GraphModule, fakes: Sequence[Any], weights: Collection[int], device: torch.device
+    module: fx.GraphModule,
+    fakes: Sequence[Any],
+    weights: Collection[int],
+    device: torch.device,
+    is_symbolic: bool,
 ) -> tuple[fx.GraphModule, OutputLayout, Any]:
     found: dict[str, Any] = {}
 
@@ -117,17 +129,19 @@ def _trace_joint(
         stack.enter_context(compat.fake_mode())
         # The user's hooks, or an enclosing checkpoint's, are for real tensors.
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t))
-        if any(isinstance(value, torch.SymInt) for value in fakes):
+        if is_symbolic:
             stack.enter_context(compat.enable_python_dispatcher())
         # Without a table, torch 2.14 turns each detach into an alias, which would be saved twice.
         root = compat.make_fx(joint, decomposition_table={})(*fakes)
     return root, found["layout"], found["inexact"]
 
 
-def _fake(value: Any) -> Any:
+def _fake(value: Any, parts: int) -> Any:
     if isinstance(value, StandIn):
         with compat.fake_mode():
-            fake = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+            fake = torch.empty(
+                padded_shape(value.shape, 0, parts), dtype=value.dtype, device=value.device
+            )
         return fake.requires_grad_(value.requires_grad)
     if not isinstance(value, Tensor):
         if not isinstance(value, (int, torch.SymInt)):
@@ -216,7 +230,9 @@ class _Tracer(fx.Interpreter):
         module = module_path(n)
         self._labels.switch(module)
         result = super().run_node(n)
-        self._labels.follow_into_backward(result, module)
+        self._labels.follow_into_backward(
+            result.arrived if isinstance(result, Trip) else result, module
+        )
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

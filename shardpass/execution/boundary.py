@@ -18,6 +18,7 @@ from shardpass.capture.stand_in import Source, StandIn
 from shardpass.capture.trace import Trace
 from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir.experts import part_name
 from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.pipeline import bind
 from shardpass.runtime.activations import Parcel
@@ -27,6 +28,9 @@ from shardpass.runtime.shards import versions
 from .gradients import own_backward
 from .replay import Replay, Snapshot
 from .session import Participant
+
+# For each eager checkpoint: whether the graphs in its forward got to send their tokens.
+_VOTES: weakref.WeakKeyDictionary[Any, dict[Site, bool]] = weakref.WeakKeyDictionary()
 
 
 class GraphRunner:
@@ -42,13 +46,20 @@ class GraphRunner:
         sources = {i: weight.source for i, weight in weights.items() if weight.source}
         model = cast(Participant, next(iter(sources.values())).model)
         names = {i: source.shard.name for i, source in sources.items()}
-        if (obstacle := self._obstacle(model, list(weights.values()))) or trace is None:
+
+        def eagerly(obstacle: str) -> Any:
             if model.settings.fullgraph:
                 raise not_one_graph(obstacle)
             model.steps.note_eager(names.values(), f"its graph runs eagerly, since {obstacle}")
             return graph.module.forward(*inputs)
+
+        if (obstacle := self._obstacle(model, list(weights.values()))) or trace is None:
+            return eagerly(obstacle)
         if (key := tuple(names.values())) not in self._sites:
-            self._sites[key] = Site(trace.captured, names)
+            parts = {at: part_name(names[at], count) for at, count in trace.parts.items()}
+            if not model.steps.planner.plan.home.keys() >= set(parts.values()):
+                return eagerly("it was traced for experts that can be divided")
+            self._sites[key] = Site(trace.captured, names | parts)
         with model.scope():
             piece = GraphCall(
                 self._sites[key],
@@ -57,11 +68,14 @@ class GraphRunner:
                 then=model.compiler.why_python_runs(after=graph),
             )
             call = _Call(model, trace, piece, sources)
+            if trace.captured.halves.backward is not None:
+                call.prepare_backward(graph.module, inputs)
+            if not call.begin(inputs):
+                return eagerly("other ranks are not there to take its tokens")
             if trace.captured.halves.backward is None:
                 with torch.no_grad():
                     results = call.forward(inputs)
             else:
-                call.prepare_backward(graph.module, inputs)
                 results = list(_Graph.apply(call, *inputs))
                 if any(trace.upstream.values()):
                     call.expose(results)
@@ -99,8 +113,30 @@ class _Call:
         self.moved: dict[int, None] = {}
         self.parcel: Parcel | None = None
 
+    def begin(self, inputs: Sequence[Any]) -> bool:
+        """Returns whether the graph may run. One that sends tokens needs all ranks."""
+        with torch.no_grad():
+            self._plan = self.model.steps.begin_graph(self._piece, inputs)
+        if not self.trace.parts:
+            return True
+        # A checkpoint's recompute has to save what its forward did.
+        region, is_recompute = checkpoint_region()
+        earlier = _VOTES.setdefault(region, {}) if region else {}
+        expected = earlier.get(self._piece.site) if is_recompute else None
+        is_granted = self.model.steps.vote(
+            self._piece, self._plan, is_willing=expected is not False
+        )
+        if expected and not is_granted:
+            raise ShardpassError(
+                f"A checkpoint recomputes {self._piece.site.module!r}, whose tokens travel, and "
+                "another rank does not. With expert_parallel, every rank's loss must use what a "
+                "checkpointed layer returned. Or replace the checkpoint with recompute=True."
+            )
+        earlier[self._piece.site] = is_granted
+        self._number = self.model.steps.votes
+        return is_granted
+
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        self._plan = self.model.steps.begin_graph(self._piece, inputs)
         half = bind(self._piece, self._plan).half
         values = {node: inputs[node.meta["input"]] for node in half.inputs}
         is_offloading = self._snapshot and self.model.steps.is_offloading(self._piece, self._plan)
@@ -166,6 +202,8 @@ class _Call:
         )
         del moved
         self.model.steps.begin_graph(piece, (), self._plan)
+        if self.trace.parts and not self.model.steps.vote(piece, self._plan, undoing=self._number):
+            return Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
         with compat.without_autocast():
             returned = self.model.steps.run_graph(piece, self._plan, values)
         return {index: grad for index, grad in enumerate(returned) if grad is not None}

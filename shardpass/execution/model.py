@@ -34,6 +34,7 @@ from .attachment import Attacher, Attachment
 from .boundary import GraphRunner
 from .decoding import DecodingWeights, can_copy
 from .entries import CALLS, Entry, add_entries, lifted
+from .experts import require_tokens_travel
 from .outputs import shapes_in, tensors_in
 from .session import Session
 from .steps import Steps
@@ -233,6 +234,8 @@ class ShardedModel:
             if recording:
                 recording.opening = obstacle or self.compiler.why_python_runs(after=None)
                 recording.has_new_graphs = self.compiler.captures > captures
+                if not (obstacle or compat.is_transforming()):
+                    require_tokens_travel(self.compiler, self.plan, recording)
             return output
 
         with self._in_call():

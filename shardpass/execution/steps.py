@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -23,6 +23,7 @@ from shardpass.passes.ir.recording import (
     Piece,
     Recording,
 )
+from shardpass.passes.ir.region import Region
 from shardpass.passes.pipeline import bind
 from shardpass.passes.planning.planner import Planner
 from shardpass.passes.step import Step, compute_of
@@ -57,6 +58,8 @@ class Steps:
         #: The latest forward call, and whether it ran by its plan.
         self.latest: Recording | None = None
         self.was_planned = False
+        #: How many graphs have got to send their tokens. The same on all ranks.
+        self.votes = 0
         self._one_graph: set[Hashable] = set()
         # The forward call that is under way, the earlier one that it should repeat, and its step.
         self._forward: tuple[Recording, Tracker] | None = None
@@ -155,6 +158,22 @@ class Steps:
             self._step.plan if self._step and self.executor.is_following else self.planner.lean
         )
 
+    def vote(self, call: GraphCall, plan: Plan, is_willing: bool = True, undoing: int = 0) -> bool:
+        """Whether all ranks have begun this graph. A backward names the vote of its forward."""
+        bound = bind(call, plan)
+        assert bound.vote is not None
+        claim = f"{bound.claim} {undoing}"
+        is_granted = is_willing and self.executor.vote(bound.vote, call.weights, claim)
+        self.votes += is_granted
+        if not is_granted:
+            self.executor.leave()
+            if self._backward is not None:
+                self._backward.pop()
+            elif self._forward:
+                self._forward[0].pieces.pop()
+                self._forward[1].is_paused = False
+        return is_granted
+
     def is_offloading(self, call: GraphCall, plan: Plan) -> bool:
         """A call with no plan moves activations only once they take a good part of the budget."""
         if not self._forward or self._backward is not None or self._is_dry:
@@ -193,8 +212,13 @@ class Steps:
             ]
             for node in region.dead.difference(region.gradients.values()):
                 values.pop(node, None)
-            run = self._lowering.lower(region, call.site.captured.constants).run
-            values.update(zip(region.outputs, run(arguments, call.is_backward), strict=True))
+            if exchange := region.exchange:
+                results = self._exchange(compute.experts, call, exchange, region, arguments)
+            else:
+                run = self._lowering.lower(region, call.site.captured.constants).run
+                results = run(arguments, call.is_backward)
+            values.update(zip(region.outputs, results, strict=True))
+            del results
             gradients = {names[at]: values[node] for at, node in region.gradients.items()}
             shared |= {
                 at: gradients.pop(names[at]) for at in region.gradients if names[at] in call.shared
@@ -212,6 +236,14 @@ class Steps:
             tracker.begin(2 * len(self._forward[0].pieces))
         return [shared.get(at, value) for at, value in enumerate(outputs)]
 
+    def _exchange(
+        self, unit: str, call: GraphCall, node: fx.Node, region: Region, arguments: list[Any]
+    ) -> list[Tensor]:
+        args = fx.map_arg(node.args, dict(zip(region.inputs, arguments, strict=True)).__getitem__)
+        arguments.clear()
+        results = self.executor.all_to_all(unit, call.weights, node, args)
+        return [results[cast(int, picked.args[1])] for picked in region.outputs]
+
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Whole weights for one eager operator. Eager code gathers whole units."""
         reasons = self.note_eager(names, self._obstacle)
@@ -219,6 +251,10 @@ class Steps:
             return wholes
         plan = self.planner.plan
         weights = tuple(name for unit in plan.group(names) for name in plan.by_name[unit].params)
+        if plan.expert_units:  # which stay where they are, unless the code reads one itself
+            stacked = {w.name for unit in plan.group(names) for w in plan.by_name[unit].stacked}
+            if stacked.isdisjoint(names):
+                weights = tuple(name for name in weights if name not in stacked)
         piece = EagerRead(weights, reasons.get(names[0]) or UNCAPTURED)
         self._begin(piece)
         return self.executor.reach(compute_of(piece), (), self._may_keep)
@@ -267,7 +303,7 @@ class Steps:
 
     def _follow(self, graph: fx.Graph | None, piece: Piece, plan: Plan) -> bool:
         if isinstance(piece, GraphCall):
-            beginning = [bound.compute for bound in bind(piece, plan).regions]
+            beginning = bind(piece, plan).computes
         else:
             beginning = [compute_of(piece)]
         return graph is not None and self.executor.follow(graph, beginning)

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from shardpass import compat
 from shardpass.capture.breaks import Break
@@ -21,6 +21,7 @@ from shardpass.execution.model import ShardedModel, kind_of
 from shardpass.execution.outputs import shapes_in
 from shardpass.execution.steps import Steps
 from shardpass.passes.errors import ShardpassError
+from shardpass.passes.ir import experts
 from shardpass.passes.ir.ops import Compute
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Recording
@@ -51,12 +52,29 @@ class _DryExecutor(Executor):
         """The buffers are the real model's."""
 
     def reach(self, compute: Compute, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        shards = map(self.engine.shards.__getitem__, compute.reads)
-        self._wholes = {shard.name: self._mode.fake_of(_hollow(shard)) for shard in shards}
+        shards = map(self.engine.as_it_travels, compute.reads)
+        self._wholes = {shard.name: self._hollow(shard.shape, shard.dtype) for shard in shards}
         return self._wholes
 
     def current(self, names: Collection[str]) -> dict[str, Tensor] | None:
         return self._wholes if self._wholes.keys() >= set(names) else None
+
+    def vote(self, *args: Any) -> bool:
+        return True
+
+    def all_to_all(self, unit: str, weights: Collection[str], node: fx.Node, args: Any) -> Any:
+        """As if each rank got as many rows as it sent."""
+        if node.target is experts.count_tokens:
+            offsets, parts, count = args
+            each = -(-len(offsets) // parts)
+            shapes = [(2, parts, each), (count,), (each,), (count,)]
+            dtypes = [value.dtype for value in node.meta["val"]]
+            return [self._hollow(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        rows = args[3 if node.target is experts.combine else 2 :]
+        return [self._hollow(each.shape, each.dtype) for each in rows]
+
+    def _hollow(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._mode.fake_of(torch.empty(tuple(shape), dtype=dtype, device="meta"))
 
     def complete(self, *args: Any) -> None:
         self._wholes = {}
@@ -91,7 +109,7 @@ def _hollow(shard: Shard) -> Tensor:
 
 def dry_run(
     model: ShardedModel, module: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
-) -> tuple[Steps, list[Break]]:
+) -> tuple[Steps, Compiler, list[Break]]:
     args = () if args is None else tuple(args) if isinstance(args, (tuple, list)) else (args,)
     dry: Any = _DryModel(model)
     compiler, uses = dry.compiler, Uses()
@@ -134,7 +152,7 @@ def dry_run(
             ) from error
         finally:
             model.refill()
-    return dry.steps, [*compiler.log.breaks.values(), *stopped]
+    return dry.steps, compiler, [*compiler.log.breaks.values(), *stopped]
 
 
 def _place_of(error: Exception) -> tuple[str, int]:

@@ -11,11 +11,14 @@ from typing import Any
 from torch import nn
 
 from shardpass.capture.breaks import Break
+from shardpass.capture.compiler import Compiler
+from shardpass.execution.experts import gathered_experts, require_tokens_travel
 from shardpass.execution.model import ShardedModel, state_of
 from shardpass.execution.steps import UNCAPTURED, Steps
 from shardpass.passes.estimates.cost import model_flops
 from shardpass.passes.estimates.memory import peak_of, predict_course
 from shardpass.passes.estimates.timeline import simulate
+from shardpass.passes.ir.experts import split_name
 from shardpass.passes.ir.plan import Plan, Unit
 from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.step import Step, build_step
@@ -36,14 +39,21 @@ def explain(
     """
     state = state_of(model, "explain")
     if args is not None or kwargs is not None:
-        return _report_on(state, *dry_run(state, model, args, kwargs), {})
+        steps, compiler, found = dry_run(state, model, args, kwargs)
+        if steps.latest:
+            require_tokens_travel(compiler, state.plan, steps.latest)
+        return _report_on(state, steps, compiler, found, {})
     breaks = list(state.compiler.log.breaks.values())
-    report = _report_on(state, state.steps, breaks, state.engine.waits.seconds())
+    report = _report_on(state, state.steps, state.compiler, breaks, state.engine.waits.seconds())
     return replace(report, ran_as_planned=state.steps.was_planned or not report.graphs)
 
 
 def _report_on(
-    state: ShardedModel, steps: Steps, breaks: Sequence[Break], measured: Mapping[str, float]
+    state: ShardedModel,
+    steps: Steps,
+    compiler: Compiler,
+    breaks: Sequence[Break],
+    measured: Mapping[str, float],
 ) -> Report:
     call, hardware = steps.latest or Recording(steps.conditions()), steps.planner.hardware
     step = steps.planner.step_for(call) if call.pieces else build_step(call, (), state.plan)
@@ -69,7 +79,17 @@ def _report_on(
         model_flops=_model_flops(call),
         savings=list(savings_in(step, call)),
         rates=hardware.origin,
+        experts=_experts(call, gathered_experts(compiler, state.plan, call)),
     )
+
+
+def _experts(call: Recording, gathered: Mapping[str, str]) -> dict[str, str]:
+    read = (split_name(name) for piece in call.pieces for name in piece.weights)
+    return {module: f"gathered, since {reason}" for module, reason in gathered.items()} | {
+        name.rpartition(".")[0]: f"divided among {parts} ranks, and tokens travel"
+        for name, parts in read
+        if parts > 1
+    }
 
 
 def _model_flops(call: Recording) -> int:
@@ -82,6 +102,8 @@ def _waits_by_unit(plan: Plan, waits: Mapping[str, float]) -> dict[str, float]:
     totals = {unit.name: 0.0 for unit in plan.units}
     for unit in plan.units:
         totals[unit.agreed_as] += waits.get(unit.name, 0.0)
+        if experts := plan.expert_units.get(unit.name):
+            totals[unit.agreed_as] += waits.get(experts.name, 0.0)
         if unit.bucket:
             totals[unit.name] += waits.get(unit.bucket, 0.0) / len(plan.buckets[unit.bucket])
     return totals

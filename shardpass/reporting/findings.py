@@ -78,6 +78,8 @@ class Findings:
     verdict: Sequence[str] = ()
     #: A device's memory, where it is known.
     capacity: int | None = None
+    #: With `expert_parallel`: what happens to each module's experts.
+    experts: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def peak_bytes(self) -> int:

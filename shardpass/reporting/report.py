@@ -53,6 +53,7 @@ class Report(Findings):
             },
             "model_flops": self.model_flops,
             "savings": list(self.savings),
+            "experts": dict(self.experts),
             "graphs": graphs,
             "eager_regions": [asdict(region) for region in self.eager_regions],
         }

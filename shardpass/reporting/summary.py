@@ -36,6 +36,9 @@ def sections(report: Findings, folds: bool = True) -> Iterator[str]:
             "Split on a later dimension, as asked for or to avoid padding",
             _fold(list(dims), lines, folds),
         )
+    if report.experts:
+        lines = [f"{unit_label(module)}: {fate}" for module, fate in report.experts.items()]
+        yield section("Experts", _fold(list(report.experts), lines, folds))
     if buckets := list(_buckets(report)):
         yield section(
             "Buckets, where small units are faster in one collective",

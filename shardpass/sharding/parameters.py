@@ -17,7 +17,9 @@ from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.consensus.agreement import WRITE, Request
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.shards import Shard, own_slice
+from shardpass.runtime.transport.shared_memory import Exchange
 
+from .experts import own_part_index
 from .mesh import shard_dim
 from .subclasses import plain_parts
 from .tensor_parallel import own_part, placement_over
@@ -58,7 +60,12 @@ def slots_of(module: nn.Module) -> Iterator[Slot]:
 
 @torch.no_grad()
 def shard_parameters(
-    model: nn.Module, plan: Plan, mesh: DeviceMesh, group: Group, ignored: Collection[int]
+    model: nn.Module,
+    plan: Plan,
+    mesh: DeviceMesh,
+    group: Group,
+    ignored: Collection[int],
+    exchange: Exchange,
 ) -> dict[nn.Parameter, Shard]:
     """Shard in place, and return each shard by the parameter that it replaced.
 
@@ -66,27 +73,44 @@ def shard_parameters(
     """
     device = group.link.pool.device
 
-    def from_first_rank(tensor: Tensor, unit: str) -> Tensor:
+    def from_first_rank(tensor: Tensor, unit: str, source: int = 0) -> Tensor:
         if tensor.is_meta:
             return tensor
         value = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
         for plain in plain_parts(value):
-            group.broadcast(plain, 0, Request(WRITE, unit=unit))
+            group.broadcast(plain, source, Request(WRITE, unit=unit))
         return value
 
     params = dict(model.named_parameters())
     shards = {}
-    dims = {weight.name: weight.dim for unit in plan.units for weight in unit.weights}
-    for name, unit in plan.owner.items():
-        old = params[name]
-        part = from_first_rank(own_part(old), unit.name)
+    weights = [(unit, weight) for unit in plan.units for weight in unit.weights]
+    placed = {w.name: own_part_index(params[w.name]) for _, w in weights if w.parts > 1}  # type: ignore[arg-type]
+    of_rank = exchange("experts", placed) if placed else {}
+    for unit, weight in weights:
+        name, holders = weight.name, tuple[int, ...]()
+        old, part = params[name], own_part(params[name])
         spec = compat.spec_of(old) if isinstance(old, DTensor) else None
-        whole = part if spec is None else compat.dtensor_with(part, spec)
+        if name in placed:
+            holders = tuple(of_rank[rank][name] for rank in group.shard_ranks)
+            firsts = [of_rank[rank][name] for rank in group.ranks].index
+            whole = torch.cat(
+                [from_first_rank(part, unit.name, firsts(n)) for n in range(weight.parts)]
+            )
+        else:
+            whole = from_first_rank(part, unit.name)
+            whole = whole if spec is None else compat.dtensor_with(whole, spec)
         home = torch.device("cpu") if unit.options.offload else device
-        new = nn.Parameter(shard_of(whole, dims[name], mesh, home), old.requires_grad)
+        new = nn.Parameter(shard_of(whole, weight.dim, mesh, home), old.requires_grad)
         _carry_over(old, new)
         shards[old] = Shard(
-            name, unit.name, new, group.link.size, spec, tuple(part.shape), dim=dims[name]
+            name,
+            unit.name,
+            new,
+            group.link.size,
+            spec,
+            tuple(part.shape),
+            dim=weight.dim,
+            holders=holders,
         )
         if unit.options.mixed_precision:
             shards[old].precision = unit.options.mixed_precision

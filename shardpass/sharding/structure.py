@@ -19,6 +19,7 @@ from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, 
 from shardpass.runtime.collectives.float8 import is_float8_weight
 
 from .casts import Casting
+from .experts import placed_parts
 from .placement import PlacementFn, placed
 from .policy import apply_policy
 from .precision import batch_norm_units, check_dtypes, choose_casts
@@ -46,10 +47,11 @@ def ignored_tensors(model: nn.Module, ignore: Any) -> list[torch.Tensor]:
     return found
 
 
-def check_splits(model: nn.Module, ignored: Collection[int], mesh: DeviceMesh) -> None:
-    for name, param in model.named_parameters():
-        if isinstance(param, DTensor) and id(param) not in ignored:
-            check_split(name, param, mesh)
+def check_splits(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
+    params = dict(model.named_parameters())
+    for weight in (weight for unit in plan.units for weight in unit.weights):
+        if isinstance(param := params[weight.name], DTensor) and weight.parts == 1:
+            check_split(weight.name, param, mesh)
 
 
 def plan_with_casts(
@@ -59,6 +61,7 @@ def plan_with_casts(
     ignored: Collection[int],
     world_size: int,
     placement_fn: PlacementFn | None = None,
+    mesh: DeviceMesh | None = None,
 ) -> tuple[Plan, dict[nn.Module, tuple[MixedPrecisionPolicy, Casting]]]:
     """The plan, and the modules whose inputs and outputs are cast."""
     modules = dict(model.named_modules())
@@ -77,7 +80,7 @@ def plan_with_casts(
                 "replaces. Remove that call, or pass the module in ignore=."
             )
     weights = {
-        id(param): placed(_describe(name, param), param, placement_fn, world_size)
+        id(param): placed(_describe(name, param, mesh), param, placement_fn, world_size)
         for name, param in model.named_parameters()
         if id(param) not in ignored
     }
@@ -117,7 +120,7 @@ def plan_with_casts(
     return plan, choose_casts(modules, chosen, inherited, explicit, ignored)
 
 
-def _describe(name: str, param: nn.Parameter) -> Weight:
+def _describe(name: str, param: nn.Parameter, mesh: DeviceMesh | None) -> Weight:
     if isinstance(param, nn.UninitializedParameter):
         raise ShardpassError(
             f"Parameter {name!r} has no shape yet. Run the lazy module once before shard_compile."
@@ -130,6 +133,8 @@ def _describe(name: str, param: nn.Parameter) -> Weight:
         )
     description = (name, tuple(part.shape), param.dtype, param.requires_grad)
     check_subclass(name, own_part(param), is_split=isinstance(param, DTensor))
+    if mesh and (parts := placed_parts(name, param, mesh)) > 1:
+        return Weight(name, tuple(param.shape), param.dtype, param.requires_grad, parts=parts)
     if type(part) is torch.Tensor:
         return Weight(*description)
     return PackedWeight(

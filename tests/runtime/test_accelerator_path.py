@@ -13,7 +13,8 @@ from ranks import Pool, on_ranks
 from reference import Stack, assert_trains_alike, data, link_of, pair, rank, square_loss
 
 import shardpass
-from shardpass.runtime.collectives.gather_reduce import Gather, Link
+from shardpass.runtime.collectives.gather_reduce import Gather
+from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.backends import CollectiveTransport, LocalTransport
 from shardpass.runtime.transport.buffers import BufferPool

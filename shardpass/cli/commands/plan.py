@@ -95,6 +95,9 @@ def _add_options(group: argparse._ArgumentGroup) -> None:
     add("--offload", action="store_true")
     add("--backend", choices=("eager", "inductor"), default="eager")
     add("--fullgraph", action="store_true")
+    add(
+        "--expert-parallel", type=_parts, metavar="N", help="ranks that divide the experts, or auto"
+    )
 
 
 def _add_hardware(group: argparse._ArgumentGroup) -> None:
@@ -168,7 +171,7 @@ def _job(given: argparse.Namespace) -> Job:
     budget = given.memory_budget
     if is_auto(budget) and not capacity:
         raise ShardpassError("--memory-budget auto needs the size of a device: --device-memory.")
-    passed_on = ("reshard_after_forward", "prefetch", "backend", "fullgraph")
+    passed_on = ("reshard_after_forward", "prefetch", "backend", "fullgraph", "expert_parallel")
     return Job(
         Blueprint(given.model),
         shards,
@@ -197,6 +200,10 @@ def _count(least: int, most: int, text: str) -> int:
             f"{text!r:.40} is no whole number from {least} to {most:,}"
         )
     return int(text)
+
+
+def _parts(text: str) -> int | str:
+    return "auto" if is_auto(text) else _count(1, limits.RANKS, text)
 
 
 def _mesh(text: str) -> tuple[int, int]:

@@ -21,6 +21,7 @@ _LANES = {
     timeline.ALL_GATHER: "all-gather",
     timeline.REDUCE_SCATTER: "reduce-scatter",
     timeline.ALL_REDUCE: "all-reduce",
+    timeline.ALL_TO_ALL: "all-to-all",
 }
 # From the bottom up: what stays through the step, then what comes and goes.
 _KINDS = ("shards", "optimizer", "gathered", "gradients", "activations")
@@ -35,7 +36,7 @@ def charts(report: Findings) -> Markup:
     rows = [_row("", _phases(spans, total), "phases")]
     for kind, label in _LANES.items():
         bars = [_bar(span, total) for span in spans if span.kind == kind]
-        if bars or kind != timeline.ALL_REDUCE:
+        if bars or kind not in (timeline.ALL_REDUCE, timeline.ALL_TO_ALL):
             rows.append(_row(label, bars, f"lane {kind}"))
     rows.append(_row(_legend(report.memory), _memory(report), "memory"))
     marks = (

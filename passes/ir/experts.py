@@ -1,0 +1,64 @@
+"""Expert parallelism in the IR: parts of stacked weights, and the exchanges of tokens.
+
+A graph that sends tokens reads only this rank's experts of a stacked weight. That part has a name
+of its own, so the passes gather and reduce it as they do any weight.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import Any
+
+from torch import fx
+
+#: Of those that a rank's experts get. PyTorch traces for sizes of 0 and 1 apart.
+FEWEST_ROWS = 2
+_PART = re.compile(r"(.*)\[1/(\d+)\]")
+
+
+def part_name(name: str, parts: int) -> str:
+    return f"{name}[1/{parts}]"
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """The parameter that a name stands for, and into how many parts its experts are divided."""
+    match = _PART.fullmatch(name) if name[-1:] == "]" else None
+    return (match[1], int(match[2])) if match else (name, 1)
+
+
+@cache
+def holders(parts: int, world_size: int) -> tuple[int, ...]:
+    """For each rank, its part. Neighbours have the same, whose shards on dimension 0 are theirs."""
+    return tuple(rank * parts // world_size for rank in range(world_size))
+
+
+# The nodes of a region graph. The functions only name them: `runtime/tokens.py` runs them.
+
+
+def count_tokens(offsets: Any, parts: int, count: Any) -> Any:
+    """Tell each expert's rank how many of this rank's `count` rows it will get.
+
+    Returns the route, and for the rows that will arrive: their order by expert, the offsets at
+    which each expert's rows end, and each row's expert.
+    """
+
+
+def dispatch(route: Any, order: Any, *rows: Any) -> Any:
+    """Send rows that are sorted by expert to those experts' ranks."""
+
+
+def combine(route: Any, order: Any, count: Any, *rows: Any) -> Any:
+    """Send rows back, to make `count` again on each rank."""
+
+
+EXCHANGES = (count_tokens, dispatch, combine)
+
+
+def is_exchange(node: fx.Node) -> bool:
+    return node.target in EXCHANGES
+
+
+def is_grouped(node: fx.Node) -> bool:
+    """Whether a node is PyTorch's grouped product, or a library's stand-in for it."""
+    return node.op == "call_function" and "grouped_mm" in getattr(node.target, "__name__", "")

@@ -1,0 +1,55 @@
+"""Where one rank's shard meets what another computes with: a whole weight, or some experts."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from shardpass.passes.ir.plan import padded_shape
+from shardpass.runtime.shards import Shard
+
+
+class Overlap(NamedTuple):
+    peer: int
+    #: The same elements, as an index into the owner's shard and into the holder's whole.
+    in_shard: slice
+    in_whole: tuple[slice, ...]
+
+
+class Overlaps(NamedTuple):
+    """In the order of the peers, this rank included."""
+
+    #: Of this rank's shard with each rank's whole, and of its whole with each rank's shard.
+    as_owner: list[Overlap]
+    as_holder: list[Overlap]
+    #: The rows of this rank's whole that are not padding.
+    rows: int
+
+
+def overlaps_of(shard: Shard, rank: int) -> Overlaps:
+    if shard.holders:
+        return _overlaps(tuple(shard.param.shape), shard.dim, shard.holders, rank)
+    return _overlaps(shard.shape, shard.dim, (0,) * shard.world_size, rank)
+
+
+@lru_cache(maxsize=256)
+def _overlaps(shape: tuple[int, ...], dim: int, holders: tuple[int, ...], rank: int) -> Overlaps:
+    def span(axis: int, index: int, parts: int) -> range:
+        size = padded_shape(shape, axis, parts)[axis]
+        return range(shape[axis])[index * size : (index + 1) * size]
+
+    def between(owner: int, holder: int, peer: int) -> list[Overlap]:
+        held, owned = span(0, holders[holder], parts), span(dim, owner, len(holders))
+        if dim:
+            across = (slice(len(held)), *[slice(None)] * (dim - 1), slice(owned.start, owned.stop))
+            return [Overlap(peer, slice(held.start, held.stop), across)] * bool(held and owned)
+        start, stop = max(held.start, owned.start), min(held.stop, owned.stop)
+        in_shard, in_whole = (slice(start - r.start, stop - r.start) for r in (owned, held))
+        return [Overlap(peer, in_shard, (in_whole,))] * (start < stop)
+
+    parts, peers = max(holders) + 1, range(len(holders))
+    return Overlaps(
+        [each for peer in peers for each in between(rank, peer, peer)],
+        [each for peer in peers for each in between(peer, rank, peer)],
+        len(span(0, holders[rank], parts)),
+    )

@@ -1,0 +1,166 @@
+"""What stands before and after a layer's experts while they are traced.
+
+Between the two, the number of rows is a symbol without a value. So the trace holds for whatever
+arrives, and shows whether each row is computed by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardpass.passes.compat import expect, is_same_size, schema_of
+from shardpass.passes.ir import experts
+from shardpass.passes.ir.aliasing import is_random, memory_roots, named_arguments, written_by
+from shardpass.passes.ir.sizes import is_number, tensors_of
+
+from . import compat
+
+#: Beside the pointwise operators. Each may be given dimensions, of which none may be the first.
+_ROW_WISE = frozenset(
+    {
+        *("_to_copy", "alias", "detach", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"),
+        *("slice", "select", "split", "split_with_sizes", "unbind", "cat", "stack", "transpose"),
+        *("sum", "mean", "amax", "var", "glu", "_softmax", "linalg_vector_norm", "gelu", "silu"),
+        *("softplus", "masked_fill", "native_layer_norm", "_fused_rms_norm", "permute"),
+    }
+)
+
+
+class CannotSendTokens(Exception):
+    def __init__(self, module: str, reason: str) -> None:
+        super().__init__(module, reason)
+        self.module, self.reason = module, reason
+
+
+@dataclass(eq=False)
+class Layer:
+    module: str
+    #: The position of one of its weights among the graph's inputs.
+    position: int
+    parts: int
+    #: A checksum of what its experts compute.
+    work: int
+    #: The rows that arrive. A checkpoint traces a layer twice, and both get the same number.
+    count: Any = field(default=None, repr=False)
+
+    def node(self, target: Callable[..., Any], args: Sequence[Any], make: Any) -> Any:
+        notes = {"experts": self.position, "parts": self.parts, "work": self.work}
+        return compat.traced_call(target, args, make, notes)
+
+
+@dataclass
+class Trip:
+    layer: Layer
+    route: Tensor
+    order: Tensor
+    #: The rows that left.
+    count: Any
+    #: The offsets and the experts' numbers for the rows that arrived, and then those rows.
+    arrived: list[Tensor] = field(default_factory=list)
+    start: fx.Node | None = None
+
+    def dispatch(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return self._moved(experts.dispatch, (), rows, self.layer.count)
+
+    def combine(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return self._moved(experts.combine, (self.count,), rows, self.count)
+
+    def _moved(self, target: Any, extra: Any, rows: Sequence[Tensor], count: Any) -> Any:
+        def make() -> tuple[Tensor, ...]:
+            return tuple(each.new_empty(count, *each.shape[1:]) for each in rows)
+
+        return self.layer.node(target, (self.route, self.order, *extra, *rows), make)
+
+
+def send_away(layer: Layer, offsets: Tensor, *rows: Tensor) -> Trip:
+    count = rows[0].shape[0]
+    if layer.count is None:
+        layer.count = compat.unknown_size(experts.FEWEST_ROWS)
+        expect(layer.count, count)
+    each = -(-len(offsets) // layer.parts)
+
+    def make() -> tuple[Tensor, ...]:
+        route = torch.empty(2, layer.parts, each, dtype=torch.int64, device="cpu")
+        order, ids = (offsets.new_empty(layer.count, dtype=torch.int64) for _ in range(2))
+        return route, order, offsets.new_empty(each), ids
+
+    route, order, *counted = layer.node(experts.count_tokens, (offsets, layer.parts, count), make)
+    trip = Trip(layer, route, order, count)
+    trip.arrived = [*counted, *_Move.apply(trip.dispatch, trip.combine, *rows)]
+    trip.start = next(iter(reversed(compat.graph_being_traced().nodes)))
+    return trip
+
+
+def bring_back(trip: Trip, rows: Tensor) -> Tensor:
+    _check_rows_stay_apart(trip)
+    return _Move.apply(trip.combine, trip.dispatch, rows)[0]
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, there: Any, back: Any, *rows: Tensor) -> tuple[Tensor, ...]:
+        ctx.back, moved = back, there(rows)
+        ctx.mark_non_differentiable(
+            *(m for m, r in zip(moved, rows, strict=True) if not r.requires_grad)
+        )
+        return moved
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[2:]
+        moved = iter(
+            ctx.back([grad for grad, is_needed in zip(grads, needed, strict=True) if is_needed])
+        )
+        return None, None, *(next(moved) if is_needed else None for is_needed in needed)
+
+
+def _check_rows_stay_apart(trip: Trip) -> None:
+    assert trip.start is not None
+    roots, node = memory_roots(trip.start.graph), trip.start
+    made: set[fx.Node] = set()
+    while (node := node.next).op != "root":
+        made.add(node)
+        if is_number(node) or (schema := schema_of(node.target)) is None:
+            continue
+        name = schema.name.partition("::")[2].removesuffix("_")
+        if is_random(node):
+            raise CannotSendTokens(trip.layer.module, f"its experts draw random numbers in {name}")
+        is_own = all(roots[written] in made for written in written_by(node))
+        if not (is_own and _keeps_dimension_0(node, name, trip.layer.count)):
+            raise CannotSendTokens(
+                trip.layer.module, f"{name}, between its grouped products, may mix rows or experts"
+            )
+
+
+def _keeps_dimension_0(node: fx.Node, name: str, count: Any) -> bool:
+    def has_rows(tensor: Tensor) -> bool:
+        return any(is_same_size(size, count) for size in tensor.shape)
+
+    inputs = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    results = tensors_of(node)
+    if any(map(has_rows, inputs)) and not all(
+        each.ndim and is_same_size(each.shape[0], count) for each in results
+    ):
+        return False
+    if any(is_same_size(size, count) for each in results for size in each.shape[1:]):
+        return False
+    if experts.is_grouped(node) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return True
+    if name == "index":  # a bias, by each row's expert
+        return not has_rows(inputs[0])
+    given = named_arguments(node.target, node.args, node.kwargs)
+    if name == "permute":
+        return given["dims"][0] == 0
+    dims = [given[key] for key in ("dim", "dim0", "dim1") if key in given]
+    dims = [each for dim in dims for each in (dim if isinstance(dim, (list, tuple)) else [dim])]
+    if name not in _ROW_WISE:
+        return False
+    ndim = inputs[0].ndim + (name in ("unsqueeze", "stack"))
+    # The size of its result has shown that such a slice, as in `x[:, :n]`, takes all rows.
+    is_whole = name == "slice" and has_rows(inputs[0])
+    return is_whole or all(dim is not None and dim % ndim for dim in dims)

@@ -1,0 +1,272 @@
+"""Finds the grouped products over stacked weights in one of Dynamo's graphs, and moves their rows.
+
+Products that share their offsets, and all that lies between them, are a layer's experts. The pass
+makes a copy of the graph in which an all-to-all stands before and after each such layer, and
+`expert_tracing.py` traces that. Dynamo's own graph stays, for calls in which the ranks differ.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import torch
+from torch import Tensor, fx
+
+from shardpass.passes.compat import is_same_size
+from shardpass.passes.estimates.traffic import exchanged
+from shardpass.passes.ir.experts import is_grouped, part_name
+from shardpass.passes.ir.plan import Plan, Weight
+
+from .checkpointing import run_checkpointed
+from .expert_tracing import CannotSendTokens, Layer, bring_back, send_away
+from .stand_in import StandIn
+
+_VIEWS_AND_CASTS = ("transpose", "permute", "getattr", "to", "contiguous", "bfloat16", "float")
+
+
+class Stacked(NamedTuple):
+    """An input of Dynamo's graph that may hold experts."""
+
+    position: int
+    name: str
+    #: A rank's part of it. `None` if it cannot be divided.
+    part: Weight | None
+
+
+class Converted(NamedTuple):
+    module: fx.GraphModule
+    #: The inputs of which the graph reads only this rank's experts, with the number of parts.
+    parts: dict[int, int]
+    #: The first module with such experts, for messages.
+    first: str
+
+
+@dataclass
+class _Experts:
+    products: list[fx.Node]
+    #: All that runs where the experts are, in the graph's order.
+    nodes: list[fx.Node]
+    weights: dict[fx.Node, Stacked]
+    #: The values with a row for each token that they read, and the experts' numbers, if they do.
+    rows: list[fx.Node]
+    ids: fx.Node | None
+
+
+def send_tokens(module: fx.GraphModule, inputs: Sequence[Any], plan: Plan) -> Converted | None:
+    """`None` if the graph has no grouped product over a weight."""
+    weights = {}
+    for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if isinstance(value := inputs[at], StandIn) and value.source and not value.steps:
+            name = value.source.shard.name
+            if not value.source.shard.holders:
+                weights[node] = Stacked(at, name, _part_of(name, value, plan))
+    found: list[_Experts] = []
+    converted = _convert(module, weights, found)
+    if not found:
+        return None
+    if plan.expert_parallel == "auto" and not _moves_less(found, inputs, plan.world_size):
+        raise CannotSendTokens(_holder(found[0].weights), "its tokens are more bytes than it is")
+    parts = {w.position: w.part.parts for each in found for w in each.weights.values() if w.part}
+    return Converted(converted, parts, _holder(found[0].weights))
+
+
+def _part_of(name: str, value: Tensor, plan: Plan) -> Weight | None:
+    part = part_name(name, plan.parts_for(value.shape[0])) if value.ndim else ""
+    unit = plan.home.get(part)
+    return next(weight for weight in unit.weights if weight.name == part) if unit else None
+
+
+def _convert(
+    module: fx.GraphModule, weights: Mapping[fx.Node, Stacked], found: list[_Experts]
+) -> fx.GraphModule:
+    """Also within the checkpoints that the graph calls."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    weights = {copies[node]: weight for node, weight in weights.items()}
+    converted = fx.GraphModule(module, graph)
+    converted.meta = copy.copy(module.meta)
+    readers: dict[Stacked, set[fx.Node]] = {}
+    for call in graph.find_nodes(op="call_function", target=run_checkpointed):
+        name, before = call.all_input_nodes[0].target, len(found)
+        body = getattr(module, str(name))
+        pairs = zip(body.graph.find_nodes(op="placeholder"), call.args[1:], strict=True)
+        inner = {node: weights[given] for node, given in pairs if given in weights}
+        setattr(converted, str(name), _convert(body, inner, found))
+        for weight in (weight for each in found[before:] for weight in each.weights.values()):
+            readers.setdefault(weight, set()).add(call)
+    for experts in list(_layers(graph, weights)):
+        found.append(experts)
+        for weight in experts.weights.values():
+            readers.setdefault(weight, set()).update(experts.nodes)
+        _rewrite(graph, experts)
+    for node, weight in weights.items():
+        if weight in readers and not readers[weight].issuperset(node.users):
+            raise CannotSendTokens(_holder({node: weight}), f"other code reads {weight.name!r}")
+    return converted
+
+
+def _layers(graph: fx.Graph, weights: Mapping[fx.Node, Stacked]) -> Iterator[_Experts]:
+    by_offsets: dict[Any, list[fx.Node]] = {}
+    for node in filter(is_grouped, graph.nodes):
+        by_offsets.setdefault(_offsets(node), []).append(node)
+    for products in by_offsets.values():
+        chains = [_chain(product.args[1]) for product in products]
+        if stacked := {chain[0]: weights[chain[0]] for chain in chains if chain[0] in weights}:
+            refuse = partial(CannotSendTokens, _holder(stacked))
+            if not all(chain[0] in weights for chain in chains):
+                raise refuse("one of its grouped products takes a weight that is computed first")
+            if not all(map(_is_rows_by_experts, products)):
+                raise refuse("it has a grouped product of another form than (rows, weight, offs)")
+            for weight in (weight for weight in stacked.values() if weight.part is None):
+                raise refuse(
+                    f"{weight.name!r} is no plain tensor, or has too few experts to divide"
+                )
+            yield _experts(products, [n for chain in chains for n in chain[1:]], stacked, weights)
+
+
+def _experts(
+    products: list[fx.Node],
+    views: list[fx.Node],
+    stacked: dict[fx.Node, Stacked],
+    weights: Mapping[fx.Node, Stacked],
+) -> _Experts:
+    refuse = partial(CannotSendTokens, _holder(stacked))
+    inside, node = dict.fromkeys((*views, *products)), products[0]
+    while (node := node.next) is not products[-1].next:
+        if not inside.keys().isdisjoint(node.all_input_nodes):
+            inside[node] = None
+        elif node not in inside and _may_have_effect(node):
+            raise refuse(f"{_name(node)} changes something between its grouped products")
+    offsets, ids = _offsets(products[0]), _sorted_ids(_offsets(products[0]))
+    rows, count = [], _example(products[0]).shape[0]
+    for source in dict.fromkeys(s for each in list(inside) for s in each.all_input_nodes):
+        value = _example(source)
+        if source in inside or source in stacked or source is offsets:
+            continue
+        bias = _chain(source)[0].args if _name(_chain(source)[0]) == "getitem" else ()
+        if ids and bias[1:] == (ids,) and _is_divided_like(weights.get(bias[0]), stacked):  # type: ignore[arg-type]
+            inside.update(dict.fromkeys(_chain(source)))
+            stacked[bias[0]] = weights[bias[0]]  # type: ignore[index]
+        elif isinstance(value, Tensor) and value.ndim and is_same_size(value.shape[0], count):
+            rows.append(source)
+        elif _chain(source)[0] not in weights:
+            raise refuse(f"its experts read {source.name}, which may differ from rank to rank")
+    for each in inside:
+        if each is not products[-1] and not inside.keys() >= each.users.keys():
+            raise refuse(f"{each.name}, from between its grouped products, is used elsewhere")
+    nodes = [each for each in products[0].graph.nodes if each in inside]
+    return _Experts(products, nodes, stacked, rows, ids)
+
+
+def _rewrite(graph: fx.Graph, experts: _Experts) -> None:
+    last, offsets = experts.products[-1], _offsets(experts.products[0])
+    first = next(iter(experts.weights.values()))
+    assert first.part is not None
+    # What a rank does for the others' tokens has to be what they would do themselves.
+    steps = [(_name(n), fx.map_arg((n.args, n.kwargs), lambda _: None)) for n in experts.nodes]
+    layer = Layer(
+        _holder(experts.weights), first.position, first.part.parts, crc32(repr(steps).encode())
+    )
+    users = list(last.users)
+    with graph.inserting_before(last):
+        arguments: Any = (layer, offsets, *experts.rows)
+        trip = graph.call_function(send_away, arguments)
+        given = [offsets, experts.ids, *experts.rows]
+        arrived = [graph.call_function(_pick, (trip, at)) for at in range(len(given))]
+    for node in experts.nodes:
+        if node is not last:
+            last.prepend(node)
+        is_bias = _name(node) == "getitem" and node.args[0] in experts.weights
+        for at, (source, local) in enumerate(zip(given, arrived, strict=True)):
+            if source is not None and (at == 1) == is_bias:
+                node.replace_input_with(source, local)
+    with graph.inserting_after(last):
+        result = graph.call_function(bring_back, (trip, last))
+    for node in (trip, result):
+        node.meta["nn_module_stack"] = last.meta.get("nn_module_stack")
+    for user in users:
+        user.replace_input_with(last, result)
+
+
+def _pick(trip: Any, index: int) -> Tensor:
+    return trip.arrived[index]
+
+
+def _moves_less(found: Sequence[_Experts], inputs: Sequence[Any], world_size: int) -> Any:
+    """For sizes that are symbols, the answer becomes one of Dynamo's guards."""
+    tokens = spared = 0
+    trips = 2 if torch.is_grad_enabled() else 1
+    for experts in found:
+        rows = [_example(node) for node in (*experts.rows, experts.products[-1])]
+        for position, _, part in experts.weights.values():
+            assert part is not None
+            whole = replace(part, parts=1).chunk(world_size) * (world_size - 1)
+            times = trips + (trips > 1 and inputs[position].requires_grad)
+            spared += times * (whole - exchanged(part, world_size)) * inputs[position].itemsize
+        nbytes = sum(each.numel() * each.itemsize for each in rows)
+        tokens += trips * nbytes * (part.parts - 1) // part.parts  # type: ignore[union-attr]
+    return tokens < spared
+
+
+def _sorted_ids(offsets: fx.Node) -> fx.Node | None:
+    """The value that has each row's expert, if `offsets` provably counts it."""
+    counts = _chain(offsets)[0]
+    if _name(counts) != "cumsum":
+        return None
+    counts, experts = _chain(counts.args[0])[0], _example(offsets).shape[0]
+    bins = [counts.kwargs.get(key) for key in ("bins", "min", "max")]
+    if _name(counts) != "histc" or bins != [experts, 0, experts - 1]:
+        return None
+    ids = counts.all_input_nodes[0]
+    while _name(ids) in ("float", "int", "to"):
+        ids = ids.all_input_nodes[0]
+    source = ids.all_input_nodes[0] if _name(ids) == "getitem" and ids.args[1] == 0 else None
+    is_sorted = source and _name(source) == "sort" and source.args[1:] == ()
+    is_kept = not any(map(_may_have_effect, ids.users))
+    return ids if source and is_sorted and is_kept and not source.kwargs.get("descending") else None
+
+
+def _is_divided_like(bias: Stacked | None, stacked: Mapping[fx.Node, Stacked]) -> bool:
+    other = next(iter(stacked.values())).part
+    return bool(bias and bias.part and other and bias.part.shape[0] == other.shape[0])
+
+
+def _is_rows_by_experts(product: fx.Node) -> bool:
+    operands = [*product.args[:2], _offsets(product)]
+    dimensions = [getattr(_example(each), "ndim", 0) for each in operands]
+    return dimensions == [2, 3, 1] and set(product.all_input_nodes) == set(operands)
+
+
+def _chain(node: Any) -> list[fx.Node]:
+    """A value, after those that it is only a view or a cast of."""
+    is_link = _name(node) in _VIEWS_AND_CASTS and len(node.all_input_nodes) == 1
+    return [*_chain(node.all_input_nodes[0]), node] if is_link else [node]
+
+
+def _offsets(product: fx.Node) -> Any:
+    return product.kwargs.get("offs", product.args[2] if product.args[2:] else None)
+
+
+def _may_have_effect(node: fx.Node) -> bool:
+    name = _name(node)
+    is_write = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv")
+    is_idle = not node.users and not isinstance(_example(node), (Tensor, torch.SymInt))
+    return is_write or is_idle or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
+
+
+def _name(node: fx.Node) -> str:
+    is_call = node.op in ("call_function", "call_method")
+    return getattr(node.target, "__name__", str(node.target)) if is_call else ""
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def _holder(weights: Mapping[fx.Node, Stacked]) -> str:
+    return next(iter(weights.values())).name.rpartition(".")[0]
