@@ -82,6 +82,7 @@ CONTENDERS: dict[str, Parallelize] = {
     "shardpass": shard_compile,
     "shardpass-ample": partial(shard_compile, memory_budget="1024GiB"),
     "shardpass-inductor": partial(shard_compile, backend="inductor"),
+    "shardpass-experts": lambda model: shard_compile(model, expert_parallel=dist.get_world_size()),
     BASELINE: fsdp2,
     "fsdp2-keep": partial(fsdp2, reshard_after_forward=False),
     "fsdp2-compiled": _fsdp2_compiled,

@@ -80,15 +80,19 @@ def train(case: Case, path: str) -> dict[str, Any]:
         optimizer.step()
         optimizer.zero_grad()
 
+    def bytes_so_far() -> int:
+        links = [link for link in (group.link, group.replicas) if link]
+        return sum(link.bytes_gathered + link.bytes_reduced for link in links)
+
     seconds = []
     for _ in range(_WARM_UP_STEPS + _TIMED_STEPS):
+        before = bytes_so_far()
         dist.barrier()
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
     rates = hardware_of(group, state_of(model, "the rates").plan, may_measure=True)
-    links = [link for link in (group.link, group.replicas) if link]
-    moved = sum(link.bytes_gathered + link.bytes_reduced for link in links) // len(seconds)
+    moved = bytes_so_far() - before
     peak = peak_of_step(model, optimizer, step)
     return {
         "peak": peak,

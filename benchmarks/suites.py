@@ -57,6 +57,10 @@ SUITES = {
     "peers": Suite(_speed("1x128", "2x256"), ("shardpass", BASELINE, "fsdp2-keep", "simplefsdp")),
     "compiled": Suite(_speed("1x128"), _COMPILED),
     "models": Suite(_speed("deep", "vit"), _SHARDED),
+    "experts": Suite(
+        (*_speed("moe"), *_speed("moe", environment=SLOW_LINK)),
+        ("shardpass-experts", "shardpass", BASELINE, "ddp"),
+    ),
     "finetuning": Suite(_speed("lora", "accumulation"), _SHARDED),
     "pretrained": Suite(_speed("pretrained"), _SHARDED, turns=5),
     "ablation": Suite(_speed("1x128"), _ABLATED),

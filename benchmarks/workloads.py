@@ -8,7 +8,14 @@ from typing import Any
 import peft
 import torch
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM, ViTConfig, ViTForImageClassification
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+    ViTConfig,
+    ViTForImageClassification,
+)
 
 from shardpass.demo.training import Batch, Workload
 
@@ -28,6 +35,14 @@ TINY_BLOCKS = {
     "num_attention_heads": 4,
 }
 VIT = {**REFERENCE, "hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
+MIXTURE = {
+    "hidden_size": 128,
+    "moe_intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_experts": 64,
+    "head_dim": 32,
+}
 BILLION = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -61,14 +76,20 @@ def _vit(sizes: dict[str, Any]) -> nn.Module:
     return ViTForImageClassification(config)
 
 
+def _mixture(sizes: dict[str, Any]) -> nn.Module:
+    sizes = {"num_experts": 4, "moe_intermediate_size": 8, "num_key_value_heads": 2, **sizes}
+    config = Qwen3MoeConfig(vocab_size=1024, num_experts_per_tok=4, use_cache=False, **sizes)
+    return Qwen3MoeForCausalLM(config)
+
+
 def _pretrained(sizes: dict[str, Any]) -> nn.Module:
     return LlamaForCausalLM.from_pretrained(
         PRETRAINED, dtype=torch.float32, use_cache=False, **sizes
     )
 
 
-def _text(rows: int, length: int) -> Batch:
-    ids = torch.randint(VOCABULARY, (rows, length))
+def _text(rows: int, length: int, vocabulary: int = VOCABULARY) -> Batch:
+    ids = torch.randint(vocabulary, (rows, length))
     return {"input_ids": ids, "labels": ids}
 
 
@@ -93,6 +114,7 @@ def workloads(tiny: bool = False) -> dict[str, Workload]:
         "tiny-blocks": workload(model(_llama, TINY_BLOCKS), partial(_text, 1, 8)),
         "vit": workload(model(_vit, VIT), partial(_images, 4)),
         "lora": workload(model(_lora, REFERENCE), short),
+        "moe": workload(model(_mixture, MIXTURE), partial(_text, 2, 384, 1024)),
         "accumulation": workload(model(_llama, REFERENCE), short, microbatches=4),
         "pretrained": workload(
             partial(_pretrained, {"num_hidden_layers": 1} if tiny else {}), short, 1e-5

@@ -73,6 +73,34 @@ def test_an_example_learns_and_uses_its_feature(script, world_size, sign):
     assert re.search(sign, shown), shown
 
 
+def pretrain_experts(folder):
+    return runpy.run_path(str(EXAMPLES / "experts.py"))["main"](folder)
+
+
+def pretrain_unsharded():
+    example = runpy.run_path(str(EXAMPLES / "experts.py"))
+    with torch.device("meta"):
+        seeded = hf.Qwen3MoeForCausalLM(example["CONFIG"])
+    shardpass.materialize(shardpass.shard_compile(seeded), seed=0)
+    model = hf.Qwen3MoeForCausalLM(example["CONFIG"])
+    model.load_state_dict(shardpass.full_state_dict(seeded))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=example["LEARNING_RATE"])
+    losses = []
+    for ids in map(example["batch"], range(2 * example["STEPS_PER_RUN"])):
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def test_experts_resume_on_fewer_ranks_with_the_unsharded_losses(tmp_path):
+    runs = [pool(size).run(pretrain_experts, folder=tmp_path)[0] for size in (4, 2)]
+    assert [*runs[0], *runs[1]] == pytest.approx(pool(1).run(pretrain_unsharded)[0], abs=1e-4)
+
+
 @pytest.mark.slow
 def test_finetune_saves_a_model_that_has_learned(model_folder, tmp_path):
     (tmp_path / "text").write_text(SENTENCE * 20)

@@ -119,6 +119,9 @@ class _Rewrite:
         def lookup(source: fx.Node) -> Any:
             return None if source in statistics else copies.get(source) or self._input(source)
 
+        if node.target is operator.getitem:  # beside its operator, so no region ends between them
+            with self._backward.inserting_after(lookup(node.all_input_nodes[0])):
+                return self._backward.node_copy(node, lookup)
         if not is_random(node):
             return self._backward.node_copy(node, lookup)
         device = tensors_of(node)[0].device

@@ -18,6 +18,7 @@ from reference import (
     assert_same_weights,
     assert_trains_alike,
     average_gradients,
+    averaged,
     bytes_moved,
     data,
     link_of,
@@ -41,6 +42,7 @@ from shardpass import ir
 
 WIDTH = 8
 SHARED = {**SIZES, "vocab_size": VOCABULARY, "num_experts_per_tok": 2, "use_cache": False}
+SHARED["intermediate_size"] = 24  # PyTorch's grouped product wants rows of 16 bytes
 HEADS = {"num_key_value_heads": 1, "head_dim": 8}
 CONFIGS = {
     "qwen3": hf.Qwen3MoeConfig(**SHARED, **HEADS, num_experts=4, moe_intermediate_size=12),
@@ -117,7 +119,7 @@ def token_bytes(model, action):
     return link_of(model).bytes_of_tokens - before
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "deepseek", slow("qwen3"), slow("mixtral")])
+@pytest.mark.parametrize("name", ["gpt-oss", *map(slow, ("deepseek", "qwen3", "mixtral"))])
 @on_ranks(2)
 def test_transformers_mixtures_train_alike_and_no_expert_moves(name):
     model, reference = pair(mixture(name), expert_parallel=2)
@@ -129,7 +131,8 @@ def test_transformers_mixtures_train_alike_and_no_expert_moves(name):
         p for k, p in reference.named_parameters() if not (".experts." in k and k.endswith(moved))
     ]
     gathered, reduced = bytes_moved(model, lambda: language_loss(model, 0).backward())
-    assert reduced == sum(p.nbytes for p in dense) // 2 and gathered <= 2 * reduced
+    assert reduced == pytest.approx(sum(p.nbytes for p in dense) / 2, rel=0.02)  # with padding
+    assert gathered <= 2 * reduced
 
 
 @pytest.mark.parametrize(
@@ -286,6 +289,40 @@ def test_the_peak_and_the_traffic_are_predicted():
     sent = token_bytes(model, lambda: run(model).backward())
     assert dry.timeline.bytes_moved["all_to_all"] == pytest.approx(sent, rel=0.15)
     assert "all_to_all     layers.0[experts]  [dispatch]" in str(dry)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_under_a_tight_budget():
+    def run(each, step=0):
+        ids = tokens(VOCABULARY, 4, 128, step=step)
+        return each(ids, labels=ids).loss
+
+    source = mixture(num_hidden_layers=5, moe_intermediate_size=64)
+    ample = measure_training(shardpass.shard_compile(copy.deepcopy(source), expert_parallel=2), run)
+    budget = int(0.6 * averaged(torch.tensor(float(ample)), None))
+    model, reference = pair(source, expert_parallel=2, memory_budget=budget)
+    assert_trains_alike(model, reference, run)
+    assert exchanges(model)[0].count("dispatch") == 5
+    assert measure_training(model, run) <= budget * 1.1  # the routing is not quite even
+    report = shardpass.explain(model)
+    assert "the same" in str(report)
+    assert "all_to_all" in report.to_dot() and "all_to_all" in report._repr_html_()
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_with_the_grouped_product_of_pytorch_itself():
+    model, reference = pair(mixture(moe_intermediate_size=16).bfloat16(), expert_parallel=2)
+    losses = [language_loss(each, 0) for each in (model, reference)]
+    for loss in losses:
+        loss.backward()
+    assert losses[0].item() == pytest.approx(losses[1].item(), rel=2**-7)
+    graphs = shardpass.explain(model).graphs
+    assert "_grouped_mm" in "".join(region.code for region in graphs[0].children())
+    average_gradients(reference)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert (whole(ours.grad) - theirs.grad).abs().max() <= 2**-5 * theirs.grad.abs().max()
 
 
 def normalized_over_tokens(hidden):
