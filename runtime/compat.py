@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -21,6 +22,7 @@ reduce_scatter_single: Any = (
 #: Reading a parameter's flags is five times faster in here, past its `__torch_function__`.
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 _dtype = attrgetter("dtype")
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
 def local_of(tensor: Any) -> torch.Tensor:
@@ -55,12 +57,12 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
         target.copy_(source, non_blocking=True)
 
 
-def quotients(tensors: list[torch.Tensor], divisor: int) -> Sequence[torch.Tensor]:
+def quotients(tensors: list[torch.Tensor], divisor: float) -> Sequence[torch.Tensor]:
     """Each in memory of its own."""
     return torch._foreach_div(tensors, divisor)
 
 
-def divide_all(tensors: list[torch.Tensor], divisor: int) -> None:
+def divide_all(tensors: list[torch.Tensor], divisor: float) -> None:
     if tensors:
         torch._foreach_div_(tensors, divisor)
 
@@ -92,7 +94,27 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
 
 def private_gloo_group(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
     """A gloo group that c10d does not register, so that ranks outside it need not take part."""
-    return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+    with lazy_gloo():
+        return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+
+
+@contextmanager
+def lazy_gloo() -> Iterator[None]:
+    """Groups made in here connect two ranks when they first talk, instead of all to all.
+
+    Only this variable does that while leaving the choice of interface to PyTorch.
+    """
+    was_set = _LAZY_GLOO in os.environ
+    os.environ.setdefault(_LAZY_GLOO, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[_LAZY_GLOO]
+
+
+def abort_all_groups() -> None:
+    c10d._abort_process_group()
 
 
 def coalesced(group: dist.ProcessGroup, count: int) -> AbstractContextManager[Any]:

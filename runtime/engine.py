@@ -50,6 +50,11 @@ class Engine:
         self.accumulating: set[Shard] = set()
         #: How many `no_sync` contexts are open.
         self.no_sync_depth = 0
+        #: Set by FSDP2's methods. `None` keeps the weights that a plan carries while deferring.
+        self.is_sync_off = False
+        self.keeps_after_backward: bool | None = None
+        #: Whether the latest backward has left its weights for the next forward.
+        self.is_carrying = False
         #: Whether this backward returns its gradients, as `autograd.grad` does.
         self.returns_gradients = False
         #: Whether this backward may leave gradients whole, and whether an earlier one may have.
@@ -74,7 +79,7 @@ class Engine:
     @property
     def is_deferring(self) -> bool:
         """Whether a later microbatch will add to the gradients of this backward."""
-        return self.no_sync_depth > 0 and not self.returns_gradients
+        return (self.no_sync_depth > 0 or self.is_sync_off) and not self.returns_gradients
 
     @property
     def adds_up(self) -> bool:
@@ -188,6 +193,13 @@ class Engine:
             self.reduce_whole_sums()
         self.group.agree(Request(SETTLE, model=self.model))
         self.wait_reduces()
+
+    def finish_accumulation(self) -> None:
+        """What a last microbatch would do, where none is coming."""
+        self.is_carrying = False
+        self.settle()
+        for shard in self._held:
+            self._deliver(shard, self._held.take(shard))
 
     def write(self, unit: str, wholes: Mapping[str, Tensor]) -> None:
         """Carry changes to whole weights over to the shards."""

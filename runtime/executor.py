@@ -31,7 +31,7 @@ class Executor:
         """The fallback groups weights as `lean` does. Eager code keeps `spare` other units."""
         self.engine, self.cache = engine, WeightCache(engine)
         self.host = HostStore(engine.group.link.pool.device)
-        self._lean, self._spare = lean, spare
+        self.lean, self._spare = lean, spare
         self._plan = lean
         self._graph: fx.Graph | None = None
         # The nodes still to run, and those of them that the model's code will announce.
@@ -145,7 +145,7 @@ class Executor:
             engine.wait_reduce_scatters()
         elif target is ops.keep:
             self.cache.held[values.pop(ops.start_of(node))] = Role.KEPT
-        elif target is ops.free and node.kwargs.get("unless_accumulating") and engine.is_deferring:
+        elif target is ops.free and node.kwargs.get("unless_accumulating") and engine.is_carrying:
             self.cache.held[values.pop(ops.start_of(node))] = Role.CARRIED
         elif target is ops.free:
             engine.release(values.pop(ops.start_of(node)))
@@ -187,9 +187,9 @@ class Executor:
     def _fetch(self, compute: ops.Compute, read_later: Collection[str], may_keep: bool) -> Tensors:
         needed = dict.fromkeys((*compute.reads, *read_later))
         self.cache.make_room(needed, 0 if compute.kind == ops.REGION else self._spare)
-        by_unit, wholes = self._lean.group(needed), Tensors()
-        for name in self._lean.group(compute.reads):
-            unit = self._lean.by_name[name]
+        by_unit, wholes = self.lean.group(needed), Tensors()
+        for name in self.lean.group(compute.reads):
+            unit = self.lean.by_name[name]
             gather = self.cache.take(unit.agreed_as, by_unit[name])
             is_kept = may_keep and unit.options.reshard_after_forward is False
             self.cache.held[gather] = Role.KEPT if is_kept else Role.RECENT
@@ -199,10 +199,14 @@ class Executor:
         return wholes
 
     def _reduce(self, gradients: Tensors) -> None:
-        for unit, names in self._lean.group(gradients).items():
-            label = self._lean.by_name[unit].agreed_as
-            self.engine.reduce(label, {name: gradients.pop(name) for name in names})
-            self.engine.all_reduce_arrived()
+        for unit, names in self.lean.group(gradients).items():
+            label = self.lean.by_name[unit].agreed_as
+            own = {name: gradients.pop(name) for name in names}
+            if self.lean.accumulates and self.engine.may_add_up:
+                self.engine.add_up(label, own)
+            else:
+                self.engine.reduce(label, own)
+                self.engine.all_reduce_arrived()
 
 
 def _agreed_as(node: fx.Node) -> str:

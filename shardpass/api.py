@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .execution.controls import add_controls
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
 from .execution.session import Session
@@ -30,7 +31,6 @@ from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.placement import PlacementFn
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
 from .torch_patches.optimizers import retire
-from .torch_patches.pipelining import accumulate_in_stages
 from .torch_patches.process_groups import named_group
 from .torch_patches.shard_tensor import mark
 
@@ -64,6 +64,7 @@ def shard_compile(
     The first call of the model captures its graphs and inserts the collectives.
 
     Args:
+        model: a module, or as for FSDP2 a list of modules, which become one unit.
         policy: which modules are shard units: a callback, a module class, a name pattern, a
             collection of those, `by_size(n)`, or an FSDP wrap policy. `None`: the planner decides.
         mesh: the ranks to shard over, or with two dimensions (replicate, shard). `None`: all; a
@@ -90,6 +91,9 @@ def shard_compile(
     Raises:
         ShardpassError: on every rank if any has bad input, with the model left as it was.
     """
+    if isinstance(model, list) and model and all(isinstance(m, nn.Module) for m in model):
+        shard_compile(**{**locals(), "model": nn.ModuleList(model), "policy": policy or [model]})
+        return model
     if not isinstance(model, nn.Module):
         raise ShardpassError(f"shard_compile takes an nn.Module, not a {type(model).__name__}.")
     checked({"timeout": timeout}, "shard_compile")
@@ -147,13 +151,11 @@ def shard_compile(
     for module, precision in casts.items():
         add_casts(module, precision)
     name = str(rendezvous.number)
-    ShardedModel(
-        model, name, plan, settings, mesh, session, shards.values(), left_alone
-    ).take_over()
+    state = ShardedModel(model, name, plan, settings, mesh, session, shards.values(), left_alone)
+    state.take_over()
+    add_controls(state)
     retire(shards)
     allow_edits(model)
-    if settings.memory_budget:
-        accumulate_in_stages()
     for shard in shards.values():
         mark(shard.param)
     return model

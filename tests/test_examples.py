@@ -64,10 +64,11 @@ def run_example(script):
         ("float8.py", 2, "Float8"),
         ("hsdp.py", 4, "all_reduce"),
         ("tensor_parallel.py", 4, "StridedShard"),
+        ("pipeline.py", 4, "unless accumulating"),
     ],
 )
 def test_an_example_learns_and_uses_its_feature(script, world_size, sign):
-    printed, shown = pool(world_size).run(run_example, script=script)[0]
+    printed, shown = max(pool(world_size).run(run_example, script=script))  # one rank prints
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 2
     assert re.search(sign, shown), shown

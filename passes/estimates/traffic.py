@@ -124,6 +124,7 @@ def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type
             pieces += 2 * own  # those that it sends, and those that it gets
             continue
         is_ready = numel * world_size == weight.numel and weight.name not in strided
+        is_ready &= dtype != torch.float16 or world_size == 1  # which is divided first
         is_alone = len(names) == 1 or not is_small(chunk, world_size)
         unpacked += 0 if is_alone else chunk
         if is_ready and is_alone and not weight.dim and dtype == unit.dtype_of(weight):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -65,6 +65,11 @@ class Planner:
         self._planned: dict[Hashable, _Planned] = {}
         self._offloading: dict[Hashable, tuple[int, Plan]] = {}
         self._plan_for_path: dict[Hashable, Plan] = {}
+
+    def start_over(self, plan: Plan) -> None:
+        self.plan, self.lean = plan, plan if self.budget is None else leanest(plan, self.budget)
+        for table in (self._planned, self._offloading, self._plan_for_path):
+            table.clear()
 
     def half_the_room(self, conditions: Conditions) -> int:
         """Of what the budget leaves beside shards, gradients and the optimizer's state."""
@@ -164,12 +169,15 @@ class Planner:
         if self.budget is None:
             order = self.plan.group(name for piece in call.pieces for name in piece.weights)
             neighbours = list(order) if self.may_bucket else []
-            return build(default_buckets(self.plan, neighbours, self.hardware), self._schedule)
+            plan = default_buckets(self.plan, neighbours, self.hardware)
+            if plan.carried:  # the user's wish, which holds for the buckets too
+                plan = replace(plan, carried=frozenset(plan.by_name))
+            return build(plan, self._schedule)
         # Other traces on the same path first try its plan. The user's passes join the search only
         # if they take its result over the budget.
         path = path_of(call.pieces), call.is_training, self.may_bucket
-        if plan := self._plan_for_path.get(path):
-            step = build(plan, self._schedule)
+        if known := self._plan_for_path.get(path):
+            step = build(known, self._schedule)
             if required(predict_peak(step, call)) <= self.budget:
                 return step
         for schedule in (draft, self._schedule):

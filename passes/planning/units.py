@@ -31,6 +31,8 @@ class ModuleInfo:
 class UnitChoice(NamedTuple):
     options: UnitOptions
     reason: str
+    #: Where the user has made one unit of several modules.
+    bucket: str | None = None
 
 
 class ModuleTree:
@@ -110,6 +112,8 @@ def make_plan(
             owner = tree.modules[owner].parent or ""
         owned[owner].append(weight)
     units = (
-        Unit(name, tuple(owned[name]), *chosen[name]) for name in tree.modules if name in owned
+        Unit(name, tuple(owned[name]), *chosen[name][:2], bucket=chosen[name].bucket)
+        for name in tree.modules
+        if name in owned
     )
     return Plan(tuple(units), world_size)

@@ -30,12 +30,14 @@ def insert_gathers(graph: fx.Graph, context: Context) -> None:
 
 def insert_frees(graph: fx.Graph, context: Context) -> None:
     position = {node: index for index, node in enumerate(graph.nodes)}
+    to_carry = set(context.plan.carried if context.phase == "backward" else ())
     for handle in reversed(ops.find(graph, *ops.GATHERS)):
         (wholes,), unit = handle.users, ops.unit_of(handle)
         is_kept = unit in context.kept and context.phase == "forward"
         with graph.inserting_after(max(wholes.users, key=position.__getitem__)):
             release = ops.insert(graph, ops.keep if is_kept else ops.free, unit, handle)
-        if handle.target is ops.reclaim and unit in context.plan.carried:
+        if unit in to_carry:
+            to_carry.remove(unit)
             release.kwargs = {"unless_accumulating": True}
 
 

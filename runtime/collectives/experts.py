@@ -109,7 +109,7 @@ class ExpertReduce:
                     places.append((each.peer, total[each.in_shard]))
                 else:
                     (own,) = (other for other in as_holder if other.peer == link.rank)
-                    total[each.in_shard].copy_(grad[own.in_whole])
+                    link.before_sum(total[each.in_shard].copy_(grad[own.in_whole]))
         dtypes += [place.dtype for _, place in places]
         likes = [*given, *places]
         self._arena = Arena(
@@ -118,7 +118,7 @@ class ExpertReduce:
         staged = [(p, m.view(t.shape)) for (p, t), m in zip(likes, self._arena.pieces, strict=True)]
         sends, receives = staged[: len(given)], staged[len(given) :]
         for (_, target), (_, source) in zip(sends, given, strict=True):
-            target.copy_(source)
+            link.before_sum(target.copy_(source))
         self._terms = list(zip(places, receives, strict=True))
         with link.streams.communicating() as self._done:
             self._finish = link.exchange(sends, receives)
@@ -130,7 +130,7 @@ class ExpertReduce:
         for (_, place), (_, term) in self._terms:
             place.add_(term)
         self._arena.release()
-        return {shard: total.div_(self._link.size) for shard, total in self._sums.items()}
+        return {shard: self._link.after_sum(total) for shard, total in self._sums.items()}
 
 
 def _cut(memory: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:

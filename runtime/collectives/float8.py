@@ -26,10 +26,7 @@ def set_scales(link: Link, weights: Sequence[Any], timeout: float) -> None:
 
     table = torch.empty(link.size, len(weights), dtype=torch.float32, device=link.pool.device)
     table[link.rank] = torch.stack([weight.abs().max().float() for weight in weights])
-    with link.streams.communicating() as done:
-        finish = link.transport.all_gather([table])
-    finish(timeout)
-    link.streams.compute_after(done)
+    link.transport.all_gather([table])(timeout)
     link.bytes_gathered += table[1:].nbytes
     for weight, largest in zip(weights, table.amax(dim=0), strict=True):
         weight._precomputed_scale = amax_to_scale(largest, weight._dtype)

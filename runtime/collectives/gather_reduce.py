@@ -88,6 +88,7 @@ class Reduce:
             rows = (next(pieces) if source is None else source).view(link.size, table.width)
             if source is None:
                 self._stage_table(table, wholes, rows)
+                link.before_sum(rows)
             self._tables.append(rows)
         self._sums = [table.new_empty(table.shape[1]) for table in self._tables]
         with link.streams.communicating() as self._done:
@@ -99,7 +100,8 @@ class Reduce:
         grad = grads[table.columns[0].position]
         if not table.is_the_weight or grad is None or grad.numel() != table.width * self._link.size:
             return None
-        return grad if grad.dtype == table.dtype and grad.is_contiguous() else None
+        is_ready = grad.dtype == table.dtype and self._link.divisors(table.dtype)[0] == 1
+        return grad if is_ready and grad.is_contiguous() else None
 
     def _stage_table(self, table: Table, grads: Sequence[Tensor | None], rows: Tensor) -> None:
         size = self._link.size
@@ -123,13 +125,16 @@ class Reduce:
         """This rank's part of each averaged gradient, in memory that the caller may keep."""
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
-        size, tables = self._link.size, list(zip(self._layout.tables, self._sums, strict=True))
-        compat.divide_all([total for table, total in tables if not table.is_shared], size)
+        tables = list(zip(self._layout.tables, self._sums, strict=True))
+        after = {table.dtype: self._link.divisors(table.dtype)[1] for table, _ in tables}
+        for dtype, divisor in after.items():
+            apart = [total for t, total in tables if t.dtype == dtype and not t.is_shared]
+            compat.divide_all(apart, divisor)
         averaged = self._experts.wait(timeout) if self._experts else {}
         for table, total in tables:
             views = [column.own_part_of(total) for column in table.columns]
             parts = (
-                compat.quotients(views, size)
+                compat.quotients(views, after[table.dtype])
                 if table.is_shared
                 else [views[0].detach().contiguous()]
             )
@@ -149,7 +154,7 @@ class AllReduce:
         self.unit = unit
         self._link = link
         # Held until `wait`: the transport reads them where they lie.
-        self._parts = [part.reshape(-1) for part in parts.values()]
+        self._parts = [link.before_sum(part).reshape(-1) for part in parts.values()]
         self._sums = {shard: part.new_empty(part.shape) for shard, part in parts.items()}
         with link.streams.communicating() as self._done:
             flat = [total.view(-1) for total in self._sums.values()]
@@ -161,7 +166,7 @@ class AllReduce:
         """The averages, with the same bits on every replica."""
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
-        return {shard: total.div_(self._link.size) for shard, total in self._sums.items()}
+        return {shard: self._link.after_sum(total) for shard, total in self._sums.items()}
 
 
 def _experts_apart(shards: Sequence[Shard]) -> tuple[Sequence[Shard], Sequence[Shard]]:

@@ -61,23 +61,25 @@ class PackedGather(Gather):
     @torch.no_grad()
     def __init__(self, link: Link, unit: str, shards: Sequence[Shard], timeout: float) -> None:
         packed = [shard for shard in shards if shard.is_packed]
-        padded = [_padded(shard, link.pool.device) for shard in packed]
-        if scaled := [local for local in padded if float8.is_float8_weight(local)]:
-            float8.set_scales(link, scaled, timeout)
         self._parcels: list[_Parcel] = []
         rows: list[Tensor] = []
-        for shard, local in zip(packed, padded, strict=True):
-            tensors, metadata = pack(local, shard)
-            self._parcels.append(_Parcel(shard, local, [t.shape for t in tensors], metadata))
-            rows += tensors
+        # Here, or compute would wait for the scales, and so for every collective ahead of them.
+        with link.streams.communicating():
+            padded = [_padded(shard, link.pool.device) for shard in packed]
+            if scaled := [local for local in padded if float8.is_float8_weight(local)]:
+                float8.set_scales(link, scaled, timeout)
+            for shard, local in zip(packed, padded, strict=True):
+                tensors, metadata = pack(local, shard)
+                self._parcels.append(_Parcel(shard, local, [t.shape for t in tensors], metadata))
+                rows += tensors
 
         super().__init__(link, unit, [shard for shard in shards if not shard.is_packed])
         self._is_offloaded |= any(shard.local.device != link.pool.device for shard in packed)
         self._wire = Arena(link.pool, [(link.size * row.numel(), row.dtype) for row in rows])
         tables = [piece.view(link.size, -1) for piece in self._wire.pieces]
-        for table, row in zip(tables, rows, strict=True):
-            table[link.rank].copy_(row.reshape(-1))
         with link.streams.communicating() as self._packed_done:
+            for table, row in zip(tables, rows, strict=True):
+                table[link.rank].copy_(row.reshape(-1))
             self._finish_packed = link.transport.all_gather(tables)
         link.bytes_gathered += sum(table[1:].nbytes for table in tables)
         self._unpacked = Arena(link.pool, [(shard.numel, shard.dtype) for shard in packed])

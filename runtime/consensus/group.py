@@ -14,19 +14,23 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
+import torch.distributed as dist
 from torch import Tensor
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import unit_label
 from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.transport.backends import PeerLost
-from shardpass.runtime.transport.vendors import TransportFailed
+from shardpass.runtime.transport.vendors import Guarded, TransportFailed
 
 from .agreement import END, SCHEDULE, SETTLE, VOTE, Request, choose, grouped_differently
 from .control import Channel, digest
 from .roll_call import Fault, RollCall
+
+#: The default group, once ranks with a device's backend have stopped working together.
+ABANDONED: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
 class Server(Protocol):
@@ -85,9 +89,17 @@ class Group:
                 f"This model refuses further calls after an earlier failure: {self.failure}"
             )
 
-    def fail(self, reason: str) -> NoReturn:
+    def abandon(self, reason: str) -> None:
+        """A collective that can never finish would block the device, and then the exit."""
         self.failure = reason
         self.due.clear()
+        for link in (self.link, self.replicas):
+            if link and isinstance(link.transport, Guarded):
+                link.transport.abort()
+                ABANDONED.update(filter(None, [dist.group.WORLD]))
+
+    def fail(self, reason: str) -> NoReturn:
+        self.abandon(reason)
         raise ShardpassError(reason)
 
     @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
@@ -26,13 +25,16 @@ from shardpass.runtime.transport.buffers import BufferPool
 from shardpass.runtime.transport.shared_memory import DATA_BYTES, with_shared_memory
 from shardpass.runtime.transport.streams import Streams
 
+from .connections import connect
 from .control import Channel, digest, hops_of
 from .group import Group
 from .roll_call import RollCall
-from .stores import unused_part, wait_for_ranks
+from .stores import exchange, unused_part
 
 #: Makes a process group from its name, ranks, timeout and backend.
 NewGroup = Callable[[str, list[int], float, str], dist.ProcessGroup]
+#: Up to here, gloo ranks send rows straight to each other, which takes a connection for each pair.
+MOST_DIRECT_RANKS = 128
 _rendezvous_counts: WeakKeyDictionary[dist.ProcessGroup, Counter[str]] = WeakKeyDictionary()
 
 
@@ -68,11 +70,7 @@ class Rendezvous:
         """Every rank's message, which must be JSON, by global rank."""
         if self._is_alone:
             return {dist.get_rank(): message}
-        keys = {rank: f"{topic}/{rank}" for rank in self.ranks}
-        self._store.set(keys[dist.get_rank()], json.dumps(message))
-        wait_for_ranks(self._store, keys, self._timeout)
-        values = self._store.multi_get(list(keys.values()))
-        return {rank: json.loads(value) for rank, value in zip(keys, values, strict=True)}
+        return exchange(self._store, self.ranks, dist.get_rank(), self._timeout, topic, message)
 
     def connect(self) -> Group:
         """Open connections of our own, where the user's collectives cannot cross ours."""
@@ -107,12 +105,16 @@ class Rendezvous:
         if self._is_alone or len(ranks) == 1:
             return LocalTransport()
         factory = vendors.factory_for(self._backend)
-        if factory is None and self._backend == "gloo" and self._device.type == "cpu":
+        is_gloo = self._backend == "gloo" and self._device.type == "cpu"
+        if factory is None and is_gloo and len(ranks) <= MOST_DIRECT_RANKS:
             peers = [place for place, rank in enumerate(ranks) if rank != dist.get_rank()]
             return GlooTransport(self._gloo_group(purpose, ranks, peers, DATA_BYTES), pool)
         identity = repr((self.home.group_name, self.key, self.number, purpose, ranks))
         name = f"shardpass{abs(digest(identity.encode())):x}"
-        group = self._new_group(name, ranks, self._timeout, self._backend)
+        # NCCL's watchdog ends the process at this limit, so ours has to come well before it.
+        limit = max(2 * self._timeout + 60, compat.timeout_of(self._group, self._device))
+        with compat.lazy_gloo():
+            group = self._new_group(name, ranks, self._timeout if is_gloo else limit, self._backend)
         cause = None
         try:
             transport = vendors.Guarded((factory or CollectiveTransport)(group), group)
@@ -133,11 +135,9 @@ class Rendezvous:
         store = dist.PrefixStore(f"{purpose}/{ranks[0]}", self._store)
         # Waits set their own limits. This one also bounds a socket's silence, for later models.
         timeout = max(self._timeout, compat.timeout_of(self._group, self._device))
-        gloo = compat.private_gloo_group(store, ranks.index(dist.get_rank()), len(ranks), timeout)
-        return with_shared_memory(
-            gloo,
-            ranks,
-            peers,
-            nbytes,
-            lambda topic, ours: self.exchange(f"{purpose} {topic}", ours),
-        )
+
+        def tell(topic: str, ours: Any) -> dict[int, Any]:
+            return self.exchange(f"{purpose} {topic}", ours)
+
+        gloo = connect(store, ranks, peers, timeout, tell)
+        return with_shared_memory(gloo, ranks, peers, nbytes, tell)

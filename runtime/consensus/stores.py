@@ -7,10 +7,13 @@ a random key of that rank's choosing, which no earlier run can have written.
 
 from __future__ import annotations
 
+import json
 import secrets
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -27,27 +30,57 @@ def unused_part(store: dist.Store, ranks: Sequence[int], rank: int, timeout: flo
         store.set(f"asks/{rank}", token)
         wait_for_ranks(store, {ranks[0]: f"answer/{token}"}, timeout)
         prefix = store.get(f"answer/{token}").decode()
-    keys = {each: f"{prefix}/arrived/{each}" for each in ranks}
-    store.set(keys[rank], "")
+    part = dist.PrefixStore(prefix, store)
     if rank == ranks[0]:
-        _answer(store, prefix, keys, deadline)
-    wait_for_ranks(store, keys, timeout, deadline)
-    return dist.PrefixStore(prefix, store)
+        _answer(store, prefix, {each: f"{prefix}/arrived/{each}" for each in ranks[1:]}, deadline)
+    exchange(part, ranks, rank, timeout, "arrived", None, deadline)
+    return part
+
+
+def exchange(
+    store: dist.Store,
+    ranks: Sequence[int],
+    rank: int,
+    timeout: float,
+    topic: str,
+    message: Any,
+    deadline: float | None = None,
+) -> dict[int, Any]:
+    """Every rank's message, which must be JSON, by global rank.
+
+    The first rank collects them, or the store would be asked for the square of the ranks.
+    """
+    deadline = deadline or time.monotonic() + timeout
+    keys, collected = {each: f"{topic}/{each}" for each in ranks}, f"{topic}/all"
+    store.set(keys[rank], json.dumps(message))
+    if rank != ranks[0] and _arrives(store, [collected], deadline):
+        messages = zlib.decompress(store.get(collected))
+    else:
+        wait_for_ranks(store, keys, timeout, deadline)
+        messages = b"[" + b",".join(store.multi_get(list(keys.values()))) + b"]"
+        store.set(collected, zlib.compress(messages))  # type: ignore[arg-type]
+    return dict(zip(ranks, json.loads(messages), strict=True))
 
 
 def wait_for_ranks(
     store: dist.Store, keys: Mapping[int, str], timeout: float, deadline: float | None = None
 ) -> None:
     """Wait until each rank has set its key, or raise an error that names those that have not."""
-    seconds = timeout if deadline is None else max(deadline - time.monotonic(), 0.1)
+    if _arrives(store, list(keys.values()), deadline or time.monotonic() + timeout):
+        return
+    if missing := [rank for rank, key in keys.items() if not store.check([key])]:
+        raise ShardpassError(
+            f"{', '.join(f'rank {rank}' for rank in missing)} did not call shard_compile "
+            f"within {timeout:g} s. Every rank of the mesh must call it."
+        )
+
+
+def _arrives(store: dist.Store, keys: list[str], deadline: float) -> bool:
     try:
-        store.wait(list(keys.values()), timedelta(seconds=seconds))
-    except RuntimeError as error:  # each kind of store has its own class
-        if missing := [rank for rank, key in keys.items() if not store.check([key])]:
-            raise ShardpassError(
-                f"{', '.join(f'rank {rank}' for rank in missing)} did not call shard_compile "
-                f"within {timeout:g} s. Every rank of the mesh must call it."
-            ) from error
+        store.wait(keys, timedelta(seconds=max(deadline - time.monotonic(), 0.1)))
+    except RuntimeError:  # each kind of store has its own class
+        return False
+    return True
 
 
 def _answer(store: dist.Store, prefix: str, keys: Mapping[int, str], deadline: float) -> None:

@@ -19,7 +19,7 @@ class Streams:
     def __init__(self, device_module: Any, device: torch.device) -> None:
         self._module = device_module
         # A device without streams runs everything in the order in which it was issued.
-        self._side = device_module.Stream() if hasattr(device_module, "Stream") else None
+        self._side = _urgent_stream(device_module) if hasattr(device_module, "Stream") else None
         self._current: Any = getattr(device_module, "current_stream", None)
         self._switch: Any = getattr(device_module, "stream", None)
         # Both of those search for the device at each call, which takes longer than a launch.
@@ -54,3 +54,11 @@ class Streams:
             yield
         finally:
             self._module.set_stream(outer)
+
+
+def _urgent_stream(device_module: Any) -> Any:
+    """A collective that waits behind queued compute holds up every other rank."""
+    try:
+        return device_module.Stream(priority=-1)
+    except TypeError:  # a device that has no priorities
+        return device_module.Stream()

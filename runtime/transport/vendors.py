@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partialmethod
 from weakref import WeakKeyDictionary
 
@@ -68,17 +68,17 @@ class Guarded:
     """A transport that is not ours. After any error of its, the ranks are no longer in step."""
 
     def __init__(self, transport: Transport, group: dist.ProcessGroup) -> None:
-        self._transport, self._size, self._stock = (
-            transport,
-            group.size(),
-            CollectiveTransport(group),
-        )
+        self._transport, self._group, self._stock = transport, group, CollectiveTransport(group)
         self._name = type(transport).__name__
         if missing := [name for name in _METHODS if not callable(getattr(transport, name, None))]:
             raise ShardpassError(
                 f"The factory returned a {self._name}, which lacks {', '.join(missing)}. "
                 "See shardpass.Transport for the four methods."
             )
+
+    def abort(self) -> None:
+        with suppress(RuntimeError):  # not every backend can, and the first error matters more
+            self._group.abort()
 
     def _start(self, method: str, *args: object) -> Finish:
         with self._reporting(method):
@@ -106,7 +106,7 @@ class Guarded:
         try:
             yield
         except Exception as error:
-            if isinstance(error, PeerLost) and error.rank in range(self._size):
+            if isinstance(error, PeerLost) and error.rank in range(self._group.size()):
                 raise
             raise TransportFailed(
                 f"{self._name}.{method} raised {type(error).__name__}: {error}"

@@ -2,16 +2,18 @@
 
 PyTorch's own save and load coordinate over the user's process group, where a background save
 would cross the collectives of training, and a rank that raises leaves the others waiting. These
-are private connections on the host, from each rank to the first, which decides.
+are private connections on the host, in a tree whose root, the first rank, decides.
 """
 
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,12 +25,15 @@ from torch.distributed.tensor import DTensor
 from shardpass.execution.model import ShardedModel, state_of
 from shardpass.execution.session import Session
 from shardpass.passes.errors import ShardpassError
-from shardpass.runtime.compat import private_gloo_group, store_of
+from shardpass.runtime.compat import store_of
+from shardpass.runtime.consensus.connections import connect
 from shardpass.runtime.consensus.group import Group
-from shardpass.runtime.consensus.stores import unused_part
+from shardpass.runtime.consensus.stores import exchange, unused_part
 from shardpass.runtime.transport.backends import Messages, PeerLost
 
 Ranks = tuple[int, ...]
+#: A rank's connections are its children and its parent. Two levels serve 4,096 ranks.
+MOST_CHILDREN = 64
 
 _coordinators: WeakKeyDictionary[Session, dict[Ranks, Coordinator]] = WeakKeyDictionary()
 _connections_made: WeakKeyDictionary[dist.ProcessGroup, Counter[Ranks]] = WeakKeyDictionary()
@@ -50,7 +55,9 @@ class Coordinator:
         self._group = group
         self._caller = ""
         self._lost: dict[int, str] = {}
-        self._gloo = _connect(ranks, timeout) if self.size > 1 else None
+        self._parent, self._branches = family(self.index, self.size)
+        peers = [*(branch.start for branch in self._branches), *self._parent]
+        self._gloo = _connect(ranks, peers, timeout) if peers else None
 
     @contextmanager
     def together(self, caller: str, aftermath: str) -> Iterator[None]:
@@ -70,7 +77,7 @@ class Coordinator:
             message = f"{caller} failed{verdict} {self.aftermath}".strip()
             raise ShardpassError(message) from cause or verdict.__cause__
         except BaseException as interrupt:
-            self._group.failure = f"{caller} was interrupted by {type(interrupt).__name__}"
+            self._group.abandon(f"{caller} was interrupted by {type(interrupt).__name__}")
             raise
 
     def check(self) -> None:
@@ -79,7 +86,11 @@ class Coordinator:
 
     def decide(self, report: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
         """The leader turns all ranks' reports into a reply for each. Both must be JSON."""
-        return self._round({"report": report}, decide)
+        return self._round({"report": report}, lambda reports: {"replies": decide(reports)})
+
+    def from_leader(self, value: Any) -> Any:
+        report = value if self.is_leader else None
+        return self._round({"report": report}, lambda reports: {"reply": reports[0]})
 
     def require_same(self, value: Any, what: str) -> None:
         def compare(values: list[Any]) -> list[Any]:
@@ -93,63 +104,54 @@ class Coordinator:
 
         self.decide(value, compare)
 
-    def send(self, tensor: Tensor, peer: int) -> None:
-        """Between the leader and another rank. A loss is raised by the next round."""
-        self._transfer(Messages.send, tensor, peer)
-
-    def receive(self, tensor: Tensor, peer: int) -> None:
-        self._transfer(Messages.receive, tensor, peer)
-
-    def _round(self, message: Any, decide: Callable[[list[Any]], list[Any]] | None) -> Any:
-        message["caller"] = self._caller
-        cause = None
+    def _round(self, message: Any, decide: Callable[[list[Any]], Any] | None) -> Any:
+        """Messages go up the tree in the order of the ranks, and one answer comes down."""
+        messages, cause = [{**message, "caller": self._caller}], None
+        for branch in self._branches:
+            messages += self._receive_json(branch.start) or [self._loss(branch.start)] * len(branch)
+        for parent in self._parent:
+            self._send_json(messages, parent)
+            answer = self._receive_json(parent) or self._loss(parent)
         if self.is_leader:
-            messages = [message, *map(self._receive_json, range(1, self.size))]
             try:
-                answers = self._answers(messages, decide)
+                answer = self._answer(messages, decide)
             except Exception as error:
-                cause, answers = error, [{"verdict": f": {_describe(error)}"}] * self.size
-            for peer in range(1, self.size):
-                self._send_json(answers[peer], peer)
-            answer = answers[0]
-        else:
-            self._send_json(message, 0)
-            answer = self._receive_json(0) or self._loss()
+                cause, answer = error, {"verdict": f": {_describe(error)}"}
+        replies = answer.get("replies")
+        for branch in self._branches:
+            start, stop = branch.start - self.index, branch.stop - self.index
+            self._send_json({"replies": replies[start:stop]} if replies else answer, branch.start)
         if answer.get("is_fatal"):
-            self._group.failure = f"{self._caller} failed{answer['verdict']}"
+            self._group.abandon(f"{self._caller} failed{answer['verdict']}")
         if "verdict" in answer:
             raise _Verdict(answer["verdict"]) from cause
-        return answer["reply"]
+        return replies[0] if replies else answer["reply"]
 
-    def _answers(
-        self, messages: list[Any], decide: Callable[[list[Any]], list[Any]] | None
-    ) -> list[dict[str, Any]]:
-        if self._lost:
-            return [self._loss()] * self.size
+    def _answer(self, messages: list[Any], decide: Callable[[list[Any]], Any] | None) -> Any:
+        for loss in (message for message in messages if "is_fatal" in message):
+            return loss
         for rank, message in zip(self.ranks, messages, strict=True):
             if message["caller"] != self._caller:
                 raise ShardpassError(f"rank {rank} called {message['caller']} instead.")
             if "error" in message:
                 where = "" if all(other == message for other in messages) else f" on rank {rank}"
-                return [{"verdict": f"{where}: {message['error']}"}] * self.size
-        replies = decide([m["report"] for m in messages]) if decide else [None] * self.size
-        return [{"reply": reply} for reply in replies]
+                return {"verdict": f"{where}: {message['error']}"}
+        return decide([message["report"] for message in messages]) if decide else {"reply": None}
 
-    def _loss(self) -> dict[str, Any]:
-        peer, what = next(iter(self._lost.items()))
-        verdict = f": rank {self.ranks[peer]} {what}. It may have died, or lost another rank."
-        return {"verdict": verdict, "is_fatal": True}
+    def _loss(self, peer: int) -> dict[str, Any]:
+        what = f"rank {self.ranks[peer]} {self._lost[peer]}"
+        return {"verdict": f": {what}. It may have died, or lost another rank.", "is_fatal": True}
 
     def _send_json(self, message: Any, peer: int) -> None:
         payload = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
-        self.send(torch.tensor([len(payload)], device="cpu"), peer)
-        self.send(payload, peer)
+        self._transfer(Messages.send, torch.tensor([len(payload)], device="cpu"), peer)
+        self._transfer(Messages.send, payload, peer)
 
     def _receive_json(self, peer: int) -> Any:
         length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self.receive(length, peer)
+        self._transfer(Messages.receive, length, peer)
         payload = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-        self.receive(payload, peer)
+        self._transfer(Messages.receive, payload, peer)
         return None if peer in self._lost else json.loads(payload.numpy().tobytes())
 
     def _transfer(
@@ -158,8 +160,10 @@ class Coordinator:
         if peer in self._lost:
             return
         messages = Messages(self._gloo)
-        # The leader must be the first to give up, since it knows whom it is waiting for.
-        timeout = self.timeout if self.is_leader else 2 * self.timeout
+        # A silent rank's parent must be the first to give up, since it knows whom it waits for.
+        below = next((len(b) for b in self._branches if b.start == peer), self.size)
+        levels = math.ceil(math.log(below, MOST_CHILDREN))
+        timeout = self.timeout * (1 + (levels + (peer in self._parent)) / 2)
         try:
             post(messages, tensor, peer)
             messages.wait(timeout)
@@ -168,10 +172,22 @@ class Coordinator:
             self._lost[peer] = silent if lost.timed_out else "closed its connection"
 
 
+def family(index: int, size: int) -> tuple[list[int], list[range]]:
+    """A place's parent, if it has one, and the places under each child, which is their first."""
+    parent, own = list[int](), range(size)
+    while True:
+        step = max(-(-(len(own) - 1) // MOST_CHILDREN), 1)
+        branches = [own[start : start + step] for start in range(1, len(own), step)]
+        if own.start == index:
+            return parent, branches
+        parent, own = [own.start], next(branch for branch in branches if index in branch)
+
+
 @contextmanager
 def operation(model: nn.Module, caller: str, aftermath: str = "") -> Iterator[Coordinator]:
     """The span of a public call that every rank makes."""
     state = state_of(model, caller)
+    state.reshard()
     if state.slots.whole:
         raise ShardpassError(f"{caller} works on shards. Call it outside shardpass.gathered.")
     # Those of other models too, which may be writing to the same folder.
@@ -196,7 +212,7 @@ def _ranks_of(model: nn.Module, state: ShardedModel) -> Ranks:
     return tuple(sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}))
 
 
-def _connect(ranks: Ranks, timeout: float) -> Any:
+def _connect(ranks: Ranks, peers: list[int], timeout: float) -> Any:
     world = dist.group.WORLD
     assert world is not None
     made = _connections_made.setdefault(world, Counter())
@@ -205,12 +221,13 @@ def _connect(ranks: Ranks, timeout: float) -> Any:
     store = dist.PrefixStore(f"shardpass/coordinator/{hash(ranks)}/{made[ranks]}", store_of(world))
     try:
         store = unused_part(store, ranks, dist.get_rank(), timeout)
-        return private_gloo_group(store, ranks.index(dist.get_rank()), len(ranks), timeout)
     except RuntimeError as error:
         raise ShardpassError(
             f"Ranks {list(ranks)} did not all connect within {timeout:g} s. Every rank that "
             "holds a part of the model must make this call."
         ) from error
+    tell = partial(exchange, store, ranks, dist.get_rank(), timeout)
+    return connect(dist.PrefixStore("gloo", store), ranks, peers, timeout, tell)
 
 
 def _describe(error: Exception) -> str:

@@ -30,6 +30,8 @@ def open_checkpoint(folder: Path, rank: int, world_size: int) -> StoredTree:
     index, digest = decode_index(payload, folder / INDEX_FILE), hashlib.sha256(payload).hexdigest()
     manifest = _read_manifest(folder, index, digest)
     data = _DataFiles(folder, index, manifest)
+    if not rank:  # or each rank would look at each rank's file
+        data.check_sizes()
     sharded = set(manifest.sharded) if manifest else None
     leaves: dict[KeyPath, Stored] = {
         item.path: _ChunkedTensor(item, data, sharded) if item.dtype else _Object(item, data)
@@ -44,12 +46,12 @@ def open_checkpoint(folder: Path, rank: int, world_size: int) -> StoredTree:
             leaves |= {path[2:]: leaf for path, leaf in by_rank.items() if path[1] == str(rank)}
         else:
             merged = list(dict.fromkeys(key_of(path[2:]) for path in by_rank))
-    return StoredTree(folder, unflatten(leaves), digest, merged)
+    return StoredTree(folder, unflatten(leaves), digest, merged, manifest.count if manifest else 0)
 
 
 def _read_manifest(folder: Path, index: Index, digest: str) -> Manifest | None:
     # By the files too: damage to one name must not switch the checksums off.
-    names = {index.save_id} | {chunk.file for item in index.items for chunk in item.chunks}
+    names = {index.save_id} | index.ends.keys()
     if not any(name.startswith(OWN_PREFIX) for name in names):
         return None
     file = folder / manifest_name(Path(index.save_id).name)
@@ -63,18 +65,25 @@ def _read_manifest(folder: Path, index: Index, digest: str) -> Manifest | None:
 
 class _DataFiles:
     def __init__(self, folder: Path, index: Index, manifest: Manifest | None) -> None:
-        self._folder, self._manifest = folder, manifest
-        ends: dict[str, int] = {}
-        for chunk in (chunk for item in index.items for chunk in item.chunks):
-            ends[chunk.file] = max(ends.get(chunk.file, 0), chunk.offset + chunk.length)
-        for name, end in ends.items():
-            file = folder / name
+        self._folder, self._index, self._manifest = folder, index, manifest
+        self._touching: dict[tuple[int, Box], list[Box]] = {}
+
+    def check_sizes(self) -> None:
+        manifest = self._manifest
+        for name, end in self._index.ends.items():
+            file = self._folder / name
             if not file.is_file():
                 raise ShardpassError(f"{file} is missing. {_WAY_OUT}")
             size = file.stat().st_size
             if size < end or (manifest and size != manifest.files[name]["size"]):
                 what = "truncated" if size < end else "altered"
                 raise ShardpassError(f"{file} is {what}: it has {size} bytes of {end}. {_WAY_OUT}")
+
+    def chunks(self, item: Item, box: Box) -> list[Chunk]:
+        """Those of an item that a box touches."""
+        if (key := (id(item.boxes), box)) not in self._touching:
+            self._touching[key] = [each for each in item.boxes if box.overlap(each).numel]
+        return [self._index.chunk(key_of(item.path), each) for each in self._touching[key]]
 
     def read(self, chunk: Chunk, key: str) -> bytes:
         file = self._folder / chunk.file
@@ -103,7 +112,8 @@ def _is_intact_archive(payload: bytes) -> bool:
 
 class _Object(Stored):
     def __init__(self, item: Item, data: _DataFiles) -> None:
-        self._key, self._chunk, self._data = key_of(item.path), item.chunks[0], data
+        self._key, self._data = key_of(item.path), data
+        (self._chunk,) = data.chunks(item, Box.whole(()))
 
     def read(self) -> Any:
         return from_bytes(self._data.read(self._chunk, self._key), f"The saved {self._key}")
@@ -113,11 +123,11 @@ class _ChunkedTensor(StoredTensor):
     def __init__(self, item: Item, data: _DataFiles, sharded: set[str] | None) -> None:
         assert item.dtype is not None
         self.shape, self.dtype = item.shape, item.dtype
-        self._key, self._chunks, self._data = key_of(item.path), item.chunks, data
+        self._key, self._item, self._data = key_of(item.path), item, data
         self.was_sharded = None if sharded is None else self._key in sharded
 
     def read_into(self, out: Tensor, box: Box) -> None:
-        for chunk in self._touching(box):
+        for chunk in self._data.chunks(self._item, box):
             values = from_bytes(self._data.read(chunk, self._key), f"The saved {self._key}")
             if not isinstance(values, Tensor) or values.shape != chunk.box.sizes:
                 raise ShardpassError(
@@ -127,8 +137,5 @@ class _ChunkedTensor(StoredTensor):
             common.view(out, box).copy_(common.view(values.detach(), chunk.box))
 
     def verify(self, box: Box) -> None:
-        for chunk in self._touching(box):
+        for chunk in self._data.chunks(self._item, box):
             self._data.read(chunk, self._key)
-
-    def _touching(self, box: Box) -> list[Chunk]:
-        return [chunk for chunk in self._chunks if box.overlap(chunk.box).numel]

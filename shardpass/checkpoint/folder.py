@@ -19,7 +19,8 @@ from shardpass.passes.errors import ShardpassError
 from .index import INDEX_FILE, decode_index
 
 OWN_PREFIX = "shardpass-"
-_OWN_FILE = re.compile(rf"({OWN_PREFIX}[0-9a-f]{{16}})(-\d+\.distcp|\.json|\.metadata)")
+_SAVE_ID = f"{OWN_PREFIX}[0-9a-f]{{16}}"
+_OWN_FILE = re.compile(rf"({_SAVE_ID})(-\d+\.distcp|\.json|\.metadata)")
 
 
 def as_path(path: Any) -> Path:
@@ -50,7 +51,7 @@ def make(folder: Path) -> None:
 
 
 def commit(folder: Path, save_id: str, index: bytes, manifest: bytes) -> None:
-    replaced = _files_in_use(folder) or set()
+    replaced = _in_use(folder) or set()
     staged = folder / f"{save_id}{INDEX_FILE}"
     try:
         for file, payload in ((folder / manifest_name(save_id), manifest), (staged, index)):
@@ -68,10 +69,11 @@ def commit(folder: Path, save_id: str, index: bytes, manifest: bytes) -> None:
 
 def remove_unused(folder: Path) -> None:
     """Remove the files of all saves but the current one; of none, if that cannot be told."""
-    in_use = _files_in_use(folder)
+    in_use = _in_use(folder)
     if in_use is not None:
         for file in folder.iterdir():
-            if _OWN_FILE.fullmatch(file.name) and file.name not in in_use:
+            own = _OWN_FILE.fullmatch(file.name)
+            if own and (own[1] not in in_use or own[2] == INDEX_FILE):
                 remove(file)
 
 
@@ -90,16 +92,18 @@ def durable(file: Path) -> Iterator[BinaryIO]:
         raise
 
 
-def _files_in_use(folder: Path) -> set[str] | None:
+def _in_use(folder: Path) -> set[str] | None:
+    """The save that the index belongs to, or the files of an index that is not ours."""
     file = folder / INDEX_FILE
     try:
-        index = decode_index(file.read_bytes(), file)
+        payload = file.read_bytes()
+        # Not by decoding it, which for many ranks takes longer than a save.
+        ours = {name.decode() for name in re.findall(_SAVE_ID.encode(), payload)}
+        return ours or set(decode_index(payload, file).ends)
     except FileNotFoundError:
         return set()
     except (OSError, ShardpassError):
         return None
-    names = {chunk.file for item in index.items for chunk in item.chunks}
-    return names | {manifest_name(index.save_id)}
 
 
 def remove(file: Path) -> None:

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardpass.sharding.boxes import Box, local_box, local_part
+from shardpass.compat import dtensor_like, dtensor_with
+from shardpass.runtime.collectives.gather_reduce import Gather
+from shardpass.runtime.consensus.agreement import COPY, Request
+from shardpass.runtime.shards import Shard
+from shardpass.sharding.boxes import local_part
+from shardpass.sharding.mesh import device_of
 
-from .coordinator import Coordinator, operation
-from .meta import refuse_meta
+from .coordinator import operation
+from .division import divide
+from .meta import refuse_meta, sharded_models_in
 from .names import plain_name
-from .shares import digest_of, require_one_tensor
+from .shares import part_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -25,53 +33,65 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     with operation(model, "full_state_dict") as coordinator:
         entries = model.state_dict(keep_vars=True)
         refuse_meta(entries)
-        wholes: dict[int, Any] = {}
-        for name, value in entries.items():
-            if id(value) in wholes:
-                continue
-            if isinstance(value, DTensor):
-                wholes[id(value)] = gather(coordinator, name, local_part(value), value)
-            elif coordinator.is_leader and isinstance(value, Tensor):
-                wholes[id(value)] = value.detach().to("cpu", copy=True)
-            elif coordinator.is_leader:
-                wholes[id(value)] = copy.deepcopy(value)
+        sharded = {name: value for name, value in entries.items() if isinstance(value, DTensor)}
+        # Whatever can fail comes before the rounds, after which the ranks count on each other.
+        values = {id(value): value for value in entries.values() if coordinator.is_leader}
+        wholes = {key: _on_the_host(value) for key, value in values.items()}
+        divide(coordinator, [part_of((name,), value) for name, value in sharded.items()])
+        for tensor, whole in Gatherer(model).wholes({v: local_part(v) for v in sharded.values()}):
+            if coordinator.is_leader:
+                wholes[id(tensor)].copy_(whole)
     if not coordinator.is_leader:
         return {}
     return {plain_name(name): wholes[id(value)] for name, value in entries.items()}
 
 
-def gather(
-    coordinator: Coordinator, name: str, local: Tensor, layout: DTensor, to_all: bool = False
-) -> Tensor:
-    """The whole of a tensor that is split like `layout`. Empty but on the leader, or `to_all`."""
-    box = local_box(layout)
-    # Whatever can fail comes before the round, after which the ranks count on each other.
-    shape = layout.shape if coordinator.is_leader or to_all else (0,)
-    whole = torch.empty(shape, dtype=local.dtype, device="cpu")
-    part = torch.empty(box.sizes, dtype=local.dtype, device="cpu").copy_(local)
-    digest = digest_of(part) if layout.device_mesh.size() < coordinator.size else None
-    senders: dict[Box, int] = {}
+def _on_the_host(value: Any) -> Any:
+    """For a DTensor, only the memory."""
+    if isinstance(value, DTensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="cpu")
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
 
-    def choose_senders(reports: list[Any]) -> list[bool]:
-        require_one_tensor(name, layout.shape, {(Box.of(*box), of) for box, of in reports})
-        for peer, (theirs, _) in enumerate(reports):
-            senders.setdefault(Box.of(*theirs), peer)
-        return [peer in senders.values() for peer in range(coordinator.size)]
 
-    coordinator.require_same([name, list(layout.shape), str(local.dtype)], "the tensor to gather")
-    is_sender = coordinator.decide((box, digest), choose_senders)
-    if coordinator.is_leader:
-        for theirs, peer in senders.items():
-            if peer:
-                part = whole.new_empty(theirs.sizes)
-                coordinator.receive(part, peer)
-            theirs.view(whole).copy_(part)
-        for peer in range(1, coordinator.size) if to_all else ():
-            coordinator.send(whole, peer)
-    else:
-        if is_sender:
-            coordinator.send(part, 0)
-        if to_all:
-            coordinator.receive(whole, 0)
-    coordinator.check()
-    return whole
+class Gatherer:
+    """Gathers a unit at a time, as training does. All ranks must ask for the same tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._shards = {
+            id(shard.param): (state.engine.group, shard)
+            for state in sharded_models_in(model)
+            for shard in state.engine.shards.values()
+        }
+
+    def wholes(self, parts: Mapping[Any, Tensor]) -> Iterator[tuple[DTensor, Tensor]]:
+        """For DTensors and local values to put in them. A whole is valid until the next."""
+        units: dict[Any, list[DTensor]] = {}
+        for tensor, part in parts.items():
+            if id(tensor) in self._shards:
+                group, shard = self._shards[id(tensor)]
+                units.setdefault((group, shard.unit), []).append(tensor)
+            else:
+                moved = part.to(device_of(tensor.device_mesh))
+                yield tensor, dtensor_like(moved, tensor).full_tensor()
+        for (group, unit), tensors in units.items():
+            shards = [
+                self._stored(tensor, parts[tensor], str(n)) for n, tensor in enumerate(tensors)
+            ]
+            with group.awaiting(Request(COPY, unit=unit)) as timeout:
+                gather = Gather(group.link, unit, shards)
+                gather.wait(timeout)
+            try:
+                for tensor, shard in zip(tensors, shards, strict=True):
+                    whole = gather.wholes[shard.name]
+                    spec = shard.split_spec
+                    yield tensor, dtensor_with(whole, spec).full_tensor() if spec else whole
+            finally:
+                gather.release()
+
+    def _stored(self, tensor: DTensor, part: Tensor, name: str) -> Shard:
+        shard = self._shards[id(tensor)][1].as_stored()
+        if shard.holders:  # experts that the user has placed: all of them, not this rank's
+            shard = replace(shard, holders=(), part_shape=None, split_spec=None)
+        return replace(shard.with_values(dtensor_like(part, tensor)), name=name)

@@ -6,10 +6,14 @@ inert records: nothing that it names is imported or called, and PyTorch may chan
 
 from __future__ import annotations
 
+import gc
 import io
 import pickle
+import pickletools
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -22,6 +26,9 @@ from . import compat
 from .tree import KeyPath, key_of
 
 INDEX_FILE = ".metadata"
+# The last without frames, and in which a pickle names the slots of its memo: so they can be joined.
+_PROTOCOL = 3
+_EMPTY_DICT = pickletools.optimize(pickle.dumps({}, _PROTOCOL))
 
 
 class Chunk(NamedTuple):
@@ -36,87 +43,127 @@ class Chunk(NamedTuple):
 @dataclass
 class Item:
     path: KeyPath
-    #: `None` for an object, which has one chunk.
+    #: `None` for an object.
     dtype: torch.dtype | None
     shape: tuple[int, ...]
-    chunks: list[Chunk] = field(default_factory=list)
+    #: One for each chunk. Items that are split alike may share the list.
+    boxes: list[Box]
 
 
 @dataclass
 class Index:
-    items: list[Item]
+    file: Path
     save_id: str
+    items: list[Item]
+    #: How far each data file is used.
+    ends: dict[str, int]
+    locations: dict[tuple[str, tuple[int, ...]], Any]
+
+    def chunk(self, key: str, box: Box) -> Chunk:
+        with _reading(self.file):
+            location = self.locations[key, box.offsets]
+            return Chunk(box, location.relative_path, int(location.offset), int(location.length))
 
 
-def encode_index(index: Index) -> bytes:
+def encode_locations(chunks: Iterable[tuple[str, Chunk, bool]]) -> bytes:
+    """A rank's part of the index, from the key of each chunk and whether it is of a tensor.
+
+    These are the instructions of a pickle that put entries into a dict. All ranks make theirs at
+    once, and the leader only joins them.
+    """
+    from torch.distributed.checkpoint import metadata as dcp
+
+    locations = {
+        dcp.MetadataIndex(key, chunk.box.offsets if is_tensor else None): compat.storage_info(
+            *chunk[1:]
+        )
+        for key, chunk, is_tensor in chunks
+    }
+    whole = pickletools.optimize(pickle.dumps(locations, _PROTOCOL))
+    return whole[len(_EMPTY_DICT) - 1 : -1]
+
+
+def encode_index(items: Iterable[Item], save_id: str, locations: Iterable[bytes]) -> bytes:
     from torch.distributed.checkpoint import metadata as dcp
 
     entries: dict[str, Any] = {}
-    locations = {}
-    for item in index.items:
-        key = key_of(item.path)
-        for number, chunk in enumerate(item.chunks):
-            where = (chunk.box.offsets, number) if item.dtype else (None, None)
-            location = compat.storage_info(chunk.file, chunk.offset, chunk.length)
-            locations[dcp.MetadataIndex(key, *where)] = location
+    paths: dict[str, KeyPath] = {}
+    shared: dict[int, list[Any]] = {}
+    for item in items:
+        paths[key := key_of(item.path)] = item.path
         if item.dtype is None:
             entries[key] = dcp.BytesStorageMetadata()
-        else:
-            boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, c.box)) for c in item.chunks]
-            properties = dcp.TensorProperties(item.dtype)
-            entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(item.shape), boxes)
-    paths = {key_of(item.path): item.path for item in index.items}
-    about = dcp.StorageMeta(save_id=index.save_id)
-    return pickle.dumps(dcp.Metadata(entries, paths, locations, about, "1.0.0"), protocol=4)
+            continue
+        if id(item.boxes) not in shared:
+            boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in item.boxes]
+            shared[id(item.boxes)] = boxes
+        properties, size = dcp.TensorProperties(item.dtype), torch.Size(item.shape)
+        entries[key] = dcp.TensorStorageMetadata(properties, size, shared[id(item.boxes)])
+    metadata = dcp.Metadata(entries, paths, {}, dcp.StorageMeta(save_id=save_id), "1.0.0")
+    # Without its last two instructions, this leaves the empty dict of locations on top.
+    head = pickletools.optimize(pickle.dumps((metadata, metadata.storage_data), _PROTOCOL))
+    assert head.endswith(pickle.TUPLE2 + pickle.STOP)
+    return b"".join([head[:-2], *locations, pickle.POP, pickle.STOP])
 
 
 def decode_index(payload: bytes, file: Path) -> Index:
-    try:
-        metadata = _Unpickler(io.BytesIO(payload)).load().state
+    with _reading(file):
+        metadata = vars(_Unpickler(io.BytesIO(payload)).load())
         paths = metadata.get("planner_data") or {}
-        locations = {
-            (where.state["fqn"], where.state.get("offset") or ()): location.state
-            for where, location in metadata["storage_data"].items()
-        }
+        locations, ends = {}, dict[str, int]()
+        for where, location in metadata["storage_data"].items():
+            locations[where.fqn, getattr(where, "offset", None) or ()] = location
+            if extension := getattr(location, "transform_descriptors", None):
+                raise ValueError(f"it needs the extension {extension}")
+            if (end := location.offset + location.length) > ends.get(location.relative_path, -1):
+                ends[location.relative_path] = end
+        for name in map(PurePath, ends):
+            if name.is_absolute() or ".." in name.parts:
+                raise ValueError(f"it refers to {name}, outside its folder")
+        shared: dict[Any, list[Box]] = {}
         items = [
-            _item(key, tuple(paths.get(key, (key,))), entry.state, locations)
+            _item(key, tuple(paths.get(key, (key,))), entry, shared)
             for key, entry in metadata["state_dict_metadata"].items()
         ]
-        about = metadata.get("storage_meta")
-        return Index(items, str(about.state.get("save_id")) if about else "")
+        save_id = str(getattr(metadata.get("storage_meta"), "save_id", ""))
+        return Index(file, save_id, items, ends, locations)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    # A large index has millions of records, which the collector would scan again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     except Exception as error:  # a damaged pickle can raise anything
         raise ShardpassError(
             f"{file} is damaged, or is not a checkpoint's index ({type(error).__name__}: "
             f"{error}). Restore it from a copy, or use another checkpoint."
         ) from error
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
-def _item(key: str, path: KeyPath, entry: Any, locations: dict[Any, Any]) -> Item:
-    def chunk(box: Box) -> Chunk:
-        location = locations[key, box.offsets]
-        file = PurePath(location["relative_path"])
-        if file.is_absolute() or ".." in file.parts:
-            raise ValueError(f"it refers to {file}, outside its folder")
-        if location.get("transform_descriptors"):
-            raise ValueError(f"it needs the extension {location['transform_descriptors']}")
-        return Chunk(box, str(file), int(location["offset"]), int(location["length"]))
-
-    if not entry:
-        return Item(path, None, (), [chunk(Box.whole(()))])
-    boxes = [Box.of(box.state["offsets"], box.state["sizes"]) for box in entry["chunks"]]
-    whole = Box.whole(entry["size"])
-    if sum(box.overlap(whole).numel for box in set(boxes)) != whole.numel:
-        raise ValueError(f"the chunks of {key!r} do not add up to its shape")
-    chunks = [chunk(box) for box in boxes if box.numel]
-    return Item(path, entry["properties"].state[0], whole.sizes, chunks)
+def _item(key: str, path: KeyPath, entry: Any, shared: dict[Any, list[Box]]) -> Item:
+    if not vars(entry):
+        return Item(path, None, (), [Box.whole(())])
+    whole = Box.whole(entry.size)
+    if (likeness := (id(entry.chunks), whole)) not in shared:
+        boxes = [Box.of(box.offsets, box.sizes) for box in entry.chunks]
+        if sum(box.overlap(whole).numel for box in set(boxes)) != whole.numel:
+            raise ValueError(f"the chunks of {key!r} do not add up to its shape")
+        shared[likeness] = [box for box in boxes if box.numel]
+    return Item(path, entry.properties.state[0], whole.sizes, shared[likeness])
 
 
 class _Record:
-    state: Any = None
-
     def __init__(self, *args: Any) -> None:
         pass
 
+
+class _Properties(_Record):
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
@@ -130,5 +177,5 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module.startswith(("torch.distributed.checkpoint.", "torch.serialization", "pathlib")):
-            return _Record
+            return _Properties if name == "TensorProperties" else _Record
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")

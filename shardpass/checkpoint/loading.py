@@ -6,6 +6,7 @@ import os
 import warnings
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardpass.sharding.boxes import local_box, local_part
@@ -15,8 +16,9 @@ from .initialize import rebuild_unsaved
 from .matching import is_extra_state, match
 from .meta import Allocator, installed, places_in
 from .names import listed, plain_name
-from .optimizers import Optimizers, as_list, read_state_dicts
+from .optimizers import Optimizers, as_list, read_state_dicts, regrouped
 from .sources import find_optimizer, find_weights, open_together
+from .stages import Models, as_one_model
 from .stored import StoredTensor, read_all
 from .tree import EXTRA
 
@@ -26,7 +28,7 @@ _HALF_LOADED = "The model and the optimizer may be partly loaded: load again bef
 
 def load(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Models,
     optimizer: Optimizers = None,
     *,
     strict: bool = True,
@@ -45,18 +47,23 @@ def load(
     Raises:
         ShardpassError: on every rank, if any rank fails. It says whether anything was changed.
     """
+    model = as_one_model(model)
     with operation(model, "load", _UNCHANGED) as coordinator:
         optimizers = as_list(optimizer)
-        source = open_together(coordinator, path)
         entries = model.state_dict(keep_vars=True)
-        weights = find_weights(source, [plain_name(name) for name in entries])
-        pairs, missing = match(model, entries, weights, source.path, strict)
+        source = open_together(coordinator, path, names := list(map(plain_name, entries)))
+        weights = find_weights(source, names)
+        is_stage = coordinator.size < dist.get_world_size()
+        own = {n: weights[n] for n in names if n in weights} if source.is_of_stages else weights
+        pairs, missing = match(model, entries, own if is_stage else weights, source.path, strict)
         saved_optimizer = find_optimizer(source) if optimizers else {}
         # In a file of weights alone, the name may be a parameter's.
         extra = None if EXTRA in entries else read_all(source.tree.get(EXTRA))
         with installed(_memory_for_meta_tensors(coordinator, model)):
             states = []
             if optimizers:
+                if source.is_of_stages or (is_stage and not strict):
+                    saved_optimizer = regrouped(model, optimizers, saved_optimizer)
                 states = read_state_dicts(model, optimizers, saved_optimizer, weights)
             _load_weights(coordinator, model, pairs)
             for each, state in zip(optimizers, states, strict=True):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,12 @@ class Manifest:
     sharded: list[str]
     #: For a rank, the keys that the first rank had and it did not.
     absent: dict[str, list[str]]
+    #: Which save to this folder it was for the first rank's process. 0 if the file does not say.
+    count: int = 0
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
+    fields = {"format_version": FORMAT_VERSION, **vars(manifest)}
     return json.dumps({**fields, "sha256": _digest(fields)}).encode()
 
 
@@ -44,7 +46,7 @@ def decode_manifest(payload: bytes, file: Path) -> Manifest:
             )
         if fields.pop("sha256") != _digest(fields):
             raise ValueError("its checksum does not match")
-        return Manifest(**{name: fields[name] for name in Manifest.__dataclass_fields__})
+        return Manifest(**{name: fields[name] for name in fields.keys() & Manifest.__annotations__})
     except (ValueError, KeyError, TypeError) as error:
         raise ShardpassError(
             f"{file} is damaged ({error}). Restore it from a copy, or use another checkpoint."

@@ -80,8 +80,10 @@ class Allocator:
         }
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        device = "cpu" if id(tensor) in self._offloaded else self._device
-        return torch.empty_like(local_part(tensor), device=device)
+        if id(tensor) not in self._offloaded:
+            return torch.empty_like(local_part(tensor), device=self._device)
+        part = torch.empty_like(local_part(tensor), device="cpu")
+        return part if self._device.type == "cpu" else part.pin_memory()
 
 
 @contextmanager

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 
 # What torch.compile and checkpoint_wrapper put into names. PyTorch's checkpoints omit them too.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+#: Before the number of a stage, in the container that holds a list of them.
+STAGE = "_shardpass_stage_"
 _NAMES_SHOWN = 8
 
 
 def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(p for p in name.split(".") if p not in _WRAPPERS and not p.startswith(STAGE))
 
 
 def listed(names: Iterable[str]) -> str:

@@ -89,6 +89,33 @@ def read_state_dicts(
     return state_dicts
 
 
+def regrouped(model: nn.Module, optimizer: Optimizers, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What was saved under another split of the model, in the groups that these optimizers have."""
+    saved_groups, groups = read_all(saved["param_groups"]), []
+    settings = {
+        name: {key: v for key, v in group.items() if key not in ("params", "param_names")}
+        for group in saved_groups
+        for name in group["params"]
+    }
+    for each, names in _with_names(model, optimizer):
+        for ours, group_names in zip(each.param_groups, names, strict=True):
+            if lacking := [name for name in group_names if name not in settings]:
+                raise ShardpassError(
+                    f"No saved optimizer has {listed(lacking)}. Load without the optimizer."
+                )
+            found = {repr(settings[name]): name for name in group_names}
+            if len(found) > 1:
+                raise ShardpassError(
+                    f"{listed(found.values())} were saved with different settings, and are now in "
+                    "one parameter group. Group them as they were."
+                )
+            own = settings[group_names[0]] if group_names else ours
+            groups.append({**own, "params": group_names})
+    kept = {name for group in groups for name in group["params"]}
+    state = {k: v for k, v in saved.get("state", {}).items() if k in kept or k not in settings}
+    return {"state": state, "param_groups": groups}
+
+
 def _with_names(model: nn.Module, optimizer: Optimizers) -> list[tuple[Optimizer, list[list[str]]]]:
     names = {param: plain_name(name) for name, param in model.named_parameters()}
     named = []

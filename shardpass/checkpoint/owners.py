@@ -64,6 +64,16 @@ def own_folder(folder: Path, ranks: Ranks) -> Path:
     return folder
 
 
+def folders_of_groups(folder: Path, ranks: Ranks) -> tuple[list[Path], Path | None]:
+    """Those of all groups that have claimed a place in a folder, and that of these ranks."""
+    groups = _groups_in(folder)
+    if groups and ranks and _has_claimed(folder, ranks):
+        own: Path | None = folder
+    else:
+        own = next((g for g in groups if ranks and f"-{_name_of(ranks)}-" in g.name), None)
+    return [each for each in (folder, *groups) if (each / INDEX_FILE).is_file()], own
+
+
 def refuse_to_replace(folder: Path, model: nn.Module) -> None:
     """A model that is still in use keeps its checkpoint, unless this one could take its place."""
     if _would_lose(folder, model) and (folder / INDEX_FILE).exists():

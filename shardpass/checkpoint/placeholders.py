@@ -23,7 +23,7 @@ from shardpass.sharding.boxes import local_box, local_part
 
 from . import compat
 from .coordinator import Coordinator
-from .gathering import gather
+from .gathering import Gatherer
 from .meta import Allocator, Place, sharded_models_in
 
 # Code that loops over all weights gets earlier ones put away once this much is whole.
@@ -62,7 +62,7 @@ class Materializer:
         #: The wanted tensors that have a value in every element.
         self.finished: set[Tensor] = set()
         self._coordinator, self._model, self._wanted = coordinator, model, set(wanted)
-        self._allocate = Allocator(model)
+        self._allocate, self._gatherer = Allocator(model), Gatherer(model)
         self._names = {place.tensor: place.name for place in reversed(places)}
         self._placeholders = {tensor: self._placeholder(tensor) for tensor in self._names}
         self._places: dict[nn.Module, list[Place]] = {}
@@ -125,7 +125,11 @@ class Materializer:
         if local.is_meta:
             return _unset_like(tensor)
         if isinstance(tensor, DTensor):
-            return gather(self._coordinator, self._names[tensor], local, tensor, to_all=True)
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self._coordinator.require_same(self._names[tensor], "the tensor to gather")
+            for _, gathered in self._gatherer.wholes({tensor: local}):
+                whole.copy_(gathered)
+            return whole
         return local.to("cpu", copy=True)
 
     def _put_away(self, tensor: Tensor) -> None:

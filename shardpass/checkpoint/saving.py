@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import io
 import logging
 import os
 import threading
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -22,11 +24,13 @@ from shardpass.sharding.boxes import Box
 
 from . import folder as files
 from .coordinator import Coordinator, operation
-from .index import Chunk, Index, encode_index
+from .division import Division, divide
+from .index import Chunk, encode_index, encode_locations
 from .manifest import Manifest, encode_manifest
 from .optimizers import Optimizers
 from .owners import claim, note_saved, refuse_to_replace
-from .shares import Division, Part, host_copy, parts_of
+from .shares import Part, host_copy, parts_of
+from .stages import Models, as_one_model
 from .tree import key_of
 
 UNTOUCHED = "Any earlier checkpoint at this path is still whole."
@@ -34,11 +38,12 @@ _EITHER = "This path holds the earlier checkpoint or the new one, whole."
 _SHARE = "Give all ranks the same path, on a file system that they share."
 
 _log = logging.getLogger("shardpass")
+_saves: Counter[Path] = Counter()
 
 
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Models,
     optimizer: Optimizers = None,
     *,
     extra: Any = None,
@@ -49,19 +54,21 @@ def save(
     the new one, whole.
 
     Args:
+        model: a module, or a list of this rank's pipeline stages.
         optimizer: an optimizer or a list of them.
         extra: plain data that `load` returns, such as the step and a scheduler's state.
 
     Raises:
         ShardpassError: on every rank, if any rank fails.
     """
+    model = as_one_model(model)
     with operation(model, "save", UNTOUCHED) as coordinator:
         plan_save(coordinator, path, model, parts_of(model, optimizer, extra)).run()
 
 
 def async_save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Models,
     optimizer: Optimizers = None,
     *,
     extra: Any = None,
@@ -71,9 +78,10 @@ def async_save(
     Training can go on. The future ends when the checkpoint is committed, or with the error. The
     next save or load, and the end of the process, wait for it.
     """
+    model = as_one_model(model)
     with operation(model, "async_save", UNTOUCHED) as coordinator:
         job = plan_save(coordinator, path, model, parts_of(model, optimizer, extra))
-        job.parts = [part.snapshot() for part in job.parts]
+        job.division.parts = [part.snapshot() for part in job.division.parts]
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()  # one rank cannot cancel what all have agreed on
 
@@ -97,79 +105,82 @@ class _Job:
     coordinator: Coordinator
     folder: Path
     save_id: str
-    #: What this rank writes.
-    parts: list[Part]
-    #: Filled on the leader alone.
     division: Division
+    #: How often this process has saved to the folder.
+    count: int
 
     def run(self) -> None:
         try:
-            chunks = self._write()
+            report = self._write()
             self.coordinator.check()
         except Exception:
             # Nothing can refer to it yet, and on a full disk the space matters.
             files.remove(self._data_file)
             raise
         self.coordinator.aftermath = _EITHER
-        self.coordinator.decide(chunks, self._commit)
+        self.coordinator.decide(report, self._commit)
 
     @property
     def _data_file(self) -> Path:
         return self.folder / files.data_name(self.save_id, self.coordinator.index)
 
-    def _write(self) -> list[Any]:
-        """Returns for each chunk its key, box, offset, length and checksum."""
-        chunks: list[Any] = []
-        if not self.parts:
-            return chunks
+    def _write(self) -> dict[str, Any] | None:
+        if not self.division.parts:
+            return None
+        chunks, checksums, name = [], {}, self._data_file.name
         # Made here too: a network file system may be slow to show what another host has made.
         self.folder.mkdir(parents=True, exist_ok=True)
         with files.durable(self._data_file) as stream:
-            for part in self.parts:
+            for part in self.division.parts:
                 for box, payload in _payloads(part):
-                    where = stream.tell(), len(payload), zlib.crc32(payload)
-                    chunks.append((key_of(part.path), box, *where))
+                    chunk = Chunk(box, name, stream.tell(), len(payload))
+                    chunks.append((key_of(part.path), chunk, part.dtype is not None))
+                    checksums[str(chunk.offset)] = zlib.crc32(payload)
                     stream.write(payload)
-        return chunks
+        if not chunks:
+            files.remove(self._data_file)
+        return report_of(chunks, checksums)
 
     def _commit(self, reports: list[Any]) -> list[None]:
-        items = self.division.items
-        checksums: dict[str, dict[str, Any]] = {}
-        for rank, chunks in enumerate(reports):
-            name = files.data_name(self.save_id, rank)
-            for key, box, offset, length, crc32 in chunks:
-                items[key].chunks.append(Chunk(Box.of(*box), name, offset, length))
-                about = checksums.setdefault(name, {"size": 0, "crc32": {}})
-                about["size"], about["crc32"][str(offset)] = offset + length, crc32
-            if chunks and not (self.folder / name).is_file():
-                writer = self.coordinator.ranks[rank]
-                raise ShardpassError(f"Rank {writer}'s file is not in {self.folder}. {_SHARE}")
-        index = encode_index(Index(list(items.values()), self.save_id))
-        digest = hashlib.sha256(index).hexdigest()
-        division = self.division
-        manifest = Manifest(
-            self.coordinator.size, digest, checksums, division.sharded, division.absent
-        )
-        files.commit(self.folder, self.save_id, index, encode_manifest(manifest))
+        for at, (rank, report) in enumerate(zip(self.coordinator.ranks, reports, strict=True)):
+            if report and not (self.folder / files.data_name(self.save_id, at)).is_file():
+                raise ShardpassError(f"Rank {rank}'s file is not in {self.folder}. {_SHARE}")
+        commit(self.folder, self.save_id, self.division, reports, self.count)
         return [None] * self.coordinator.size
 
 
+def report_of(chunks: list[tuple[str, Chunk, bool]], checksums: dict[str, int]) -> Any:
+    """What the leader needs of a rank's file."""
+    if not chunks:
+        return None
+    last, locations = chunks[-1][1], zlib.compress(encode_locations(chunks), 1)
+    about = {"size": last.offset + last.length, "crc32": checksums}
+    return {"file": about, "locations": base64.b64encode(locations).decode()}
+
+
+def commit(folder: Path, save_id: str, division: Division, reports: list[Any], count: int) -> None:
+    written = {files.data_name(save_id, at): each for at, each in enumerate(reports) if each}
+    locations = (zlib.decompress(base64.b64decode(each["locations"])) for each in written.values())
+    index = encode_index(division.items.values(), save_id, locations)
+    about = {name: each["file"] for name, each in written.items()}
+    digest = hashlib.sha256(index).hexdigest()
+    manifest = Manifest(len(reports), digest, about, division.sharded, division.absent, count)
+    files.commit(folder, save_id, index, encode_manifest(manifest))
+
+
 def plan_save(coordinator: Coordinator, path: Any, model: nn.Module, parts: list[Part]) -> _Job:
-    folder, division = files.as_path(path), Division()
+    folder = files.as_path(path)
     refuse_to_replace(folder, model)
-
-    def assign(offers: list[Any]) -> list[Any]:
-        shares = division.divide(offers)
+    division, place = divide(coordinator, parts), None
+    if coordinator.is_leader:
         files.make(folder)
-        own, save_id = claim(folder, coordinator.ranks), files.new_save_id()
+        own = claim(folder, coordinator.ranks)
         files.remove_unused(own)  # what interrupted saves have left
-        return [(str(own.relative_to(folder)), save_id, share) for share in shares]
-
-    offers = [part.offer(coordinator.size) for part in parts]
-    inner, save_id, share = coordinator.decide(offers, assign)
+        place = str(own.relative_to(folder)), files.new_save_id()
+    inner, save_id = coordinator.from_leader(place)
     note_saved(folder, model)
-    ours = [parts[number]._replace(path=tuple(key_path)) for number, key_path in share]
-    return _Job(coordinator, folder / inner, save_id, ours, division)
+    _saves[folder] += 1
+    return _Job(coordinator, folder / inner, save_id, division, _saves[folder])
 
 
 def _payloads(part: Part) -> Iterator[tuple[Box, bytes | memoryview]]:

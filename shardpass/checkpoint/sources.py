@@ -17,20 +17,28 @@ from .index import INDEX_FILE
 from .names import listed
 from .owners import note_saved, own_folder
 from .safetensors_format import open_file
+from .stages import open_stages
 from .stored import StoredTree
 from .tree import EXTRA, MODEL, KeyPath, key_of
 
 _WEIGHTS_FILE, _MAP_SUFFIX = "model.safetensors", ".safetensors.index.json"
 
 
-def open_source(path: Any, ranks: Ranks = (), index: int = 0) -> StoredTree:
-    """What the rank at `index` among `ranks` should see, or without them a lone process."""
+def open_source(
+    path: Any, ranks: Ranks = (), index: int = 0, names: Collection[str] | None = ()
+) -> StoredTree:
+    """What the rank at `index` among `ranks` should see, or without them a lone process.
+
+    `names` are those of the model to fill. With `None`, stages that saved apart stay apart.
+    """
     path = as_path(path)
     if not path.exists():
         raise ShardpassError(
             f"{path} does not exist. Pass a checkpoint's folder, a safetensors file, or a Hugging "
             "Face model folder that you have downloaded."
         )
+    if names is not None and (stages := open_stages(path, ranks, index, names)):
+        return stages
     path = path.parent if path.name == INDEX_FILE else own_folder(path, ranks)
     if (path / INDEX_FILE).is_file():
         return open_checkpoint(path, index, len(ranks) or 1)
@@ -38,8 +46,10 @@ def open_source(path: Any, ranks: Ranks = (), index: int = 0) -> StoredTree:
     return _open_weight_map(file) if file.suffix == ".json" else open_file(file)
 
 
-def open_together(coordinator: Coordinator, path: Any) -> StoredTree:
-    source = open_source(path, coordinator.ranks, coordinator.index)
+def open_together(
+    coordinator: Coordinator, path: Any, names: Collection[str] | None = None
+) -> StoredTree:
+    source = open_source(path, coordinator.ranks, coordinator.index, names)
     note_saved(as_path(path), None)
     coordinator.require_same(source.identity[:16], f"the checksum of what they find at {path}")
     return source

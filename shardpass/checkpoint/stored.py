@@ -49,6 +49,10 @@ class StoredTree:
     identity: str
     #: Keys whose values differed between the saving ranks, and are now the first rank's.
     merged: list[str] = field(default_factory=list)
+    #: The manifest's `count`.
+    count: int = 0
+    #: Whether it joins what several groups of ranks have saved.
+    is_of_stages: bool = False
 
 
 def read_all(tree: Any) -> Any:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -29,6 +30,7 @@ from shardpass.runtime.weight_cache import Role
 from shardpass.sharding.casts import call_from_outside
 from shardpass.sharding.slots import STATE, Slots
 from shardpass.torch_patches.owners import Touches
+from shardpass.torch_patches.pipelining import notice_pipelines
 
 from .attachment import Attacher, Attachment
 from .boundary import GraphRunner
@@ -36,7 +38,7 @@ from .decoding import DecodingWeights, can_copy
 from .entries import CALLS, Entry, add_entries, lifted
 from .experts import require_tokens_travel
 from .outputs import shapes_in, tensors_in
-from .session import Session
+from .session import FINISHING, Session
 from .steps import Steps
 
 #: All sharded models that are alive, for functions that are given only a parameter.
@@ -63,6 +65,8 @@ class ShardedModel:
         hardware = hardware_of(session.group, plan, may_measure=bool(settings.memory_budget))
         self.steps = Steps(self.engine, plan, settings, hardware)
         self.entries: list[Entry] = []
+        #: The units that FSDP2's `unshard` has made whole, each with what ends that.
+        self.unsharded: dict[str, ExitStack] = {}
         self._slots: Slots | None = None
         self._attacher = Attacher(self)
         self._attachment: Attachment | None = None
@@ -106,7 +110,34 @@ class ShardedModel:
         finally:
             self.engine.no_sync_depth -= 1
 
+    def hold_between_microbatches(self, gradients: bool = False, weights: bool = False) -> None:
+        """Let microbatches share whole gradients or weights. A budget decides for itself."""
+        if self.settings.memory_budget is None:
+            plan = self.plan
+            if (gradients and not plan.accumulates) or (weights and not plan.carried):
+                carried = frozenset(plan.by_name) if weights else plan.carried
+                self.replan(
+                    replace(plan, accumulates=gradients or plan.accumulates, carried=carried)
+                )
+
+    def finish_accumulation(self) -> None:
+        with self.session.phase(FINISHING, self):
+            self.engine.finish_accumulation()
+
+    def replan(self, plan: Plan) -> None:
+        if self._is_in_call or self.session.backward:
+            raise ShardpassError("A model's options cannot change during its forward or backward.")
+        self.plan = plan
+        self.steps.replan(plan)
+
+    def reshard(self) -> None:
+        while self.unsharded:
+            self.unsharded.popitem()[1].close()
+
     def enter(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if entry.name in CALLS:
+            self.reshard()
+            notice_pipelines()
         if self._is_in_call or self.slots.is_gathered(entry.module):
             return entry.__wrapped__(*args, **kwargs)
         with self.scope():

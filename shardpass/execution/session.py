@@ -28,6 +28,8 @@ from shardpass.torch_patches.owners import OWING, OWNERS
 from .gradients import hand_over
 from .steps import Steps
 
+FINISHING = "the end of the microbatches"
+
 
 class Participant(Supplier, Protocol):
     """A sharded model, as its session and its autograd nodes see it."""
@@ -98,7 +100,7 @@ class Session:
             with contextlib.suppress(ShardpassError):
                 self._end_everywhere(error)
         else:  # Ctrl-C must not wait for the other ranks
-            self.group.failure = f"{self.group.phase} was interrupted by {type(error).__name__}"
+            self.group.abandon(f"{self.group.phase} was interrupted by {type(error).__name__}")
 
     @contextlib.contextmanager
     def phase(self, name: str, model: Participant) -> Iterator[None]:
@@ -121,8 +123,8 @@ class Session:
 
     def release(self, model: Participant, *but: Role) -> None:
         """Let go of a model's whole weights, unless the next microbatch is to find them."""
-        is_accumulating = self.group.phase == "backward" and model.engine.is_deferring
-        model.steps.executor.cache.drop(*but, *[Role.CARRIED] * is_accumulating)
+        is_due = model.engine.is_carrying and self.group.phase in ("forward", "backward", FINISHING)
+        model.steps.executor.cache.drop(*but, *[Role.CARRIED] * is_due)
 
     def flush(self, succeeded: bool) -> None:
         """Hand over gradients that no `Deliver` took, as when this rank's loss used no weight."""
@@ -170,11 +172,15 @@ class BackwardPass:
         if model not in self._models:
             self._models.append(model)
             model.engine.returns_gradients = not self._adds_to_grad
+            keeps = model.engine.keeps_after_backward
+            model.engine.is_carrying = model.engine.is_deferring if keeps is None else keeps
             model.steps.begin_backward()
             params = [shard.param for shard in model.engine.shards.values()]
             model.engine.may_add_up = (
                 model.engine.is_deferring
-                and model.settings.memory_budget is not None
+                and (
+                    model.settings.memory_budget is not None or model.steps.planner.plan.accumulates
+                )
                 # A hook has to see each microbatch's gradient.
                 and not any(map(compat.has_hooks, params))
             )

@@ -70,6 +70,12 @@ class Steps:
         self._trained: tuple[Recording, Step | None] | None = None
         self._backward: list[Piece] | None = None
 
+    def replan(self, plan: Plan) -> None:
+        """Between calls, with other options for the same units. Traces stay."""
+        if plan != self.planner.plan:
+            self.planner.start_over(plan)
+            self.executor.lean, self._trained = self.planner.lean, None
+
     @property
     def carries_weights(self) -> bool:
         return bool(self._step and self._step.plan.carried)

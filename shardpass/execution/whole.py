@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -33,17 +34,22 @@ def gathered(module: nn.Module, writeback: bool = False) -> Iterator[None]:
     models = dict.fromkeys(vars(m)[STATE] for m in module.modules() if STATE in vars(m))
     with ExitStack() as stack:
         for model in models:
-            stack.enter_context(_gathered(model, module, writeback))
+            model.reshard()
+            stack.enter_context(
+                with_whole(model, partial(model.slots.shards_in, module), writeback)
+            )
         stack.enter_context(without_casts(module))
         yield
 
 
 @contextmanager
-def _gathered(model: ShardedModel, module: nn.Module, writeback: bool) -> Iterator[None]:
+def with_whole(
+    model: ShardedModel, find_shards: Callable[[], list[Shard]], writeback: bool
+) -> Iterator[None]:
     slots = model.slots
     model.check_materialized()
     model.refresh()
-    shards = slots.shards_in(module)
+    shards = find_shards()
     missing = [shard for shard in shards if shard not in slots.whole]
     if missing:
         with model.session.phase("the start of gathered", model):

@@ -43,6 +43,7 @@ class Options:
         checked({name: v for name, v in values.items() if name not in _NEED_A_MODEL}, owner)
         self._owner, self._values = owner, dict(values)
         self._mesh: DeviceMesh | None = None
+        self.timeout: float | None = values.get("timeout")
 
     def mesh(self, device: torch.device) -> DeviceMesh:
         """Every rank calls this, once there is a process group."""

@@ -135,7 +135,7 @@ def _first_ranks(coordinator: Coordinator, path: Any) -> tuple[Path, bool]:
     """The path and whether it is a file or link. Names made from a metric differ by rank."""
     path = as_path(path)
     report = str(path), path.is_file() or path.is_symlink()
-    text, is_file = coordinator.decide(report, lambda reports: reports[:1] * coordinator.size)
+    text, is_file = coordinator.from_leader(report)
     return Path(text), is_file
 
 

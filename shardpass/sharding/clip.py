@@ -8,11 +8,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass import compat
 from shardpass.runtime.compat import local_of
+
+#: For the parameters of a pipeline's stage: the group that has a rank of every stage.
+PIPELINES = WeakIdKeyDictionary()
 
 
 @torch.no_grad()
@@ -21,11 +26,14 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Like `torch.nn.utils.clip_grad_norm_`, but also for a mix of meshes and plain tensors.
 
-    Returns the total norm before clipping, as a plain tensor. Every rank calls this.
+    Returns the total norm before clipping, as a plain tensor. Every rank calls this. The norm
+    of a pipeline's stage is that of all stages together.
     """
-    params = [params] if isinstance(params, Tensor) else params
+    params = [params] if isinstance(params, Tensor) else list(params)
     grads = [param.grad for param in params if param.grad is not None]
     total = total_norm(grads, float(norm_type))
+    for param in [param for param in params if param in PIPELINES][:1] if PIPELINES else ():
+        total = _over_stages(total, param, float(norm_type))
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for grad in grads:
@@ -68,3 +76,11 @@ def _norms(parts: list[Tensor], layout: Any, order: float) -> Tensor:
     # A maximum over ranks may drop a NaN, and a scaler relies on seeing one.
     terms = local.nan_to_num(math.inf, math.inf) if reduce_op == "max" else local**power
     return DTensor.from_local(terms, mesh, across).full_tensor() ** (1 / power)
+
+
+def _over_stages(norm: Tensor, param: Tensor, order: float) -> Tensor:
+    device = param.device_mesh.device_type if isinstance(param, DTensor) else param.device
+    group, own = PIPELINES[param], norm.to(device, torch.float64)
+    norms = [torch.empty_like(own) for _ in range(group.size())]
+    dist.all_gather(norms, own, group)
+    return torch.linalg.vector_norm(torch.stack(norms), order or 1).to(norm)

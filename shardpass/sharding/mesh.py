@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 from typing import Any
 
 import torch
@@ -13,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import backend_of
-from shardpass.runtime.consensus.stores import unused_part
+
+from .launch import start_process_group
 
 
 def resolve_mesh(mesh: Any, model: nn.Module) -> DeviceMesh:
@@ -55,40 +54,6 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device(
         mesh.device_type, torch.get_device_module(mesh.device_type).current_device()
     )
-
-
-def start_process_group() -> None:
-    """From torchrun's variables, or else a world of one."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    backend = "gloo"
-    if accelerator is not None and accelerator.type in dist.Backend.default_device_backend_map:
-        index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
-        if index >= count:
-            raise ShardpassError(
-                f"LOCAL_RANK is {index}, but this host has {count} {accelerator.type} device(s). "
-                f"Start one process for each, with --nproc-per-node {count}. To train on the CPU "
-                'instead, call torch.distributed.init_process_group("gloo") first.'
-            )
-        torch.accelerator.set_device_index(index)
-        backend = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        join_process_group(backend, *next(dist.rendezvous("env://")))
-    else:
-        join_process_group(backend, dist.HashStore(), rank=0, size=1)
-
-
-def join_process_group(backend: str, store: dist.Store, rank: int, size: int) -> None:
-    """Start the default group, which ends with the process."""
-    # After a restart by torchrun, PyTorch itself would read the dead ranks' addresses.
-    timeout = dist.constants.default_pg_timeout.total_seconds()
-    store = unused_part(dist.PrefixStore("shardpass/start", store), range(size), rank, timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    atexit.register(_stop_process_group)
-
-
-def _stop_process_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def _default_device_type(model: nn.Module) -> str:

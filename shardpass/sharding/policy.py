@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
@@ -33,12 +33,21 @@ class by_size:  # reads as a function to users
         return recurse or nonwrapped_numel >= self.min_params
 
 
+class _Together(NamedTuple):
+    """The answer for each of a list of modules."""
+
+    bucket: str | None
+
+
 def apply_policy(
     policy: Any, modules: Mapping[str, nn.Module], ignored: Collection[int], root: UnitOptions
 ) -> dict[str, UnitChoice]:
     """The units that a policy picks among `modules`, which are by name, parents first."""
     chosen = {}
     for name, answer in _answers(policy, modules, ignored).items():
+        if isinstance(answer, _Together):
+            chosen[name] = UnitChoice(root, "in the policy's list", answer.bucket)
+            continue
         where = f"The policy's answer for module {unit_label(name)!r}"
         if answer is not None and not isinstance(answer, (bool, Mapping)):
             raise ShardpassError(
@@ -62,6 +71,12 @@ def _answers(
         return {name: isinstance(module, classes) for name, module in modules.items()}
     if isinstance(policy, (str, type)):
         return _select(policy, modules)
+    if (
+        isinstance(policy, (list, tuple))
+        and policy
+        and all(isinstance(m, nn.Module) for m in policy)
+    ):
+        return _together(policy, modules)
     if isinstance(policy, (list, tuple, set, frozenset)):
         # A set has no order that all ranks share.
         members = sorted(policy, key=repr) if isinstance(policy, (set, frozenset)) else policy
@@ -80,6 +95,16 @@ def _answers(
         f"The policy takes {count} required arguments. Write fn(module), fn(name, module) or "
         "fn(module, recurse, nonwrapped_numel), and bind the others with functools.partial."
     )
+
+
+def _together(members: Sequence[nn.Module], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    names = [name for name, module in modules.items() if any(module is each for each in members)]
+    if len(names) < len(set(members)):
+        raise ShardpassError(
+            "The policy lists a module that is no part of the model. Pass its own modules, as in "
+            "policy=[Block, [model.norm, model.head]]."
+        )
+    return dict.fromkeys(names, _Together(f"{names[0]}..{names[-1]}" if names[1:] else None))
 
 
 def _select(wanted: str | type, modules: Mapping[str, nn.Module]) -> dict[str, Any]:

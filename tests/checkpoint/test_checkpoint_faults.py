@@ -29,7 +29,7 @@ KILLS = {
     "first rank after the rename": (0, (os, "fsync"), 4, "new"),
     "second rank while writing": (1, (zlib, "crc32"), 10, "old"),
     "first rank before the rename": (0, (os, "replace"), 0, "old"),
-    "second rank before the commit": (1, (Coordinator, "_round"), 2, "old"),
+    "second rank before the commit": (1, (Coordinator, "_round"), 4, "old"),
     "first rank on entering": (0, (saving, "operation"), 0, "old"),
     "second rank on entering": (1, (saving, "operation"), 0, "old"),
     "first rank before planning": (0, (Coordinator, "_round"), 0, "old"),
@@ -40,12 +40,12 @@ KILLS = {
     "first rank while writing": (0, (zlib, "crc32"), 10, "old"),
     "first rank before its sync": (0, (os, "fsync"), 0, "old"),
     "second rank before its sync": (1, (os, "fsync"), 0, "old"),
-    "second rank after writing": (1, (Coordinator, "_round"), 1, "old"),
-    "first rank before the commit": (0, (Coordinator, "_round"), 2, "old"),
+    "second rank after writing": (1, (Coordinator, "_round"), 3, "old"),
+    "first rank before the commit": (0, (Coordinator, "_round"), 4, "old"),
     "first rank in the manifest": (0, (os, "fsync"), 1, "old"),
     "first rank in the index": (0, (os, "fsync"), 2, "old"),
     "first rank while cleaning up": (0, (Path, "unlink"), 1, "new"),
-    "second rank on leaving": (1, (Coordinator, "_round"), 3, "new"),
+    "second rank on leaving": (1, (Coordinator, "_round"), 5, "new"),
 }
 
 

@@ -1,20 +1,18 @@
 """With room to spare, a step of several microbatches gathers once and reduces once."""
 
-import copy
 from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from meshes import dp_tp_mesh, hybrid_mesh
-from ranks import DEVICE, on_ranks
+from meshes import hybrid_mesh
+from ranks import on_ranks
 from reference import (
     WIDTH,
     Block,
     BreakingBlock,
     Stack,
-    assert_close,
     assert_same_gradients,
     assert_trains_alike,
     average_gradients,
@@ -26,8 +24,6 @@ from reference import (
     square_loss,
 )
 from tensor_memory import Regression, empty_pool
-from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 import shardpass
 from benchmarks.tensor_memory import peak_of_step
@@ -127,30 +123,6 @@ def test_whole_gradients_are_predicted_and_kept_only_where_they_fit():
     assert less < ample * 0.95 and "unless_accumulating" not in str(
         [node.kwargs for node in report.graphs[1].graph.nodes if "reduce" in node.name]
     )
-
-
-@pytest.mark.parametrize("schedule", [ScheduleGPipe, Schedule1F1B])
-@on_ranks(4)
-def test_a_pipeline_schedule(schedule):
-    mesh = dp_tp_mesh()  # its second dimension serves as the pipeline's
-    index, group = mesh["tp"].get_local_rank(), mesh["tp"].get_group()
-    reference = nn.Sequential(*(nn.Sequential(Block(), Block()) for _ in range(2)))
-    model = shardpass.shard_compile(copy.deepcopy(reference[index]), mesh=mesh["dp"], **AMPLE)
-    stage = PipelineStage(model, index, 2, torch.device(DEVICE), group=group)
-    runner = schedule(stage, 4, loss_fn=nn.functional.mse_loss)
-    batches = torch.randn(2, 8, WIDTH)
-    x = batches[mesh["dp"].get_local_rank()]
-
-    def step():
-        model.zero_grad()
-        runner.step(target=x) if index else runner.step(x)
-
-    step()
-    whole = sum(-(-len(p) // 2) * p.shape[1:].numel() * 4 for p in model.parameters())
-    assert bytes_moved(model, step) == (whole, whole)
-    nn.functional.mse_loss(reference(batches), batches).backward()
-    for ours, theirs in zip(model.parameters(), reference[index].parameters(), strict=True):
-        assert_close(ours.grad, theirs.grad)
 
 
 @on_ranks(2)

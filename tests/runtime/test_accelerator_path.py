@@ -9,17 +9,21 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from meshes import hybrid_mesh
 from ranks import Pool, on_ranks
 from reference import Stack, assert_trains_alike, data, link_of, pair, rank, square_loss
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import shardpass
+from shardpass.checkpoint.meta import Allocator
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.collectives.link import Link
+from shardpass.runtime.collectives.packed import PackedGather
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.backends import CollectiveTransport, LocalTransport
 from shardpass.runtime.transport.buffers import BufferPool
 from shardpass.runtime.transport.streams import Streams
-from shardpass.sharding.mesh import start_process_group
+from shardpass.sharding.launch import start_process_group
 
 
 @on_ranks(2, 3)
@@ -149,6 +153,51 @@ def test_the_host_waits_for_the_copy_of_an_offloaded_shard():
     streams.host_after.assert_not_called()
     gather.release()
     streams.host_after.assert_called_once_with(streams.communicating().__enter__())
+
+
+def test_collectives_get_a_stream_of_high_priority():
+    device = mock.Mock()
+    Streams(device, torch.device("cpu"))
+    device.Stream.assert_called_once_with(priority=-1)
+
+
+@on_ranks(1)
+def test_compute_does_not_wait_for_float8_scales():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16, bias=False))
+    config = Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)
+    engine = shardpass.shard_compile(
+        convert_to_float8_training(model, config=config)
+    )._shardpass.engine
+    device, link = Device(), link_of(model)
+    races = Races(device, link.transport)
+    link = replace(link, transport=races, streams=Streams(device, link.pool.device))
+    with races:
+        gather = PackedGather(link, "0", list(engine.shards.values()), 1.0)
+        assert not device.compute.after & {
+            w for _, seen in races.accesses.values() for w, name, _ in seen if name == "all_gather"
+        }
+        gather.wait(1.0)
+    assert races.side_launches == 3 and races.found == []
+    gather.release()
+
+
+@on_ranks(1)
+def test_offloaded_shards_from_the_meta_device_are_pinned():
+    with torch.device("meta"):
+        model = torch.nn.Linear(2, 2)
+    allocate = Allocator(shardpass.shard_compile(model, offload=True))
+    allocate._device = torch.device("cuda")
+    with mock.patch.object(torch.Tensor, "pin_memory", return_value="pinned"):
+        assert allocate(model.weight) == "pinned"
+
+
+@on_ranks(4)
+def test_calibration_measures_narrow_products_and_the_replica_link():
+    model = shardpass.shard_compile(Stack(), mesh=hybrid_mesh(), memory_budget="1GiB")
+    rates, everyones = model._shardpass.steps.planner.hardware, [None] * 4
+    dist.all_gather_object(everyones, rates)
+    assert everyones == [rates] * 4
+    assert rates.narrow_speedup != 1 and rates.replica_bytes_per_second and rates.replica_latency
 
 
 def test_more_processes_than_devices_are_refused(monkeypatch):

@@ -22,7 +22,7 @@ from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.integrations.options import Options
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import local_part
-from shardpass.sharding.mesh import join_process_group
+from shardpass.sharding.launch import join_process_group
 
 from . import compat
 from .steps import Spans, free_hooks
@@ -139,8 +139,8 @@ class Ranks(compat.StrategyHooks):
         else:
             os.environ["MASTER_ADDR"] = self.cluster_environment.main_address
             os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
-            meeting = dist.rendezvous("env://", self.global_rank, self.world_size)
-            join_process_group(backend, *next(meeting))
+            store, rank, size = next(dist.rendezvous("env://", self.global_rank, self.world_size))
+            join_process_group(backend, store, rank, size, self._options.timeout)
 
 
 def is_on_meta(module: nn.Module) -> bool:

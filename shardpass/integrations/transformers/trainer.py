@@ -18,7 +18,7 @@ from shardpass.integrations import splitting, states
 from shardpass.integrations.options import NAMES, Options
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.clip import clip_grad_norm_
-from shardpass.sharding.mesh import start_process_group
+from shardpass.sharding.launch import start_process_group
 
 from . import compat
 from .checks import check_arguments, check_model
