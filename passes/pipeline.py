@@ -152,8 +152,7 @@ def recompute_options(site: Site, plan: Plan, only_the_users: bool = False) -> d
         unit.name: None
         if only_the_users and "recompute" in unit.decided
         else unit.options.recompute
-        for unit in plan.units
-        if is_within(unit.name, site.module) or is_within(site.module, unit.name)
+        for unit in plan.near(site.module)
     }
     inner = {
         name[len(site.module) :].lstrip("."): option
@@ -165,7 +164,7 @@ def recompute_options(site: Site, plan: Plan, only_the_users: bool = False) -> d
 
 
 def _tiled_units(site: Site, plan: Plan) -> tuple[str, ...]:
-    tiled = [unit.name for unit in plan.units if unit.options.in_tiles]
+    tiled = [unit.name for unit in plan.near(site.module) if unit.options.in_tiles]
     if any(is_within(site.module, name) for name in tiled):
         return ("",)
     return tuple(n[len(site.module) :].lstrip(".") for n in tiled if is_within(n, site.module))

@@ -6,6 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import fx
 
@@ -15,6 +16,8 @@ from .plan import unit_label
 from .sizes import tensors_of
 
 _OPS_SHOWN = 4
+# Like blocks share their regions.
+_summaries: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 class Line(NamedTuple):
@@ -98,8 +101,9 @@ def _work(node: fx.Node, unit: str) -> str:
         return unit
     if node.target is ops.eager:
         return f"{unit}: {node.args[0]}" if ops.weights_of(node) else str(node.args[0])
-    nodes = operators_of(node)
-    counts = Counter(map(op_name, [each for each in nodes if not aliased_input(each)] or nodes))
-    shown = [f"{name} x{n}" if n > 1 else name for name, n in counts.most_common(_OPS_SHOWN)]
-    more = ", ..." if len(counts) > _OPS_SHOWN else ""
-    return f"{unit}: {', '.join(shown)}{more}"
+    if (region := node.meta["region"]) not in _summaries:
+        nodes = operators_of(node)
+        counts = Counter(map(op_name, [each for each in nodes if not aliased_input(each)] or nodes))
+        shown = [f"{name} x{n}" if n > 1 else name for name, n in counts.most_common(_OPS_SHOWN)]
+        _summaries[region] = ", ".join([*shown, *["..."] * (len(counts) > _OPS_SHOWN)])
+    return f"{unit}: {_summaries[region]}"

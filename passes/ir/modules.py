@@ -30,6 +30,10 @@ def is_within(inner: str, outer: str) -> bool:
 
 def units_around(module: str, units: Container[str]) -> list[str]:
     """Those of `units` that are or contain a module, from the innermost out to the root."""
+    return [name for name in modules_around(module) if name in units]
+
+
+def modules_around(module: str) -> list[str]:
+    """Itself first, and the root last."""
     parts = module.split(".") if module else []
-    names = (".".join(parts[:depth]) for depth in range(len(parts), -1, -1))
-    return [name for name in names if name in units]
+    return [".".join(parts[:depth]) for depth in range(len(parts), -1, -1)]

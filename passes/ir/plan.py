@@ -11,6 +11,7 @@ from typing import Any, Final, Literal
 import torch
 
 from .experts import part_name
+from .modules import modules_around
 
 CHEAP: Final = "cheap"
 #: Make all activations again, only the cheap ones, or none. `None` leaves it open.
@@ -210,6 +211,20 @@ class Plan:
         """The unit that each weight belongs to, in a bucket or not."""
         units = (*self.units, *self.expert_units.values())
         return {name: unit for unit in units for name in unit.params}
+
+    @cached_property
+    def within(self) -> dict[str, list[Unit]]:
+        """For each module, the units that it is or contains."""
+        found: dict[str, list[Unit]] = {}
+        for unit in self.units:
+            for module in modules_around(unit.name):
+                found.setdefault(module, []).append(unit)
+        return found
+
+    def near(self, module: str) -> list[Unit]:
+        """The units around a module, and those within it."""
+        outer = (self.by_name.get(name) for name in reversed(modules_around(module)[1:]))
+        return [*filter(None, outer), *self.within.get(module, ())]
 
     @cached_property
     def bound(self) -> dict[Any, Any]:

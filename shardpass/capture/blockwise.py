@@ -29,6 +29,8 @@ from .collected_outputs import collected_apart
 MAX_BLOCKS_IN_ONE_GRAPH = 16
 # Without either, the limit is a stack with more than both. Weights tell how much there is to trace.
 _FEW_BLOCKS, _FEW_WEIGHTS = 4, 64
+# Single layers are quick to trace, and a graph for each would cost more at each call.
+_FEW_LAYERS = 128
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 Call = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -39,11 +41,16 @@ def find_loops(root: nn.Module, plan: Plan, is_checked: bool) -> dict[nn.Module,
     modules = dict(root.named_modules())
     stacks: dict[tuple[str, type], list[int]] = {}
     for unit in plan.units:
-        if unit.name and unit.name in modules and any(True for _ in modules[unit.name].children()):
+        if unit.name and unit.name in modules:
             key = unit.name.rpartition(".")[0], type(modules[unit.name])
             stacks.setdefault(key, []).append(len(list(modules[unit.name].parameters())))
+    leaves = {type(m) for m in modules.values()} - {
+        type(m) for m in modules.values() if any(True for _ in m.children())
+    }
     loops: Counter[nn.Module] = Counter()
-    for (name, _), weights in stacks.items():
+    for (name, kind), weights in stacks.items():
+        if kind in leaves and len(weights) <= _FEW_LAYERS:
+            continue
         while name and isinstance(modules[name], _LISTS):
             name = name.rpartition(".")[0]
         is_long = len(weights) > _FEW_BLOCKS and sum(weights) > _FEW_WEIGHTS

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from shardpass import compat
-from shardpass.capture.lowering import Lowering
+from shardpass.capture.lowering import Lowered, Lowering
 from shardpass.options import Settings
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.ir.plan import Plan
@@ -53,6 +53,7 @@ class Steps:
         self.planner = Planner(plan, budget, hardware, schedule, bool(settings.passes))
         # One spare, so that eager code that alternates between two units does not thrash.
         self.executor = Executor(engine, self.planner.lean, spare=int(budget is None))
+        self.run_region: Callable[[Lowered, list[Any], bool], Any] = Lowered.run
         #: `Conditions` of a job elsewhere, to plan for instead of this process's.
         self.assumed: dict[str, Any] = {}
         #: The latest forward call, and whether it ran by its plan.
@@ -221,8 +222,8 @@ class Steps:
             if exchange := region.exchange:
                 results = self._exchange(compute.experts, call, exchange, region, arguments)
             else:
-                run = self._lowering.lower(region, call.site.captured.constants).run
-                results = run(arguments, call.is_backward)
+                lowered = self._lowering.lower(region, call.site.captured.constants)
+                results = self.run_region(lowered, arguments, call.is_backward)
             values.update(zip(region.outputs, results, strict=True))
             del results
             gradients = {names[at]: values[node] for at, node in region.gradients.items()}

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from shardpass import compat
 from shardpass.capture.breaks import Break
+from shardpass.capture.compat import without_dispatch_modes
 from shardpass.capture.compiler import Compiler
 from shardpass.capture.stand_in import Source, StandIn, Uses
 from shardpass.execution.boundary import GraphRunner
@@ -31,6 +32,7 @@ from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees
 
 from .fake_mode import MostlyFakeMode
+from .region_shapes import RegionShapes
 from .restoring import containers_of_inputs, restoring
 
 
@@ -74,7 +76,8 @@ class _DryExecutor(Executor):
         return [self._hollow(each.shape, each.dtype) for each in rows]
 
     def _hollow(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._mode.fake_of(torch.empty(tuple(shape), dtype=dtype, device="meta"))
+        with without_dispatch_modes():
+            return self._mode.hollow(torch.empty(tuple(shape), dtype=dtype, device="meta"))
 
     def complete(self, *args: Any) -> None:
         self._wholes = {}
@@ -90,6 +93,7 @@ class _DryModel:
         self.mode = MostlyFakeMode(model.engine.group.link.pool.device)
         self.compiler = Compiler(model.root, model.plan, model.settings, GraphRunner)
         self.steps = Steps(model.engine, model.plan, model.settings, hardware, is_dry=True)
+        self.steps.run_region = RegionShapes(self.mode).run
         self.steps.assumed = model.steps.assumed
         self.steps.executor = _DryExecutor(model.engine, self.steps.planner.lean, self.mode)
 

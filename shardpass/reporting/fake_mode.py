@@ -21,7 +21,7 @@ _MOST_REAL_ELEMENTS = 2**21
 class MostlyFakeMode(compat.FakeTensorMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__(allow_non_fake_inputs=True)
-        self._device = device
+        self.device = device
         self._is_faking = False
         # Storages made here, which alone may be written to, and those whose values are now void.
         self._own: set[int] = set()
@@ -32,7 +32,11 @@ class MostlyFakeMode(compat.FakeTensorMode):
         if not tensor.is_meta:
             return fake
         # A model may be explained before it, or its input, has values.
-        return torch.empty_like(fake, device=self._device, requires_grad=tensor.requires_grad)
+        return torch.empty_like(fake, device=self.device, requires_grad=tensor.requires_grad)
+
+    def hollow(self, meta: Tensor) -> Tensor:
+        """A fake with a meta tensor's memory. Far quicker than any operator under this mode."""
+        return self.fake_tensor_converter.from_meta_and_device(self, meta, self.device)
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """With its values, if it is small."""

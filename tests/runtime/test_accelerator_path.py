@@ -177,7 +177,7 @@ def test_compute_does_not_wait_for_float8_scales():
             w for _, seen in races.accesses.values() for w, name, _ in seen if name == "all_gather"
         }
         gather.wait(1.0)
-    assert races.side_launches == 3 and races.found == []
+    assert races.side_launches == 2 and races.found == []
     gather.release()
 
 
