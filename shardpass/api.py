@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .checkpoint.pretrained import gather_on_save
 from .execution.controls import add_controls
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
@@ -156,6 +157,7 @@ def shard_compile(
     add_controls(state)
     retire(shards)
     allow_edits(model)
+    gather_on_save(model)
     for shard in shards.values():
         mark(shard.param)
     return model

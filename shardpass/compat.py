@@ -49,6 +49,8 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 #: The method of `nn.Module` that is behind `to`, `float`, `cuda` and the like.
 CONVERT = "_apply"
+#: The attribute of a module that lists what DDP must leave alone.
+DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
 
 def is_plain_backward() -> bool:

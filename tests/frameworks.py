@@ -71,16 +71,50 @@ def _leave_the_group():
     del os.environ["LOCAL_RANK"]
 
 
-def run_example(name, folder):
+@contextlib.contextmanager
+def switched_on(**options):
+    from shardpass.integrations import accelerate
+
+    accelerate.enable(**options)
+    try:
+        yield
+    finally:
+        accelerate.disable()
+
+
+def run_example(name, folder, arguments=(), switch=False):
     """On this rank. Returns the script's variables, and the losses that it printed."""
     output, before = io.StringIO(), os.getcwd()
     os.chdir(folder)
     try:
-        with contextlib.redirect_stdout(output):
+        with (
+            contextlib.redirect_stdout(output),
+            mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+            switched_on() if switch else contextlib.nullcontext(),
+        ):
             variables = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     finally:
         os.chdir(before)
     return variables, _losses(output.getvalue())
+
+
+def tiny_model_folder(folder):
+    """A Llama and its tokenizer, which knows numbers and a few words. Every rank calls this."""
+    import transformers as hf
+    from architectures import VOCABULARY, llama
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    if dist.get_rank() == 0:
+        words = ["<pad>", "<s>", "</s>", "plus", "is", *map(str, range(20))]
+        words += [f"word{'s' * n}" for n in range(VOCABULARY - len(words))]
+        tokenizer = Tokenizer(models.WordLevel({w: n for n, w in enumerate(words)}, "<pad>"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+        hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+        torch.manual_seed(0)
+        llama(hidden_size=64, intermediate_size=64, pad_token_id=0).save_pretrained(folder)
+    dist.barrier()
+    return folder
 
 
 def launch_example(name, folder, launcher=()):

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 import torch.distributed as dist
@@ -161,6 +161,12 @@ class Group:
     def _poll(self, request: Request, claim: str | None) -> bool:
         with self.awaiting(request, self.ranks) as timeout:
             return self._channel is None or self._channel.exchange(claim, timeout) is None
+
+    def share(self, message: Any, request: Request) -> list[Any]:
+        """Each different message that the ranks have, once. They must be JSON."""
+        with self.awaiting(request, self.ranks) as timeout:
+            messages = self._channel.exchange(message, timeout) if self._channel else None
+        return [message] if messages is None else list(messages.values())
 
     def broadcast(self, tensor: Tensor, source: int, request: Request) -> None:
         """Overwrite a contiguous tensor with that of the rank at `source` in `ranks`."""

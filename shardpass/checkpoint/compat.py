@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -50,3 +51,10 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
         tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
     # Assigning registers the tables with the autograd record that came with the new contents.
     tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks, accumulation_hooks
+
+
+def saves_adapters_alone(model: nn.Module) -> bool:
+    """Having adapters is not enough: a model into which they were injected is saved whole."""
+    peft = sys.modules.get("peft")
+    is_peft = peft is not None and isinstance(model, (peft.PeftModel, peft.PeftMixedModel))
+    return is_peft or bool(getattr(model, "_hf_peft_config_loaded", False))

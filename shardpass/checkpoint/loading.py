@@ -15,12 +15,13 @@ from .coordinator import Coordinator, operation
 from .initialize import rebuild_unsaved
 from .matching import is_extra_state, match
 from .meta import Allocator, installed, places_in
-from .names import listed, plain_name
+from .names import listed, parameters_by_name, plain_name
+from .nested import put_together
 from .optimizers import Optimizers, as_list, read_state_dicts, regrouped
 from .sources import find_optimizer, find_weights, open_together
 from .stages import Models, as_one_model
 from .stored import StoredTensor, read_all
-from .tree import EXTRA
+from .tree import EXTRA, LIKE, SHARDED
 
 _UNCHANGED = "The model and the optimizer are unchanged."
 _HALF_LOADED = "The model and the optimizer may be partly loaded: load again before using them."
@@ -39,8 +40,8 @@ def load(
     policy may differ from those at saving.
 
     Args:
-        path: a folder written by `save` or by `torch.distributed.checkpoint`, a safetensors file,
-            or a Hugging Face model folder.
+        path: a folder written by `save` or by `torch.distributed.checkpoint`, a file of weights,
+            or a folder with a Hugging Face model or a PEFT adapter.
         optimizer: an optimizer or a list of them, built as those that were saved.
         strict: whether keys that only the model has, or only the file, are an error.
 
@@ -61,6 +62,9 @@ def load(
         extra = None if EXTRA in entries else read_all(source.tree.get(EXTRA))
         with installed(_memory_for_meta_tensors(coordinator, model)):
             states = []
+            if extra is not None and LIKE in source.tree.get(SHARDED, ()):
+                like = read_all(source.tree[SHARDED][LIKE])
+                extra = put_together(extra, source.tree, like, parameters_by_name(model))
             if optimizers:
                 if source.is_of_stages or (is_stage and not strict):
                     saved_optimizer = regrouped(model, optimizers, saved_optimizer)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardpass.passes.errors import ShardpassError
 
+from .adapters import adapter_keys, is_adapter
 from .hugging_face import under_model_keys
 from .meta import places_in
 from .names import listed, plain_name
@@ -25,7 +26,13 @@ def match(
 
     Of tied weights, the file needs only one, and only one is read.
     """
-    saved = under_model_keys(model, {plain_name(name): v for name, v in entries.items()}, saved)
+    wanted = {plain_name(name): value for name, value in entries.items()}
+    if is_adapter(path):
+        keys = adapter_keys(model, entries, path)
+        saved = {keys.get(key, key): stored for key, stored in saved.items()}
+        wanted = {name: wanted[name] for name in keys.values()}
+    else:
+        saved = under_model_keys(model, wanted, saved)
     pairs, filled = {}, set()
     for name, value in entries.items():
         stored = saved.pop(plain_name(name), None)
@@ -33,7 +40,8 @@ def match(
             _check_fit(name, value, stored, path)
             pairs[name] = stored
             filled.add(id(value))
-    missing = [name for name, value in entries.items() if id(value) not in filled]
+    unfilled = [name for name, value in entries.items() if id(value) not in filled]
+    missing = [name for name in unfilled if plain_name(name) in wanted]
     unexpected = _unexpected(model, saved)
     if strict and (missing or unexpected):
         faults = [f"lacks {listed(missing)}"] if missing else []
@@ -44,7 +52,7 @@ def match(
         )
     if not pairs:
         raise ShardpassError(f"{path} has none of the model's keys, such as {listed(missing)}.")
-    if empty := [name for name in missing if getattr(entries[name], "is_meta", False)]:
+    if empty := [name for name in unfilled if getattr(entries[name], "is_meta", False)]:
         raise ShardpassError(
             f"{path} lacks {listed(empty)}, which would stay on the meta device. Call "
             "shardpass.materialize(model) before loading."

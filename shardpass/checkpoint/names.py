@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torch import nn
+
 # What torch.compile and checkpoint_wrapper put into names. PyTorch's checkpoints omit them too.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 #: Before the number of a stage, in the container that holds a list of them.
@@ -19,3 +21,7 @@ def listed(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
+
+
+def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {plain_name(name): param for name, param in model.named_parameters()}

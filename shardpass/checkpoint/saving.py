@@ -7,6 +7,7 @@ import hashlib
 import io
 import logging
 import os
+import secrets
 import threading
 import zlib
 from collections import Counter
@@ -17,9 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.compat import store_of
 from shardpass.sharding.boxes import Box
 
 from . import folder as files
@@ -106,7 +109,7 @@ class _Job:
     folder: Path
     save_id: str
     division: Division
-    #: How often this process has saved to the folder.
+    #: The same for stages that belong to one save: it tells the job, and which of its saves.
     count: int
 
     def run(self) -> None:
@@ -180,7 +183,15 @@ def plan_save(coordinator: Coordinator, path: Any, model: nn.Module, parts: list
     inner, save_id = coordinator.from_leader(place)
     note_saved(folder, model)
     _saves[folder] += 1
-    return _Job(coordinator, folder / inner, save_id, division, _saves[folder])
+    count = (_job_number() << 24) + _saves[folder] if coordinator.is_leader else 0
+    return _Job(coordinator, folder / inner, save_id, division, count)
+
+
+def _job_number() -> int:
+    """Random, and the same on all ranks. Each job counts its saves from one."""
+    assert dist.group.WORLD is not None
+    key = f"shardpass/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    return int(store_of(dist.group.WORLD).compare_set(key, "", str(secrets.randbits(28))))
 
 
 def _payloads(part: Part) -> Iterator[tuple[Box, bytes | memoryview]]:

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from shardpass.compat import tree_leaves
+from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import Box, local_box, local_part
 
 from .meta import refuse_meta
-from .names import plain_name
+from .names import parameters_by_name, plain_name
+from .nested import take_apart
 from .objects import to_bytes
 from .optimizers import Optimizers, state_by_name
-from .tree import EXTRA, MODEL, OPTIMIZER, KeyPath, flatten, key_of
+from .tree import EXTRA, LIKE, MODEL, OPTIMIZER, SHARDED, KeyPath, flatten, key_of
 
 
 class Part(NamedTuple):
@@ -47,6 +50,15 @@ def parts_of(model: nn.Module, optimizer: Optimizers, extra: Any) -> list[Part]:
     if optimizer is not None:
         leaves += flatten(state_by_name(model, optimizer), (OPTIMIZER,))
     parts = [part_of(path, value) for path, value in leaves]
+    if any(isinstance(leaf, DTensor) for leaf in tree_leaves(extra)):
+        extra, sharded, like = take_apart(extra, parameters_by_name(model))
+        if None in like:
+            raise ShardpassError(
+                "extra holds a DTensor that is split like none of the model's parameters, so it "
+                "could not be split anew on loading. Save its full_tensor()."
+            )
+        parts += [part_of(path, value) for path, value in sharded]
+        parts.append(object_part((SHARDED, LIKE), like))
     if extra is not None:
         parts.append(object_part((EXTRA,), extra))
     return parts

@@ -16,6 +16,7 @@ from .folder import as_path
 from .index import INDEX_FILE
 from .names import listed
 from .owners import note_saved, own_folder
+from .pickled import SUFFIXES, open_pickled
 from .safetensors_format import open_file
 from .stages import open_stages
 from .stored import StoredTree
@@ -43,7 +44,7 @@ def open_source(
     if (path / INDEX_FILE).is_file():
         return open_checkpoint(path, index, len(ranks) or 1)
     file = _weights_in(path) if path.is_dir() else path
-    return _open_weight_map(file) if file.suffix == ".json" else open_file(file)
+    return _open_weight_map(file) if file.suffix == ".json" else _open_weights(file)
 
 
 def open_together(
@@ -107,7 +108,8 @@ def _weights_in(folder: Path) -> Path:
             "hidden file. Restore it, or use another checkpoint."
         )
     # In the order in which transformers looks; other libraries use other names.
-    for pattern in (_WEIGHTS_FILE, f"model{_MAP_SUFFIX}", f"*{_MAP_SUFFIX}", "*.safetensors"):
+    patterns = (_WEIGHTS_FILE, f"model{_MAP_SUFFIX}", f"*{_MAP_SUFFIX}", "*.safetensors")
+    for pattern in (*patterns, "*_model.bin", "*.bin.index.json"):
         files = sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
         if len(files) == 1:
             return files[0]
@@ -116,15 +118,14 @@ def _weights_in(folder: Path) -> Path:
                 f"{folder} has {listed(file.name for file in files)}, and no model{_MAP_SUFFIX} "
                 "that says which to use. Restore that file, or pass the path of one."
             )
-    if any(folder.glob("*.bin")):
-        raise ShardpassError(
-            f"{folder} has pickled weights and no safetensors. Convert them, as from_pretrained "
-            "followed by save_pretrained does."
-        )
     raise ShardpassError(
-        f"{folder} holds no checkpoint: it has neither {INDEX_FILE} nor a safetensors file. Pass "
+        f"{folder} holds no checkpoint: it has neither {INDEX_FILE} nor a file of weights. Pass "
         "the folder that was saved to."
     )
+
+
+def _open_weights(file: Path) -> StoredTree:
+    return open_pickled(file) if file.suffix in SUFFIXES else open_file(file)
 
 
 def _open_weight_map(file: Path) -> StoredTree:
@@ -141,7 +142,7 @@ def _open_weight_map(file: Path) -> StoredTree:
             raise ShardpassError(f"{file} refers to {name}, outside its folder. Move it there.")
         if not shard_file.is_file():
             raise ShardpassError(f"{shard_file}, which {file.name} lists, is missing. Restore it.")
-    shards = {name: open_file(shard_file) for name, shard_file in shard_files.items()}
+    shards = {name: _open_weights(shard_file) for name, shard_file in shard_files.items()}
     tensors = {}
     for key, name in weight_map.items():
         if key not in shards[name].tree:

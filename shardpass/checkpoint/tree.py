@@ -11,8 +11,8 @@ KeyPath = tuple[str | int, ...]
 
 # The top of the tree. `RANKS` has, under each rank's number, what differs from the first rank's.
 MODEL, OPTIMIZER, EXTRA, RANKS = "model", "optimizer", "extra", "ranks"
-#: Where a framework's state has its DTensors other than the weights.
-SHARDED = "sharded"
+#: Where the DTensors of `EXTRA` are, by number, and under `LIKE` the parameters that they follow.
+SHARDED, LIKE = "sharded", "like"
 
 
 def key_of(path: KeyPath) -> str:

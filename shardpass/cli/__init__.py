@@ -13,6 +13,7 @@ from shardpass.passes.errors import ShardpassError
 from shardpass.reporting.summary import one_line
 
 from . import commands
+from .flags import respell
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,8 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(found.name, help=summary, description=summary)
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
-        words = getattr(command, "respell", list)(words)
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args(respell(words), argparse.Namespace(as_typed=words))
     try:
         arguments.run(arguments)
     except ShardpassError as error:

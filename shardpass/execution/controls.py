@@ -1,4 +1,4 @@
-"""FSDP2's methods, on a sharded model and on each of its units."""
+"""FSDP2's methods, on a sharded model and on each of its units, and what DDP finds there."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import NoReturn
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from shardpass import compat
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.modules import is_within
 from shardpass.passes.ir.plan import Unit
@@ -39,6 +40,17 @@ class _Done:
 
     def wait(self) -> None:
         """The weights have already arrived."""
+
+
+class _NotForDdp:
+    """Stands for the names that DDP is to ignore, which it reads before it touches the model."""
+
+    def __iter__(self) -> NoReturn:
+        raise ShardpassError(
+            "This model is already sharded, so DDP must not wrap it. With a Trainer or Accelerate, "
+            "launch with `torchrun ... -m shardpass run script.py`, or first call "
+            "shardpass.integrations.accelerate.enable(). With Lightning, use ShardpassStrategy."
+        )
 
 
 @dataclass
@@ -93,6 +105,7 @@ class Controls:
 
 
 def add_controls(model: ShardedModel) -> None:
+    vars(model.root).setdefault(compat.DDP_IGNORES, _NotForDdp())
     for name in {"", *(unit.name for unit in model.plan.units)}:
         module, controls = model.root.get_submodule(name), Controls(model, name)
         for method in (method for method in vars(FSDPModule) if not method.startswith("_")):

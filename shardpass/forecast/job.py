@@ -85,7 +85,7 @@ class Job:
         return copies * sum(tensor.nbytes for tensor in trained)
 
     def _ignored(self, model: nn.Module) -> list[Any]:
-        return [member for pattern in self.ignore for member in _named(pattern, model)]
+        return [member for pattern in self.ignore for member in members_named(pattern, model)]
 
     def report(self) -> Report:
         model, args, kwargs = self.blueprint.build(self.batch, self.seq, self.dtype)
@@ -93,7 +93,7 @@ class Job:
             shape = (self.replicas, self.shards) if self.replicas > 1 else (self.shards,)
             shard_compile(
                 model,
-                policy=[_policy(text, model) for text in self.policy] or None,
+                policy=[policy_from_text(text, model) for text in self.policy] or None,
                 mesh=init_device_mesh("cpu", shape),
                 ignore=self._ignored(model),
                 recompute=self.recompute,
@@ -118,7 +118,7 @@ class Job:
                 ) from error
 
 
-def _policy(text: str, model: nn.Module) -> Any:
+def policy_from_text(text: str, model: nn.Module) -> Any:
     if text.isdecimal():
         return by_size(int(text))
     if is_reference(text):
@@ -126,7 +126,7 @@ def _policy(text: str, model: nn.Module) -> Any:
     return next((type(m) for m in model.modules() if type(m).__name__ == text), text)
 
 
-def _named(pattern: str, model: nn.Module) -> list[Any]:
+def members_named(pattern: str, model: nn.Module) -> list[Any]:
     members = (*model.named_modules(), *model.named_parameters())
     found = [member for name, member in members if fnmatchcase(name, pattern)]
     if not found:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,14 @@ from .splitting import point_at_shards
 
 NAMES = tuple(inspect.signature(shard_compile).parameters)[1:]
 _NEED_A_MODEL = ("policy", "mesh", "ignore")
+# The others name parts of the trained model, or spend memory on its training.
+_FOR_ANY_MODEL = ("mesh", "mixed_precision", "offload", "prefetch", "backend", "timeout")
+
+
+class PerModel(NamedTuple):
+    """An option's value, once there is a model to derive it from."""
+
+    value_for: Callable[[nn.Module], Any]
 
 
 class Options:
@@ -54,12 +62,28 @@ class Options:
             self._mesh = resolve_mesh(mesh, nn.Module())
         return self._mesh
 
+    def set_default(self, name: str, value: Any) -> None:
+        self._values.setdefault(name, value)
+
     def shard(
-        self, model: nn.Module, device: torch.device, optimizers: Iterable[Optimizer] = ()
-    ) -> None:
-        """Shard whatever the user has not, and put the rest on `device`."""
+        self,
+        model: nn.Module,
+        device: torch.device,
+        optimizers: Iterable[Optimizer] = (),
+        is_trained: bool = True,
+    ) -> dict[nn.Parameter, nn.Parameter]:
+        """Shard whatever the user has not, and put the rest on `device`.
+
+        Returns what has replaced each parameter.
+        """
+        shards = {}
         if STATE not in vars(model):
-            ignore = self._values.get("ignore", ())
+            values = {
+                name: value.value_for(model) if isinstance(value, PerModel) else value
+                for name, value in self._values.items()
+                if is_trained or name in _FOR_ANY_MODEL
+            }
+            ignore = values.get("ignore", ())
             if callable(ignore) and not isinstance(ignore, nn.Module):
                 ignore = ignore(model)
             done = [module for module in model.modules() if STATE in vars(module)]
@@ -68,12 +92,12 @@ class Options:
             if not done or any(id(param) not in left_alone for param in before.values()):
                 is_single = isinstance(ignore, (nn.Module, torch.Tensor))
                 ignore = [*([ignore] if is_single else ignore or ()), *done]
-                values = {**self._values, "mesh": self.mesh(device), "ignore": ignore}
-                shard_compile(model, **values)
+                shard_compile(model, **{**values, "mesh": self.mesh(device), "ignore": ignore})
                 shards = {before[name]: param for name, param in model.named_parameters()}
                 for optimizer in optimizers:
                     point_at_shards(optimizer, shards)
         _move_the_rest(model, device)
+        return shards
 
     def _mesh_of_shape(self, shape: tuple[Any, ...], device: torch.device) -> DeviceMesh:
         is_shape = len(shape) <= 2 and all(type(size) is int and size > 0 for size in shape)

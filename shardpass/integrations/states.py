@@ -11,33 +11,24 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardpass.checkpoint.coordinator import Coordinator, operation
 from shardpass.checkpoint.folder import as_path
 from shardpass.checkpoint.index import INDEX_FILE
+from shardpass.checkpoint.nested import put_together, read_like, take_apart
 from shardpass.checkpoint.objects import from_bytes
-from shardpass.checkpoint.optimizers import read_sharded
 from shardpass.checkpoint.saving import UNTOUCHED, plan_save
 from shardpass.checkpoint.shares import object_part, part_of
 from shardpass.checkpoint.sources import open_source, open_together
-from shardpass.checkpoint.stored import StoredTensor, read_all
-from shardpass.checkpoint.tree import EXTRA, MODEL, SHARDED, flatten
-from shardpass.compat import tree_map_only
+from shardpass.checkpoint.stored import read_all
+from shardpass.checkpoint.tree import EXTRA, MODEL, flatten
 from shardpass.passes.errors import ShardpassError
 
-#: Stands in the state for each DTensor that was taken out of it.
-_MARK = "\0shardpass:"
 _FORMAT = "shardpass_state"
-
-
-class _Owner(NamedTuple):
-    shape: tuple[int, ...]
-    layout: Any
 
 
 def save_state(
@@ -49,26 +40,18 @@ def save_state(
 ) -> None:
     """Write `state` at the first rank's `path`. Every rank that holds a part of `model` calls it.
 
-    `state[weights_key]` is a model's `state_dict()`. Each other DTensor is noted with the name of
-    one of `params` that is split as it is, which tells how to split it on any number of ranks.
+    `state[weights_key]` is a model's `state_dict()`. Each other DTensor is split like one of
+    `params`.
     """
     with operation(model, "Saving", UNTOUCHED) as coordinator:
         target, is_in_the_way = _first_ranks(coordinator, path)
         # A folder cannot replace a file in one step, so the file stays until the folder is whole.
         folder = target.with_name(f"{target.name}.partial") if is_in_the_way else target
-        rest, sharded, like = dict(state), [], []
+        rest = dict(state)
         weights = rest.pop(weights_key, None) if weights_key is not None else None
-        owners = _owners(params)
-
-        def take_out(value: DTensor) -> str:
-            sharded.append(value)
-            like.append(owners.get(_owner(value)) or owners.get(_owner(value)._replace(shape=())))
-            return f"{_MARK}{len(like) - 1}"
-
-        rest = tree_map_only(DTensor, take_out, rest)
+        rest, sharded, like = take_apart(rest, params)
         extra = {_FORMAT: 1, "state": rest, "like": like, "weights_key": weights_key}
-        leaves = [] if not weights else list(flatten(dict(weights), (MODEL,)))
-        leaves += [((SHARDED, str(number)), value) for number, value in enumerate(sharded)]
+        leaves = [*(flatten(dict(weights), (MODEL,)) if weights else ()), *sharded]
         parts = [part_of(key, value) for key, value in leaves]
         plan_save(coordinator, folder, model, [*parts, object_part((EXTRA,), extra)]).run()
         if is_in_the_way and coordinator.is_leader:
@@ -97,17 +80,10 @@ def load_state(
                 f"{path} was not saved through a framework, so it has no training state of one. "
                 "Read its weights with shardpass.load(path, model), once the model is sharded."
             )
-
-        def put_back(text: str) -> Any:
-            if not text.startswith(_MARK):
-                return text
-            number = text.removeprefix(_MARK)
-            return _read(source.tree[SHARDED][number], params.get(extra["like"][int(number)]))
-
-        state = tree_map_only(str, put_back, extra["state"])
+        state = put_together(extra["state"], source.tree, extra["like"], params)
         if (key := extra["weights_key"]) is not None:
             weights, before = source.tree.get(MODEL, {}), prefix.format(key=key)
-            state[key] = {n: _read(v, params.get(before + n)) for n, v in weights.items()}
+            state[key] = {n: read_like(v, params.get(before + n)) for n, v in weights.items()}
         return state
 
 
@@ -137,26 +113,6 @@ def _first_ranks(coordinator: Coordinator, path: Any) -> tuple[Path, bool]:
     report = str(path), path.is_file() or path.is_symlink()
     text, is_file = coordinator.from_leader(report)
     return Path(text), is_file
-
-
-def _owner(tensor: DTensor) -> _Owner:
-    return _Owner(tuple(tensor.shape), (tensor.device_mesh, tensor.placements, tensor.ndim))
-
-
-def _owners(params: Mapping[str, Tensor]) -> dict[_Owner, str]:
-    """A parameter for each shape and layout, and one for each layout alone."""
-    owners: dict[_Owner, str] = {}
-    for name, param in params.items():
-        if isinstance(param, DTensor):
-            owners.setdefault(_owner(param), name)
-            owners.setdefault(_owner(param)._replace(shape=()), name)
-    return owners
-
-
-def _read(stored: Any, like: Tensor | None) -> Any:
-    if isinstance(stored, StoredTensor) and isinstance(like, DTensor) and not like.is_meta:
-        return read_sharded(stored, like)
-    return read_all(stored)
 
 
 def _read_file(path: Path) -> dict[str, Any]:

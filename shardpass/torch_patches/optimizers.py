@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardpass.compat import graph_task_id
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.shards import Shard
 
@@ -23,6 +24,7 @@ from .compat import is_last_step_hook
 from .local_steps import ELEMENTWISE, with_twin
 from .owners import Touches
 from .shard_tensor import ShardTensor
+from .whole_steps import needs_whole_tensors, with_whole_steps
 
 _replaced = WeakIdKeyDictionary()  # an old parameter -> its name
 
@@ -58,10 +60,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
                 "so it would train nothing. Build the optimizer after shard_compile, from "
                 "model.parameters()."
             )
-    if torch.compiler.is_compiling() or type(optimizer) not in ELEMENTWISE:
+    if torch.compiler.is_compiling() or ShardTensor not in map(type, params):
         return None
+    # A step inside backward would come between the collectives that the ranks have agreed on.
+    if needs_whole_tensors(optimizer) and graph_task_id() == -1:
+        return with_whole_steps(optimizer, args, kwargs)
     # A later hook could change what the twin has already copied.
-    if ShardTensor in map(type, params) and is_last_step_hook(_before_step, optimizer):
+    if type(optimizer) in ELEMENTWISE and is_last_step_hook(_before_step, optimizer):
         return with_twin(optimizer, args, kwargs)
     return None
 

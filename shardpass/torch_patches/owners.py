@@ -8,11 +8,14 @@ from weakref import WeakSet, WeakValueDictionary
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.engine import Engine
 
 
 class Owner(Protocol):
     """The models that are sharded over one group of ranks."""
+
+    group: Group
 
     def meet(self, phase: str) -> None: ...
     def complete_gradient(self, param: Tensor) -> None: ...

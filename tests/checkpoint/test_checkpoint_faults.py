@@ -226,7 +226,7 @@ def test_bad_calls_raise_on_all_ranks_and_the_model_stays_usable(tmp_path):
         (lambda: shardpass.save(tmp_path, on_meta()), "Still on the meta device: 'scale'"),
         (lambda: shardpass.full_state_dict(on_meta()), "Still on the meta device"),
         (lambda: shardpass.save(tmp_path, model, extra=lambda: 0), "extra cannot be stored"),
-        (lambda: shardpass.save(tmp_path, model, extra=model.state_dict()), "holds a DTensor"),
+        (lambda: shardpass.save(tmp_path, model, extra=model.head.weight.sum()), "like none of"),
         (lambda: shardpass.save(tmp_path, model, [optimizer][: rank()]), "Only one of ranks"),
         (lambda: shardpass.save(tmp_path / str(rank()), model), "file system that they share"),
         (lambda: shardpass.load(tmp_path / "absent", model), "absent does not exist"),

@@ -5,35 +5,34 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import re
 import sys
 import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 
-import torch
-from torch.distributed.fsdp import MixedPrecisionPolicy
-
+from shardpass.cli.flags import (
+    AS_GIVEN,
+    DTYPES,
+    add_options,
+    count,
+    mesh_shape,
+    precision_of,
+    size_in_bytes,
+)
 from shardpass.forecast import limits
 from shardpass.forecast.job import Job
 from shardpass.forecast.maximum import maximize
 from shardpass.forecast.models import Blueprint
 from shardpass.forecast.verdict import forecast
-from shardpass.options import is_auto, parse_bytes
+from shardpass.options import is_auto
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.hardware import MACHINES
-from shardpass.passes.ir.plan import CHEAP
 from shardpass.reporting.files import check_writable, write_text
 from shardpass.reporting.summary import one_line
 from shardpass.sharding.capacity import AUTO_RESERVE
 
 _SLOTS = {"adamw": 2, "adam": 2, "amsgrad": 3, "sgd": 0, "momentum": 1, "rmsprop": 1, "adagrad": 1}
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-}
 #: For each flag: the field of `Hardware`, the flag's unit in the field's, and its meaning.
 _RATES = {
     "tflops": ("flops_per_second", 1e12, "of matrix products, in the dtype that the model uses"),
@@ -43,21 +42,13 @@ _RATES = {
     "replica_bandwidth": ("replica_bytes_per_second", 1e9, "GB/s between the replicas of a mesh"),
     "host_bandwidth": ("host_bytes_per_second", 1e9, "GB/s between host and device, for offload"),
 }
-_MOST_COPIES = 1024
-_CHEAP = "--cheap-recompute"
-
-
-def respell(argv: list[str]) -> list[str]:
-    """If `--recompute` took an optional value, it would swallow a model's name that follows it."""
-    words = "\0".join([*argv, ""])
-    return re.sub(rf"--recompute[=\0]{CHEAP}\0", f"{_CHEAP}\0", words).split("\0")[:-1]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     forms = "a Hugging Face name, a folder, a config.json, or package.module:factory"
     parser.add_argument("model", metavar="MODEL", help=forms)
     _add_job(parser.add_argument_group("the job"))
-    _add_options(parser.add_argument_group("the options of shard_compile"))
+    add_options(parser)
     _add_hardware(parser.add_argument_group("hardware", "Rates are those reached, not peaks."))
     add = parser.add_argument_group("output").add_argument
     add("--json", nargs="?", const="-", metavar="FILE", help="without FILE, instead of the text")
@@ -68,43 +59,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_job(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("--world-size", type=partial(_count, 1, limits.RANKS), metavar="N", help="how many ranks")
-    add("--mesh", type=_mesh, metavar="RxS", help="R replicas, each sharded over S ranks")
-    batch, seq = partial(_count, 1, limits.BATCH), partial(_count, 1, limits.SEQUENCE)
+    add("--world-size", type=partial(count, 1, limits.RANKS), metavar="N", help="how many ranks")
+    add("--mesh", type=mesh_shape, metavar="RxS", help="R replicas, each sharded over S ranks")
+    batch, seq = partial(count, 1, limits.BATCH), partial(count, 1, limits.SEQUENCE)
     add("--batch", type=batch, default=1, metavar="B", help="for each rank and call; default: 1")
     add("--seq", type=seq, metavar="T", help="the length of a sequence")
     add("--maximize", choices=("seq", "batch"), help="find the largest that fits")
-    add("--dtype", choices=_DTYPES, help="of the weights; default: float32, or the factory's")
+    add("--dtype", choices=DTYPES, help="of the weights; default: float32, or the factory's")
     add("--optimizer", type=str.lower, choices=_SLOTS, default="adamw", help="default: adamw")
     add("--accumulate", action="store_true", help="gradients exist already, as in accumulation")
-
-
-def _add_options(group: argparse._ArgumentGroup) -> None:
-    add, few = group.add_argument, partial(_count, 0, _MOST_COPIES)
-    kinds = "a name pattern, a class name, a number of parameters, or package.module:policy"
-    add("--policy", action="append", default=[], help=f"{kinds}; may be repeated")
-    add("--ignore", action="append", default=[], metavar="PATTERN", help="may be repeated")
-    add("--reshard-after-forward", action=argparse.BooleanOptionalAction)
-    add("--recompute", action=argparse.BooleanOptionalAction, help="or: --recompute cheap")
-    add(_CHEAP, dest="recompute", action="store_const", const=CHEAP, help=argparse.SUPPRESS)
-    add("--prefetch", type=few, metavar="N")
-    add("--memory-budget", type=_budget, metavar="SIZE", help="such as 70GiB, or auto")
-    add("--optimizer-slots", type=few, metavar="N", help="instead of --optimizer")
-    add("--mixed-precision", choices=_DTYPES, help="the dtype of gathered weights and compute")
-    add("--reduce-dtype", choices=_DTYPES, help="default: that of --mixed-precision")
-    add("--offload", action="store_true")
-    add("--backend", choices=("eager", "inductor"), default="eager")
-    add("--fullgraph", action="store_true")
-    add(
-        "--expert-parallel", type=_parts, metavar="N", help="ranks that divide the experts, or auto"
-    )
 
 
 def _add_hardware(group: argparse._ArgumentGroup) -> None:
     add, presets = group.add_argument, [*MACHINES, "CPU"]
     add("--hardware", type=str.upper, choices=presets, default="H100", help="default: H100")
-    add("--device-memory", type=_size, metavar="SIZE")
-    add("--devices-per-node", type=partial(_count, 1, limits.RANKS), metavar="N")
+    add("--device-memory", type=size_in_bytes, metavar="SIZE")
+    add("--devices-per-node", type=partial(count, 1, limits.RANKS), metavar="N")
     for name, (_, _, meaning) in _RATES.items():
         add(f"--{name.replace('_', '-')}", type=_rate, metavar="X", help=meaning)
 
@@ -155,8 +125,6 @@ def _job(given: argparse.Namespace) -> Job:
         )
     limits.check("The number of ranks", replicas * shards, limits.RANKS)
     limits.check("--batch times --seq", given.batch * (given.seq or 1), limits.TOKENS)
-    if given.reduce_dtype and not given.mixed_precision:
-        raise ShardpassError("--reduce-dtype needs --mixed-precision.")
     machine = MACHINES.get(given.hardware)
     if machine and given.devices_per_node:
         machine = replace(machine, devices_per_node=given.devices_per_node)
@@ -165,13 +133,11 @@ def _job(given: argparse.Namespace) -> Job:
         for name, (field, unit, _) in _RATES.items()
         if getattr(given, name)
     }
-    dtypes = (_DTYPES.get(given.mixed_precision), _DTYPES.get(given.reduce_dtype))
     slots = _SLOTS[given.optimizer] if given.optimizer_slots is None else given.optimizer_slots
     capacity = given.device_memory or (machine.memory if machine else 0)
     budget = given.memory_budget
     if is_auto(budget) and not capacity:
         raise ShardpassError("--memory-budget auto needs the size of a device: --device-memory.")
-    passed_on = ("reshard_after_forward", "prefetch", "backend", "fullgraph", "expert_parallel")
     return Job(
         Blueprint(given.model),
         shards,
@@ -182,48 +148,16 @@ def _job(given: argparse.Namespace) -> Job:
         rates | {"narrow_speedup": 1.0} if given.tflops else rates,
         capacity=capacity or None,
         has_mesh=bool(given.mesh),
-        dtype=_DTYPES.get(given.dtype),
+        dtype=DTYPES.get(given.dtype),
         accumulates=given.accumulate,
         policy=given.policy,
         ignore=given.ignore,
         recompute=given.recompute,
-        mixed_precision=MixedPrecisionPolicy(*dtypes) if given.mixed_precision else None,
+        mixed_precision=precision_of(given),
         offload=given.offload,
         memory_budget=int(capacity * (1 - AUTO_RESERVE)) if is_auto(budget) else budget,
-        options={name: getattr(given, name) for name in passed_on} | {"optimizer_slots": slots},
+        options={name: getattr(given, name) for name in AS_GIVEN} | {"optimizer_slots": slots},
     )
-
-
-def _count(least: int, most: int, text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,20}", text) or not least <= int(text) <= most:
-        raise argparse.ArgumentTypeError(
-            f"{text!r:.40} is no whole number from {least} to {most:,}"
-        )
-    return int(text)
-
-
-def _parts(text: str) -> int | str:
-    return "auto" if is_auto(text) else _count(1, limits.RANKS, text)
-
-
-def _mesh(text: str) -> tuple[int, int]:
-    sizes = [_count(1, limits.RANKS, size.strip()) for size in re.split("[xX,]", text)]
-    if len(sizes) > 2:
-        raise argparse.ArgumentTypeError("a mesh has replicas and shards, as in 4x8")
-    return math.prod(sizes[:-1]), sizes[-1]
-
-
-def _budget(text: str) -> int | str:
-    return "auto" if is_auto(text) else _size(text)
-
-
-def _size(text: str) -> int:
-    size = parse_bytes(text)
-    if size is None or size > limits.MEMORY:
-        raise argparse.ArgumentTypeError(
-            f"{text!r:.40} is no size from 1 B to 1024TiB, as 70GiB is"
-        )
-    return size
 
 
 def _rate(text: str) -> float:

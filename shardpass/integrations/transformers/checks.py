@@ -1,4 +1,4 @@
-"""Arguments and models with which the Trainer would go wrong on shards."""
+"""Arguments with which the Trainer would go wrong on shards."""
 
 from __future__ import annotations
 
@@ -7,15 +7,11 @@ import re
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 
 from shardpass.passes.errors import ShardpassError
 
-# Their kernels read a parameter's memory, they step on whole gradients during backward, or they
-# keep plain tensors as state.
-_UNSHARDABLE_OPTIMIZERS = re.compile(
-    r"bnb|^paged_|^lion_|^ademamix|^adamw_8bit|galore|apollo|lomo|adafactor"
-)
+# They project whole gradients, or step on them during backward.
+_UNSHARDABLE_OPTIMIZERS = re.compile("galore|apollo|lomo")
 
 
 def check_arguments(args: Any) -> None:
@@ -49,18 +45,4 @@ def check_arguments(args: Any) -> None:
         raise ShardpassError(
             f"optim={optimizer!r} needs whole, plain parameters. Use one that takes DTensors, "
             'such as "adamw_torch_fused".'
-        )
-
-
-def check_model(model: nn.Module) -> None:
-    if getattr(model, "is_quantized", False):
-        raise ShardpassError(
-            "The model is quantized, and its packed weights cannot be split by rows. Load it "
-            "without quantization_config."
-        )
-    is_spread = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
-    if is_spread or getattr(model, "is_distributed_loading_by_transformers", False):
-        raise ShardpassError(
-            "transformers has already spread the model over devices. Load it without device_map "
-            "or distributed_config; ShardpassTrainer places it."
         )

@@ -1,4 +1,4 @@
-"""Every private name of transformers' and Accelerate's that is relied on, as of 5.27 and 1.16.
+"""Every private name of transformers' that is relied on, as of 5.27.
 
 `Trainer` has no public hook for wrapping, clipping or checkpoints, so its private ones are
 overridden here, and each leads to a method of `ShardpassTrainer`.
@@ -15,9 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.trainer import _is_peft_model
 
-from shardpass.execution.entries import Entry
 from shardpass.passes.errors import ShardpassError
 
 
@@ -87,24 +85,5 @@ def check_hooks() -> None:
             )
 
 
-def prepare_without_ddp(accelerator: Any, model: nn.Module) -> None:
-    """Add Accelerate's autocast, and keep it from ever wrapping the model in DDP."""
-    entry = vars(model).get("forward")
-    if isinstance(entry, Entry):  # the autocast belongs inside what is captured
-        vars(model)["forward"] = entry.__wrapped__
-    try:
-        # What it returns differs only under torch_compile, which shard_compile takes over.
-        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-    finally:
-        if isinstance(entry, Entry):
-            entry.shadowed, vars(model)["forward"] = vars(model)["forward"], entry
-    vars(model)["_is_accelerate_prepared"] = True
-
-
 def omits_weights_on_saving(model: nn.Module) -> bool:
     return bool(getattr(model, "_keys_to_ignore_on_save", None))
-
-
-def saves_adapters_alone(model: nn.Module) -> bool:
-    """Having adapters is not enough: a model into which they were injected is saved whole."""
-    return _is_peft_model(model) or bool(getattr(model, "_hf_peft_config_loaded", False))

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import Seq2SeqTrainer
+from transformers import Seq2SeqTrainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from shardpass.checkpoint.loading import load
-from shardpass.checkpoint.meta import sharded_models_in
+from shardpass.checkpoint.pretrained import write_pretrained
 from shardpass.integrations import splitting, states
 from shardpass.integrations.options import NAMES, Options
-from shardpass.passes.errors import ShardpassError
+from shardpass.integrations.sharding_accelerator import (
+    OPTIMIZER_FOLDER,
+    ShardingAccelerator,
+    check_accelerate,
+)
 from shardpass.sharding.clip import clip_grad_norm_
-from shardpass.sharding.launch import start_process_group
 
 from . import compat
-from .checks import check_arguments, check_model
-from .pretrained import gather_on_save, write_whole
-
-# With "optimizer" in its name, the stock Trainer fails on it instead of resuming without it.
-OPTIMIZER_FOLDER = "optimizer_shards"
+from .checks import check_arguments
 
 
 class ShardpassTrainer(compat.TrainerHooks):
@@ -35,36 +33,36 @@ class ShardpassTrainer(compat.TrainerHooks):
     For another subclass of `Trainer`, inherit from this class first and from that one second.
     """
 
-    def __init__(self, model: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
+    #: What `enable` was given.
+    switch_options: Mapping[str, Any] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         compat.check_hooks()
+        check_accelerate()
         options = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
-        if args is not None:
-            check_arguments(args)  # before the Trainer starts to act on them
-            if args.torch_compile and args.torch_compile_backend in (None, "inductor"):
-                options.setdefault("backend", "inductor")
-        self._options = Options(type(self).__name__, options)
+        self._options = Options(type(self).__name__, {**self.switch_options, **options})
         self._sharded: Any = None
-        super().__init__(model, args, *more, **kwargs)
+        # Subclasses have them in other places, so all are passed on as they came.
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, TrainingArguments):
+                check_arguments(value)  # before the Trainer starts to act on them
+        super().__init__(*args, **kwargs)
         check_arguments(self.args)
         self.shard(self.model)
 
+    def create_accelerator_and_postprocess(self) -> None:
+        """Subclasses hand their reference and reward models to it."""
+        super().create_accelerator_and_postprocess()
+        if not isinstance(self.accelerator, ShardingAccelerator):
+            self.accelerator.__class__ = ShardingAccelerator
+        if self.args.torch_compile and self.args.torch_compile_backend in (None, "inductor"):
+            self._options.set_default("backend", "inductor")
+        self.accelerator.options = self._options
+
     def shard(self, model: Any) -> nn.Module:
-        if model is self._sharded:
-            return model
-        check_model(model)
-        if not dist.is_initialized():
-            start_process_group()
-        meshes = [state.mesh for state in sharded_models_in(model)]
-        for mesh in meshes or [self._options.mesh(self.args.device)]:
-            if mesh.size() != dist.get_world_size():
-                raise ShardpassError(
-                    f"The mesh has {mesh.size()} of {dist.get_world_size()} ranks, and the Trainer "
-                    "gives each rank other data. Use a mesh of all ranks, or a loop of your own."
-                )
-        compat.prepare_without_ddp(self.accelerator, model)
-        self._options.shard(model, self.args.device, [self.optimizer] if self.optimizer else [])
-        gather_on_save(model)
-        self._sharded = model
+        if model is not self._sharded:
+            self.accelerator.shard(model, [self.optimizer] if self.optimizer else [])
+            self._sharded = model
         return model
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
@@ -81,7 +79,8 @@ class ShardpassTrainer(compat.TrainerHooks):
         """Every rank calls this. The first writes what `from_pretrained` opens."""
         folder = self.args.output_dir if output_dir is None else output_dir
         assert folder is not None
-        write_whole(self.shard(self.model), lambda weights: self.write_model(folder, weights))
+        model = self.shard(self.model)
+        write_pretrained(model, "save_model", lambda: self.write_model(folder, model.state_dict()))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

@@ -1,0 +1,75 @@
+"""DTensors at any depth of other state, such as an average of the weights.
+
+Each is stored on its own, and noted with the name of a parameter that is split as it is. That tells
+how to split it on any number of ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardpass.compat import tree_map_only
+from shardpass.torch_patches.shard_tensor import mark
+
+from .optimizers import read_sharded
+from .stored import StoredTensor, read_all
+from .tree import SHARDED, KeyPath
+
+#: Stands in the state for each DTensor that was taken out of it.
+_MARK = "\0shardpass:"
+
+
+class _Kind(NamedTuple):
+    shape: tuple[int, ...]
+    layout: Any
+
+
+class TakenApart(NamedTuple):
+    rest: Any
+    leaves: list[tuple[KeyPath, DTensor]]
+    #: For each leaf, a parameter's name, if one is split alike.
+    like: list[str | None]
+
+
+def take_apart(state: Any, params: Mapping[str, Tensor]) -> TakenApart:
+    names: dict[_Kind, str] = {}
+    for name, param in params.items():
+        if isinstance(param, DTensor):
+            names.setdefault(_kind(param), name)
+            names.setdefault(_kind(param)._replace(shape=()), name)
+    leaves: list[tuple[KeyPath, DTensor]] = []
+    like: list[str | None] = []
+
+    def take_out(value: DTensor) -> str:
+        leaves.append(((SHARDED, str(len(like))), value))
+        like.append(names.get(_kind(value)) or names.get(_kind(value)._replace(shape=())))
+        return f"{_MARK}{len(like) - 1}"
+
+    return TakenApart(tree_map_only(DTensor, take_out, state), leaves, like)
+
+
+def put_together(
+    rest: Any, tree: Mapping[str, Any], like: Sequence[str], params: Mapping[str, Tensor]
+) -> Any:
+    def put_back(text: str) -> Any:
+        if not text.startswith(_MARK):
+            return text
+        number = text.removeprefix(_MARK)
+        return read_like(tree[SHARDED][number], params.get(like[int(number)]))
+
+    return tree_map_only(str, put_back, rest)
+
+
+def read_like(stored: Any, param: Tensor | None) -> Any:
+    """Split as the parameter is, or whole if there is none."""
+    if isinstance(stored, StoredTensor) and isinstance(param, DTensor) and not param.is_meta:
+        return mark(read_sharded(stored, param))
+    return read_all(stored)
+
+
+def _kind(tensor: DTensor) -> _Kind:
+    return _Kind(tuple(tensor.shape), (tensor.device_mesh, tensor.placements, tensor.ndim))

@@ -1,0 +1,122 @@
+"""A sharded model as the files that libraries write of it, such as with `save_pretrained`."""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardpass.execution.model import state_of
+from shardpass.execution.whole import gathered
+
+from . import compat
+from .coordinator import operation
+from .gathering import full_state_dict
+
+_LIBRARIES = ("transformers.", "peft.", "diffusers.")
+
+
+def by_all(call: str) -> str:
+    """The name of a meeting, which the error quotes if a rank is elsewhere."""
+    return f"{call} (every rank must call it, not only the main process)"
+
+
+def has_shards(model: nn.Module) -> bool:
+    return any(isinstance(param, DTensor) for param in model.parameters())
+
+
+def on_first_rank(
+    model: nn.Module, call: str, write: Callable[[], object], kept: Mapping[str, Any] | None = None
+) -> None:
+    """The first rank writes, while `state_dict()` is whole there. All learn whether that worked.
+
+    `kept` is the part of the state that is needed.
+    """
+    state_of(model, call).session.meet(by_all(call))
+    weights, failure = full_state_dict(model if kept is None else _WithState(model, kept)), None
+    with operation(model, "Saving the model") as coordinator:
+        is_first = coordinator.is_leader
+    # PEFT computes a prompt's embeddings from this module, instead of reading the weights given.
+    prompts = dict(model.named_children()).get("prompt_encoder")
+    with nullcontext() if prompts is None else gathered(prompts):
+        if is_first:
+            own = vars(model).get("state_dict")
+            vars(model)["state_dict"] = lambda *args, **kwargs: OrderedDict(weights)
+            try:
+                write()
+            except Exception as error:
+                failure = error
+            finally:
+                vars(model).pop("state_dict") if own is None else vars(model).update(state_dict=own)
+    with operation(model, "Saving the model"):
+        if failure:
+            raise failure
+
+
+def write_pretrained(model: nn.Module, call: str, write: Callable[[], object]) -> None:
+    on_first_rank(model, call, write, _to_be_written(model))
+
+
+def gather_on_save(model: nn.Module, of_any_class: bool = False) -> None:
+    """Make `model.save_pretrained(folder)` work when every rank calls it.
+
+    On inner models too, since PEFT's `merge_and_unload` returns one. A user's own method may
+    already gather for itself, so only the adapters, whose users expect DDP, take over those too.
+    """
+    for module in model.modules():
+        stock = getattr(type(module), "save_pretrained", None)
+        if inspect.isfunction(stock) and (of_any_class or stock.__module__.startswith(_LIBRARIES)):
+            method = vars(module)["save_pretrained"] = partial(_save_pretrained, module)
+            # A diffusers pipeline passes on the arguments that it finds in the signature.
+            vars(method)["__wrapped__"] = stock.__get__(module)
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    stock = partial(type(model).save_pretrained, model, *args, **kwargs)
+    given = kwargs.get("state_dict")
+    state = model.state_dict() if given is None else given
+    if not any(isinstance(value, DTensor) for value in state.values()):
+        return stock()
+    if given is None:
+        return write_pretrained(model, "save_pretrained", stock)
+    return on_first_rank(
+        model,
+        "save_pretrained",
+        lambda: stock(state_dict=model.state_dict()),
+        given,
+    )
+
+
+class _WithState(nn.Module):
+    def __init__(self, model: nn.Module, entries: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.model, self.entries = model, entries
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.entries
+
+
+def _to_be_written(model: Any) -> dict[str, Any]:
+    """A model's state without the frozen matrices that PEFT would not write anyway."""
+    entries = model.state_dict(keep_vars=True)
+    if not compat.saves_adapters_alone(model):
+        return entries
+    adapters = set(model.peft_config)
+    # PEFT saves the embeddings too if they were resized or adapted.
+    getters = ("get_input_embeddings", "get_output_embeddings")
+    layers = [getattr(model, name, lambda: None)() for name in getters]
+    embeddings = {id(p) for layer in layers if layer is not None for p in layer.parameters()}
+    return {
+        name: value
+        for name, value in entries.items()
+        if not (isinstance(value, nn.Parameter) and value.ndim > 1)
+        or value.requires_grad
+        or id(value) in embeddings
+        or adapters & set(name.split("."))
+    }
