@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any, Literal, TypeVar
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .checkpoint.pretrained import gather_on_save
 from .execution.controls import add_controls
 from .execution.edits import allow_edits
+from .execution.four_bit import adapt_four_bit_layers
 from .execution.model import ShardedModel
 from .execution.session import Session
 from .options import Settings, checked, is_auto, parse_bytes
@@ -30,6 +32,7 @@ from .sharding.experts import with_expert_parallel
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
 from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.placement import PlacementFn
+from .sharding.quantized import check_four_bit_storage, taken_apart
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
 from .torch_patches.optimizers import retire
 from .torch_patches.process_groups import named_group
@@ -102,6 +105,7 @@ def shard_compile(
     process_group, device = mesh.get_group(shard_dim(mesh)), device_of(mesh)
     timeout = timeout or timeout_of(process_group, device)
     rendezvous = Rendezvous(mesh, device, timeout, named_group)
+    changes = ExitStack()
     try:
         for_model = {
             "memory_budget": memory_budget,
@@ -126,29 +130,33 @@ def shard_compile(
         options = UnitOptions(**checked(for_units, "shard_compile"))
         left_alone = ignored_tensors(model, ignore)
         ignored = {id(tensor) for tensor in left_alone}
+        changes.enter_context(taken_apart(model, ignored))
         plan, casts = plan_with_casts(
             model, policy, options, ignored, process_group.size(), shard_placement_fn, mesh
         )
         check_splits(model, plan, mesh)
+        check_four_bit_storage(model, plan)
         plan = replace(plan, replicas=mesh.size() // process_group.size())
         plan = with_expert_parallel(plan, expert_parallel or 1)
     except Exception as error:
-        rendezvous.exchange("plan", {"error": str(error)})
-        raise
+        with changes:
+            rendezvous.exchange("plan", {"error": str(error)})
+            raise
 
-    sessions = _sessions.setdefault(rendezvous.home, {})
-    session = sessions.get(rendezvous.key)
-    is_connected = session is not None and not session.group.failure
-    summary = _summary(model, plan, settings, ignored)
-    summary[0] = 'memory_budget="auto"' if is_auto(memory_budget) else summary[0]
-    if not _agree(rendezvous, summary, is_connected) or session is None:
-        session = sessions[rendezvous.key] = Session(rendezvous.connect())
-    if is_auto(memory_budget):
-        tensors = chain(model.parameters(), model.buffers())
-        budget = automatic_budget(device, tensors, rendezvous.exchange)
-        settings = replace(settings, memory_budget=budget)
-    session.group.phase, session.group.timeout = "shard_compile", timeout
-    shards = shard_parameters(model, plan, mesh, session.group, ignored, rendezvous.exchange)
+    with changes:
+        sessions = _sessions.setdefault(rendezvous.home, {})
+        session = sessions.get(rendezvous.key)
+        is_connected = session is not None and not session.group.failure
+        summary = _summary(model, plan, settings, ignored)
+        summary[0] = 'memory_budget="auto"' if is_auto(memory_budget) else summary[0]
+        if not _agree(rendezvous, summary, is_connected) or session is None:
+            session = sessions[rendezvous.key] = Session(rendezvous.connect())
+        if is_auto(memory_budget):
+            tensors = chain(model.parameters(), model.buffers())
+            budget = automatic_budget(device, tensors, rendezvous.exchange)
+            settings = replace(settings, memory_budget=budget)
+        session.group.phase, session.group.timeout = "shard_compile", timeout
+        shards = shard_parameters(model, plan, mesh, session.group, ignored, rendezvous.exchange)
     for module, precision in casts.items():
         add_casts(module, precision)
     name = str(rendezvous.number)
@@ -157,6 +165,7 @@ def shard_compile(
     add_controls(state)
     retire(shards)
     allow_edits(model)
+    adapt_four_bit_layers(model)
     gather_on_save(model)
     for shard in shards.values():
         mark(shard.param)

@@ -17,6 +17,7 @@ from shardpass.runtime.consensus.agreement import COPY, Request
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.boxes import local_part
 from shardpass.sharding.mesh import device_of
+from shardpass.sharding.quantized import assemble_in
 
 from .coordinator import operation
 from .division import divide
@@ -43,7 +44,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
                 wholes[id(tensor)].copy_(whole)
     if not coordinator.is_leader:
         return {}
-    return {plain_name(name): wholes[id(value)] for name, value in entries.items()}
+    state = {name: wholes[id(value)] for name, value in entries.items()}
+    assemble_in(state, model)
+    return {plain_name(name): value for name, value in state.items()}
 
 
 def _on_the_host(value: Any) -> Any:

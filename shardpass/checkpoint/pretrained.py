@@ -98,6 +98,9 @@ class _WithState(nn.Module):
         super().__init__()
         self.model, self.entries = model, entries
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.named_modules(*args, **kwargs)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.entries
 

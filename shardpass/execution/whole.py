@@ -14,6 +14,7 @@ from shardpass.capture.stand_in import StandIn
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.casts import without_casts
+from shardpass.sharding.quantized import whole_parameter
 from shardpass.sharding.slots import STATE
 from shardpass.sharding.tensor_parallel import own_part
 
@@ -99,7 +100,7 @@ def _whole_parameters(model: ShardedModel, shards: list[Shard]) -> dict[Shard, n
                 whole = gather.wholes[name].clone()
                 if shard.split_spec is not None:
                     whole = compat.dtensor_with(whole, shard.split_spec)
-                wholes[shard] = nn.Parameter(whole, shard.param.requires_grad)
+                wholes[shard] = whole_parameter(whole, shard.param)
         engine.release(gather)
     return wholes
 

@@ -21,6 +21,7 @@ from shardpass.runtime.transport.shared_memory import Exchange
 
 from .experts import own_part_index
 from .mesh import shard_dim
+from .quantized import four_bit_scales, is_four_bit
 from .subclasses import plain_parts
 from .tensor_parallel import own_part, placement_over
 
@@ -125,9 +126,13 @@ def shard_parameters(
 
 def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tensor]:
     """The buffers that start from the first rank's values."""
+    buffers = dict(model.named_buffers())
+    for name, param in model.named_parameters():
+        if is_four_bit(param) and id(param) not in ignored:
+            buffers |= four_bit_scales(name, param)
     return {
         name: buffer
-        for name, buffer in model.named_buffers()
+        for name, buffer in buffers.items()
         if id(buffer) not in ignored and type(buffer) is Tensor and buffer.layout == torch.strided
     }
 

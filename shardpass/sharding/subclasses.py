@@ -16,10 +16,10 @@ _METHODS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
 
 def check_subclass(name: str, weight: Tensor, is_split: bool) -> None:
     is_plain = type(weight.data) is Tensor and not any(hasattr(weight, m) for m in _METHODS)
-    if not is_plain and (obstacle := _obstacle(weight, is_split)):
+    if not is_plain and (reason := obstacle(weight, is_split)):
         raise ShardpassError(
             f"Parameter {name!r} is a {type(weight).__name__}, which cannot be sharded, since "
-            f"{obstacle}. Change that, or pass it in ignore=."
+            f"{reason}. Change that, or pass it in ignore=."
         )
 
 
@@ -32,7 +32,8 @@ def plain_parts(tensor: Any) -> Iterator[Tensor]:
         yield tensor
 
 
-def _obstacle(part: Any, is_split: bool) -> str:
+def obstacle(part: Any, is_split: bool) -> str:
+    """Why the all-gather protocol cannot serve a weight, or "" if it can."""
     if any(method in vars(part) for method in _METHODS):
         return "its all-gather methods are set on the instance, and shards keep only the class's"
     if not all(hasattr(part, method) for method in _METHODS):
@@ -48,7 +49,10 @@ def _obstacle(part: Any, is_split: bool) -> str:
         return "tensor parallelism has split it"
     if not part.numel() or not part.ndim:
         return "it has no rows"
-    row = part.data[:1].to(copy=True, memory_format=torch.contiguous_format)
+    try:
+        row = part.data[:1].to(copy=True, memory_format=torch.contiguous_format)
+    except NotImplementedError:
+        return "it cannot be sliced by rows"
     if {type(row), type(row.new_zeros(row.shape))} != {type(part)}:
         return "slicing, copying or new_zeros does not keep its class"
     return ""

@@ -128,6 +128,6 @@ def test_meta_parameters_and_wrong_meshes():
     model = parallelized(Stack(1, WIDTH))
     before = list(model.parameters())
     for mesh in (None, dp_tp_mesh(), dp_tp_mesh()["tp"]):
-        with pytest.raises(shardpass.ShardpassError, match=r"'blocks.0.up.weight'.*mesh\['dp'\]"):
+        with pytest.raises(shardpass.ShardpassError, match=r"'blocks.0.\w+.weight'.*mesh\['dp'\]"):
             shardpass.shard_compile(model, mesh=mesh)
     assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
