@@ -61,6 +61,7 @@ def run_example(script):
     [
         ("policy.py", 2, r"keep +0"),
         ("activation_checkpointing.py", 2, r"yes +one of a stack"),
+        ("muon.py", 2, "all_gather"),
         ("float8.py", 2, "Float8"),
         ("hsdp.py", 4, "all_reduce"),
         ("tensor_parallel.py", 4, "StridedShard"),

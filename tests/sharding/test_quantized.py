@@ -1,6 +1,5 @@
 """LoRA on a frozen, quantized base, against the same model unsharded."""
 
-
 import peft
 import pytest
 import torch

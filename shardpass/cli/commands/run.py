@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     # As under `python script.py`: its neighbours can be imported, and a policy may be one of them.
     sys.argv = words
     sys.path.insert(0, str(Path.cwd() if arguments.module else Path(script).resolve().parent))
+    if arguments.module and not find_spec(script.partition(".")[0]):
+        raise ShardpassError(f"There is no module {script!r}. Install it, or give a script's path.")
 
     from shardpass.integrations import accelerate
 
