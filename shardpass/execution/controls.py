@@ -20,7 +20,7 @@ from .model import ShardedModel
 from .whole import with_whole
 
 _AUTOMATIC = "shardpass learns the order of the units itself; prefetch= sets how far it looks ahead"
-_NOT_NEEDED = "shardpass needs no such call, so remove it"
+_NONE = "shardpass has no equivalent, so remove the call"
 _SCALE = "gradients are always averaged, so scale the loss instead"
 _TRANSPORT = "see shardpass.register_transport"
 _INSTEAD = {
@@ -118,4 +118,4 @@ def _add(module: nn.Module, name: str, method: Callable[..., object]) -> None:
 
 
 def _refuse(method: str, *args: object, **kwargs: object) -> NoReturn:
-    raise ShardpassError(f"{method} is FSDP2's alone: {_INSTEAD.get(method, _NOT_NEEDED)}.")
+    raise ShardpassError(f"{method} is FSDP2's alone: {_INSTEAD.get(method, _NONE)}.")

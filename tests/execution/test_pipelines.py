@@ -1,8 +1,10 @@
 """Sharded stages under the schedules of `torch.distributed.pipelining`."""
 
 import copy
+import os
 from collections import OrderedDict
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardpass
+from shardpass.checkpoint import saving
 from shardpass.cli import main
 
 
@@ -95,16 +98,21 @@ def save_and_split_anew(path):
     saved = stages_of(0, slice(index, index + 1), slice(index + 2, index + 3), mesh=mesh)
     for stage, optimizer in zip(*saved, strict=True):
         step(stage, optimizer)
-    for name in ("whole", "torn"):
+    for name in ("whole", "torn", "restarted"):
         shardpass.save(path / name, *saved, extra=7)
     if index:
         shardpass.save(path / "torn", *saved, extra=8)
+        # The first save of a restarted job, in which the other stage crashes.
+        with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="9"):
+            saving._saves.clear()
+            shardpass.save(path / "restarted", *saved, extra=8)
     torch.distributed.barrier()
     resumed = stages_of(1, [slice(1), slice(1, 4)][index], mesh=mesh)
     assert shardpass.load(path / "whole", *resumed) == 7
     assert_holds_the_saved_step(*resumed)
-    with raises("from different saves"):
-        shardpass.load(path / "torn", *resumed)
+    for name in ("torn", "restarted"):
+        with raises("from different saves"):
+            shardpass.load(path / name, *resumed)
     with raises("Several of the stages have 'block"):
         shardpass.save(path / "twice", saved[0][:1] * 2)
 

@@ -9,7 +9,7 @@ import trl
 from datasets import Dataset
 from frameworks import eagerly, on_two_ranks, run_example, switched_on, tiny_model_folder
 from ranks import slow
-from reference import assert_same_weights, whole
+from reference import assert_same_weights, capture, whole
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
@@ -33,22 +33,17 @@ def post_train(folder, output, *flags, sharded=True):
     return run_example("post_training.py", folder, flags, sharded)[0]["trainer"]
 
 
+JOBS = ["sft", "sft --lora", "sft --four-bit", "dpo", "dpo --lora", "grpo", "grpo --lora"]
+
+
 @pytest.mark.parametrize(
-    "job",
-    [
-        "sft",
-        "dpo --lora",
-        "grpo",
-        "sft --four-bit",
-        slow("sft --lora"),
-        slow("dpo"),
-        slow("grpo --lora"),
-    ],
+    ("job", "mode"), [*((job, "eager") for job in JOBS), *(slow(job, "graph") for job in JOBS)]
 )
 @on_two_ranks
-def test_the_example_trains_saves_and_resumes_as_under_ddp(job, tmp_path):
+def test_the_example_trains_saves_and_resumes_as_under_ddp(job, mode, tmp_path):
     tiny_model_folder(tmp_path / "model")
-    ours = post_train(tmp_path, "ours", *job.split())
+    with capture(mode):
+        ours = post_train(tmp_path, "ours", *job.split())
     theirs = post_train(tmp_path, "theirs", *job.split(), sharded=False)
     assert is_sharded(ours.model) and not is_sharded(theirs.model)
     assert max(numbers(theirs)) > 0
