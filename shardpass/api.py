@@ -17,8 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from .checkpoint.pretrained import gather_on_save
 from .execution.controls import add_controls
 from .execution.edits import allow_edits
-from .execution.four_bit import adapt_four_bit_layers
 from .execution.model import ShardedModel
+from .execution.quantized_layers import adapt_quantized_layers
 from .execution.session import Session
 from .options import Settings, checked, is_auto, parse_bytes
 from .passes.errors import ShardpassError
@@ -32,7 +32,7 @@ from .sharding.experts import with_expert_parallel
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
 from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.placement import PlacementFn
-from .sharding.quantized import check_four_bit_storage, taken_apart
+from .sharding.quantized import check_four_bit, taken_apart
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
 from .torch_patches.optimizers import retire
 from .torch_patches.process_groups import named_group
@@ -135,7 +135,7 @@ def shard_compile(
             model, policy, options, ignored, process_group.size(), shard_placement_fn, mesh
         )
         check_splits(model, plan, mesh)
-        check_four_bit_storage(model, plan)
+        check_four_bit(model, plan)
         plan = replace(plan, replicas=mesh.size() // process_group.size())
         plan = with_expert_parallel(plan, expert_parallel or 1)
     except Exception as error:
@@ -165,7 +165,7 @@ def shard_compile(
     add_controls(state)
     retire(shards)
     allow_edits(model)
-    adapt_four_bit_layers(model)
+    adapt_quantized_layers(model)
     gather_on_save(model)
     for shard in shards.values():
         mark(shard.param)

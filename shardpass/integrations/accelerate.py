@@ -6,9 +6,11 @@ the adapters' subclasses, and nothing else in either library changes.
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial, wraps
 from importlib.util import find_spec
 from typing import Any
+
+from shardpass.torch_patches.owners import Pickling
 
 from .extras import require
 
@@ -21,6 +23,11 @@ from .sharding_accelerator import ShardingAccelerator, check_accelerate  # noqa:
 
 __all__ = ["disable", "enable"]
 
+# A script for DDP would finish without a word, and leave a file with a part of its result.
+_ONLY_ROWS = (
+    "This would save only one rank's part of a sharded tensor. Have every rank call "
+    "accelerator.save(state, file), which writes whole tensors, or the trainer's save_model()."
+)
 _enabled: dict[str, Any] | None = None
 
 
@@ -40,13 +47,13 @@ def enable(**options: Any) -> None:
         from .transformers import ShardpassTrainer
 
         _redirect(Trainer, ShardpassTrainer)
-    _enabled = options
+    _enabled, Pickling.refusal = options, _ONLY_ROWS
 
 
 def disable() -> None:
     """New ones use DDP again. Those that exist go on sharding."""
     global _enabled
-    _enabled = None
+    _enabled, Pickling.refusal = None, ""
 
 
 def has_sharded() -> bool:
@@ -67,9 +74,14 @@ def _redirect(stock: Any, adapter: Any) -> None:
 
 
 @cache
-def _with_adapter(cls: type, adapter: type) -> type:
+def _with_adapter(cls: Any, adapter: Any) -> type:
     """The adapter comes just before the stock class, so a subclass's own methods still win."""
-    if issubclass(cls, adapter):
-        return cls
-    bases = (adapter,) if issubclass(adapter, cls) else (cls, adapter)
-    return type(cls.__name__, bases, {"__module__": cls.__module__})
+    if issubclass(cls, adapter) or issubclass(adapter, cls):
+        return cls if issubclass(cls, adapter) else adapter
+
+    @wraps(cls.__init__)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.construct(partial(cls.__init__, self), args, kwargs)
+
+    own = {"__init__": __init__} if hasattr(adapter, "construct") else {}
+    return type(cls.__name__, (cls, adapter), {"__module__": cls.__module__, **own})

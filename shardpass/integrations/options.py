@@ -93,7 +93,8 @@ class Options:
                 is_single = isinstance(ignore, (nn.Module, torch.Tensor))
                 ignore = [*([ignore] if is_single else ignore or ()), *done]
                 shard_compile(model, **{**values, "mesh": self.mesh(device), "ignore": ignore})
-                shards = {before[name]: param for name, param in model.named_parameters()}
+                after = dict(model.named_parameters())
+                shards = {old: after[name] for name, old in before.items() if name in after}
                 for optimizer in optimizers:
                     point_at_shards(optimizer, shards)
         _move_the_rest(model, device)

@@ -19,7 +19,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass.checkpoint.gathering import full_state_dict
 from shardpass.checkpoint.loading import load
@@ -35,6 +34,7 @@ from shardpass.sharding.launch import start_process_group
 from shardpass.torch_patches.whole_values import whole_of
 
 from . import splitting, states
+from .forwarding import Forwarding, current, forward_to
 from .options import Options
 
 # With "optimizer" in its name, the stock Trainer fails on it instead of resuming without it.
@@ -54,21 +54,19 @@ def check_accelerate() -> None:
 
 
 class ShardingAccelerator(Accelerator):
-    #: What `enable` was given.
-    switch_options: Mapping[str, Any] = {}
+    #: What `enable` was given, if it has made this accelerator.
+    switch_options: Mapping[str, Any] | None = None
+    #: Otherwise only those that are passed to `shard`.
+    shards_all_models = True
     has_sharded = False
     _optimizers: list[Optimizer]
 
     @cached_property
     def options(self) -> Options:
-        return Options("enable", self.switch_options)
-
-    @cached_property
-    def _replacements(self) -> WeakIdKeyDictionary:
-        return WeakIdKeyDictionary()
+        return Options("enable", self.switch_options or {})
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        for model in (arg for arg in args if isinstance(arg, nn.Module)):
+        for model in (arg for arg in args if isinstance(arg, nn.Module) and self.shards_all_models):
             self.shard(model, [arg for arg in args if isinstance(arg, Optimizer)])
         return super().prepare(*args, **kwargs)
 
@@ -76,10 +74,15 @@ class ShardingAccelerator(Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         """With both arguments, it is the line that comes before a user's own `shard_compile`."""
-        if evaluation_mode and device_placement is False:
+        if not self.shards_all_models or (evaluation_mode and device_placement is False):
             return super().prepare_model(model, device_placement, evaluation_mode)
         self.shard(model, is_trained=not evaluation_mode)
         return super().prepare_model(model)
+
+    def prepare_optimizer(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        splitting.point_at_shards(optimizer, {param: current(param) for param in params})
+        return super().prepare_optimizer(optimizer, *args, **kwargs)
 
     def shard(
         self, model: nn.Module, optimizers: Iterable[Optimizer] = (), is_trained: bool = True
@@ -96,7 +99,8 @@ class ShardingAccelerator(Accelerator):
         shards = self.options.shard(
             model, self.device, [*self._optimizers, *optimizers], is_trained
         )
-        self._replacements.update({old: new for old, new in shards.items() if old is not new})
+        if self.switch_options is not None:
+            forward_to(shards)
         gather_on_save(model, of_any_class=True)
         ShardingAccelerator.has_sharded = True
 
@@ -113,6 +117,11 @@ class ShardingAccelerator(Accelerator):
                 f"{dist.get_world_size()} processes were launched, and Accelerate counts "
                 f"{self.num_processes}, so each would train on all the data. On CPUs, pass "
                 "cpu=True or set ACCELERATE_USE_CPU=true."
+            )
+        if shared := [n for n, param in model.named_parameters() if isinstance(param, Forwarding)]:
+            raise ShardpassError(
+                f"{shared[0]!r} also belongs to a model that has already been prepared. Prepare "
+                "one module that holds both, such as an nn.ModuleList."
             )
         is_spread = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
         if is_spread or getattr(model, "is_distributed_loading_by_transformers", False):
@@ -140,17 +149,6 @@ class ShardingAccelerator(Accelerator):
             if isinstance(entry, Entry):
                 entry.shadowed, vars(model)["forward"] = vars(model)["forward"], entry
         vars(model)["_is_accelerate_prepared"] = True
-
-    def clip_grad_norm_(self, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().clip_grad_norm_(self._current(parameters), *args, **kwargs)
-
-    def clip_grad_value_(self, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().clip_grad_value_(self._current(parameters), *args, **kwargs)
-
-    def _current(self, parameters: Any) -> list[Tensor]:
-        """Scripts list the parameters to clip before `prepare`, which replaces them."""
-        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
-        return [self._replacements.get(param, param) for param in parameters]
 
     def wait_for_everyone(self) -> None:
         """A rank that saves on its own gets an error here, where a barrier would hang."""

@@ -43,8 +43,17 @@ def whole_parameter(whole: Tensor, shard: Any) -> nn.Parameter:
     return param
 
 
-def check_four_bit_storage(model: nn.Module, plan: Plan) -> None:
+def check_four_bit(model: nn.Module, plan: Plan) -> None:
     params = dict(model.named_parameters())
+    for path, module in model.named_modules():
+        name, uses = f"{path}.base_layer.weight", vars(module).get("use_dora")
+        # PEFT dequantizes for it in each forward, and only a weight of bitsandbytes' own class.
+        has_dora = isinstance(uses, dict) and any(uses.values())
+        if has_dora and name in plan.owner and is_four_bit(params[name]):
+            raise ShardpassError(
+                f"DoRA cannot read the sharded 4-bit weight {name!r}. Set use_dora=False, or pass "
+                "the base layers in ignore=."
+            )
     for unit in plan.units:
         cast = getattr(unit.options.mixed_precision, "param_dtype", None)
         for name in unit.params if cast else ():

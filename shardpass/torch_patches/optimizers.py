@@ -24,7 +24,7 @@ from .compat import is_last_step_hook
 from .local_steps import ELEMENTWISE, with_twin
 from .owners import Touches
 from .shard_tensor import ShardTensor
-from .whole_steps import needs_whole_tensors, with_whole_steps
+from .whole_steps import known_base, with_whole_steps
 
 _replaced = WeakIdKeyDictionary()  # an old parameter -> its name
 
@@ -63,7 +63,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or ShardTensor not in map(type, params):
         return None
     # A step inside backward would come between the collectives that the ranks have agreed on.
-    if needs_whole_tensors(optimizer) and graph_task_id() == -1:
+    if known_base(type(optimizer)) and graph_task_id() == -1:
         return with_whole_steps(optimizer, args, kwargs)
     # A later hook could change what the twin has already copied.
     if type(optimizer) in ELEMENTWISE and is_last_step_hook(_before_step, optimizer):

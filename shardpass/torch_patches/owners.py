@@ -43,3 +43,8 @@ class Touches:
 class Tracing:
     #: Whether `torch.compile` has met a shard. What it makes runs without `__torch_function__`.
     has_seen_a_shard = False
+
+
+class Pickling:
+    #: Why shards may not be pickled, while that is so.
+    refusal = ""

@@ -39,7 +39,7 @@ from .compat import (
 )
 from .dynamo import keep_class_of_data
 from .functions import Traits, call_with, tensors_in, traits_of
-from .owners import OWING, Touches, Tracing, session_on
+from .owners import OWING, Pickling, Touches, Tracing, session_on
 from .whole_values import is_partial, is_replicated, rows_of, whole_of
 
 Kwargs = dict[str, Any]
@@ -192,6 +192,8 @@ def _as_base_class(kind: type, base: type, func: Any, args: Any, kwargs: Kwargs)
 def _dispatch(func: Any, args: Any, kwargs: Kwargs) -> Any:
     traits = traits_of(func)
     if traits.name in _UNMARKED:
+        if traits.name == "__reduce_ex__" and Pickling.refusal and not is_replicated(args[0]):
+            raise ShardpassError(Pickling.refusal)
         result = _as_base_class(ShardTensor, DTensor, func, args, kwargs)
         if traits.name != "grad":
             return _marked(result, ())

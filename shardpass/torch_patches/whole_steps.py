@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -43,13 +45,44 @@ _ROWS, _COPY, _VALUE = "rows", "copy", "value"
 _COUNTER = "step"
 
 
-def needs_whole_tensors(optimizer: Optimizer) -> bool:
-    step = type(optimizer).step
-    return (step.__module__.partition(".")[0], step.__qualname__) in _STEPS
+def known_base(kind: type) -> Any:
+    """The nearest class whose step needs whole tensors, if there is one."""
+    for base in kind.__mro__:
+        step = getattr(base, "step", None)
+        if isfunction(step) and (step.__module__.partition(".")[0], step.__qualname__) in _STEPS:
+            return base
+    return None
+
+
+def _stock_step(optimizer: Optimizer) -> Any:
+    """Without the hooks, which have run."""
+    step = known_base(type(optimizer)).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+@cache
+def _with_inner_step(kind: type) -> type:
+    """For a subclass with a step of its own, whose `super().step()` then leads here."""
+
+    def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return _stock_step(self)(*_arguments(self, (self, *args), kwargs))
+
+    inner = type("WholeSteps", (known_base(kind),), {"step": step})
+    return type(kind.__name__, (kind, inner), {})
 
 
 def with_whole_steps(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Arguments for a step that leaves the shards to its closure, which runs after all hooks."""
+    """The arguments that the step is to have instead."""
+    kind: Any = type(optimizer)
+    if known_base(kind) is kind:
+        return _arguments(optimizer, args, kwargs), {}
+    twin: Any = object.__new__(_with_inner_step(kind))
+    twin.__dict__ = vars(optimizer)
+    return (twin, *args[1:]), kwargs
+
+
+def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """For a stock step that leaves the shards to its closure, which runs after all hooks."""
     closure = kwargs.get("closure", args[1] if args[1:] else None)
     params = [param for group in optimizer.param_groups for param in group["params"]]
     by_session = _shards_of(params)
@@ -69,7 +102,7 @@ def with_whole_steps(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) ->
 
     rest = {id(param): param for param in params if id(param) not in sharded}
     twin = _twin(optimizer, rest, optimizer.state)
-    return (twin, step_shards), {}
+    return twin, step_shards
 
 
 def _shards_of(params: list[Tensor]) -> dict[Owner, list[Shard]]:
@@ -113,7 +146,7 @@ def _step(optimizer: Optimizer, session: Owner, shards: list[Shard]) -> None:
         try:
             state = defaultdict(dict, {task.param: task.state for task in own})
             twin = _twin(optimizer, {id(task.shard.param): task.param for task in own}, state)
-            type(optimizer).step.__wrapped__(twin)  # type: ignore[attr-defined]
+            _stock_step(optimizer)(twin)
             report = {
                 str(at): _describe(task) for at, task in enumerate(tasks) if task.param is not None
             }

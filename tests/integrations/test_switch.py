@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardpass
 from shardpass import ShardpassError
+from shardpass.integrations.transformers import ShardpassTrainer
 
 
 def tied():
@@ -47,7 +48,7 @@ class Script:
             with self.accelerator.accumulate(self.model):
                 self.accelerator.backward(self.model(data(4, WIDTH, step=step)).square().mean())
                 if self.accelerator.sync_gradients:
-                    self.accelerator.clip_grad_norm_(self.to_clip, 0.1)
+                    torch.nn.utils.clip_grad_norm_(self.to_clip, 0.1)
                 self.optimizer.step()
                 self.scheduler.step()
                 self.optimizer.zero_grad()
@@ -147,7 +148,7 @@ def test_a_stock_trainer_trains_and_resumes_as_under_ddp(optim, tmp_path):
     theirs.train()
     with switched_on():
         ours, *resumed = (make(hf.Trainer, tmp_path / name, **settings) for name in "abc")
-    assert type(ours).__name__ == "Trainer" and isinstance(ours.model.lm_head.weight, DTensor)
+    assert isinstance(ours.model.lm_head.weight, DTensor)
     ours.train()
     for trainer, folder in zip(resumed, ("a", "ddp"), strict=True):
         trainer.train(str(tmp_path / folder / "Trainer" / "checkpoint-2"))
@@ -173,3 +174,52 @@ def test_nothing_stays_switched_on_and_bad_options_are_refused():
         with pytest.raises(ShardpassError, match=message), switched_on(**options):
             pass
     assert type(Accelerator(cpu=True)) is Accelerator
+
+
+@on_two_ranks
+@eagerly()
+def test_parameters_that_were_listed_before_prepare_stand_for_their_shards():
+    results = []
+    for switch in (switched_on(), nullcontext()):
+        with switch:
+            accelerator, model = Accelerator(cpu=True), tied()
+        listed = list(model.parameters())
+        average = [param.detach().clone() for param in listed]
+        model = accelerator.prepare(model)
+        optimizer = accelerator.prepare(torch.optim.SGD(listed, lr=0.1))
+        for step in range(2):
+            accelerator.backward(model(data(4, WIDTH, step=step)).square().mean())
+            norm = accelerator.clip_grad_norm_(listed, 0.1)
+            optimizer.step()
+            for mean, param in zip(average, listed, strict=True):
+                mean.lerp_(param.detach(), 0.5)
+                param.grad = None
+        results.append([float(norm), *average])
+    torch.testing.assert_close(*results)
+
+
+@on_two_ranks
+def test_what_would_lose_a_scripts_work_is_refused(tmp_path):
+    with switched_on():
+        accelerator, first, second = Accelerator(cpu=True), tied(), tied()
+        second.head = copy.copy(first.head)
+        second.head._parameters = dict(first.head._parameters)
+        accelerator.prepare(first)
+        with pytest.raises(ShardpassError, match=r"accelerator\.save"):
+            torch.save(first.state_dict(), tmp_path / f"{rank()}.pt")
+        with pytest.raises(ShardpassError, match="already been prepared"):
+            accelerator.prepare(second)
+
+
+@on_two_ranks
+def test_only_the_switch_shards_models_that_are_prepared_after_a_trainer_is_built(tmp_path):
+    class Direct(hf.Trainer):
+        def __init__(self, *args, **kwargs):
+            hf.Trainer.__init__(self, *args, **kwargs)
+
+    with switched_on():
+        switched = make(Direct, tmp_path)
+    for trainer in (switched, make(ShardpassTrainer, tmp_path)):
+        teacher = trainer.accelerator.prepare_model(tiny(), evaluation_mode=True)
+        assert isinstance(trainer.model.lm_head.weight, DTensor)
+        assert isinstance(teacher.lm_head.weight, DTensor) == (trainer is switched)

@@ -1,5 +1,7 @@
 """TRL's trainers under the switch and as mix-ins, against the same scripts under DDP."""
 
+from contextlib import nullcontext
+
 import peft
 import pytest
 import torch
@@ -139,3 +141,26 @@ def test_a_model_that_the_script_has_sharded_is_taken_as_it_is(tmp_path):
     theirs = trl.DPOTrainer(str(path), args=trl.DPOConfig(**args), train_dataset=data)
     theirs.train()
     assert numbers(ours) == pytest.approx(numbers(theirs), abs=1e-4)
+
+
+@pytest.mark.parametrize("changes", [{"bf16": True}, {"precompute_ref_log_probs": True}], ids=str)
+@on_two_ranks
+@eagerly()
+def test_what_trl_does_to_the_model_in_its_constructor_is_kept(changes, tmp_path):
+    if dist.get_rank() == 0:  # TRL's ranks share what they precompute through the dataset's folder
+        Dataset.from_list(PAIRS).save_to_disk(tmp_path / "data")
+    path, found = str(tiny_model_folder(tmp_path / "model")), []
+    for switch in (switched_on(), nullcontext()):
+        args = trl.DPOConfig(**{**settings(tmp_path), "sync_ref_model": False, **changes})
+        with switch:
+            trainer = trl.DPOTrainer(
+                path, args=args, train_dataset=Dataset.load_from_disk(tmp_path / "data")
+            )
+        dtypes = set()
+        trainer.model.model.layers[0].mlp.register_forward_hook(
+            lambda module, inputs, output, dtypes=dtypes: dtypes.add(output.dtype)
+        )
+        trainer.train()
+        found.append((dtypes, numbers(trainer)))
+    assert found[0][0] == found[1][0] == {torch.bfloat16 if "bf16" in changes else torch.float32}
+    assert found[0][1] == pytest.approx(found[1][1], abs=1e-4)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from architectures import text
-from frameworks import eagerly, tiny_model_folder
+from frameworks import as_under_torchrun, eagerly, tiny_model_folder
 from ranks import on_ranks, slow
 from reference import Stack, assert_close, average_gradients, capture, data, rank
 from torch import nn
@@ -14,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import shardpass
 from shardpass import ShardpassError
+from shardpass.integrations.transformers import ShardpassTrainer
 
 
 def qlora(folder, **settings):
@@ -159,3 +160,38 @@ def test_a_refused_model_keeps_its_quantized_weights():
             shardpass.shard_compile(model, **options)
         assert list(map(id, model.parameters())) == list(map(id, before.values()))
     assert type(model.blocks[0].up) is nn.Linear and model(data(1, 60)).isfinite().all()
+
+
+@on_ranks(2)
+@eagerly()
+def test_lora_on_torchao_weights_trains_under_a_trainer_and_merges(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    folder, models = tiny_model_folder(tmp_path / "base"), []
+    for kind in (ShardpassTrainer, hf.Trainer):
+        config = hf.TorchAoConfig(Int8WeightOnlyConfig())
+        base = hf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+        torch.manual_seed(0)
+        model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+        args = hf.TrainingArguments(tmp_path, use_cpu=True, max_steps=2, save_strategy="no")
+        rows = [{"input_ids": ids, "labels": ids} for ids in torch.arange(48).view(16, 3)]
+        if kind is hf.Trainer:  # DDP cannot broadcast them
+            frozen = [name for name, param in model.named_parameters() if not param.requires_grad]
+            model._ddp_params_and_buffers_to_ignore = frozen
+        with as_under_torchrun():
+            kind(model, args, train_dataset=rows).train()
+        models.append(model)
+    assert_same_logits(*models)
+    with shardpass.gathered(models[0]), pytest.raises(ShardpassError, match="Do it outside"):
+        models[0].merge_adapter()
+    assert_same_logits(*(model.merge_and_unload() for model in models))
+
+
+@on_ranks(2)
+def test_dora_on_four_bit_shards_is_refused(tmp_path):
+    config = hf.BitsAndBytesConfig(load_in_4bit=True)
+    base = hf.AutoModelForCausalLM.from_pretrained(
+        tiny_model_folder(tmp_path), quantization_config=config
+    )
+    with pytest.raises(ShardpassError, match="use_dora=False"):
+        shardpass.shard_compile(peft.get_peft_model(base, peft.LoraConfig(use_dora=True)))

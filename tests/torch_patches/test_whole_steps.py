@@ -172,3 +172,22 @@ def test_no_rank_holds_more_than_the_largest_tensor_at_once():
         sum(len(t.shard.param) for t in tasks if t.rank == r) for tasks in plan for r in (0, 1)
     ]
     assert len(plan) == 3 and max(loads) == 100
+
+
+@pytest.mark.parametrize("kind", ["muon", "8-bit"])
+@on_ranks(2)
+def test_a_subclass_with_a_step_of_its_own(kind):
+    class Counting(type(make(kind, build()))):
+        count = 0
+
+        def step(self, closure=None):
+            self.count += 1
+            return super().step(closure)
+
+    model, reference = pair(build())
+    for each in (model, reference):
+        optimizer = Counting([p for p in each.parameters() if p.ndim == 2], lr=0.02)
+        for number in range(3):
+            step(number, each, optimizer)
+        assert optimizer.count == 3
+    assert_same_weights(model, reference)

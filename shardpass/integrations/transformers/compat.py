@@ -40,7 +40,9 @@ class TrainerHooks(Trainer, ABC):
         self._save(folder, state_dict=state_dict)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The whole model need not fit there. Sharding moves it."""
+        """The whole model need not fit there, and sharding moves it. But TRL may run it before."""
+        if getattr(self.args, "precompute_ref_log_probs", False):
+            super()._move_model_to_device(model, device)
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         return self.shard(model)

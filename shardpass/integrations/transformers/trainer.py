@@ -33,22 +33,30 @@ class ShardpassTrainer(compat.TrainerHooks):
     For another subclass of `Trainer`, inherit from this class first and from that one second.
     """
 
-    #: What `enable` was given.
-    switch_options: Mapping[str, Any] = {}
+    #: What `enable` was given, if it has made this trainer.
+    switch_options: Mapping[str, Any] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "_options" in vars(self):  # `construct` is already running a subclass's constructor
+            super().__init__(*args, **kwargs)
+        else:
+            options = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
+            self.construct(super().__init__, args, kwargs, **options)
+
+    def construct(self, init: Callable[..., None], args: Any, kwargs: Any, **options: Any) -> None:
+        """Shards after `init`, since subclasses go on to change the model, as TRL's do."""
         compat.check_hooks()
         check_accelerate()
-        options = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
-        self._options = Options(type(self).__name__, {**self.switch_options, **options})
+        self._options = Options(type(self).__name__, {**(self.switch_options or {}), **options})
         self._sharded: Any = None
         # Subclasses have them in other places, so all are passed on as they came.
         for value in (*args, *kwargs.values()):
             if isinstance(value, TrainingArguments):
                 check_arguments(value)  # before the Trainer starts to act on them
-        super().__init__(*args, **kwargs)
+        init(*args, **kwargs)
         check_arguments(self.args)
         self.shard(self.model)
+        self.accelerator.shards_all_models = self.switch_options is not None
 
     def create_accelerator_and_postprocess(self) -> None:
         """Subclasses hand their reference and reward models to it."""
