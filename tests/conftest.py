@@ -6,7 +6,17 @@ import pytest
 from ranks import DEVICE, close_pools
 
 # These ask their framework or transport for CPU ranks, which the pools on a GPU are not.
-CPU_ONLY = ("test_accelerate.py", "test_lightning", "test_trainer.py", "test_vendor_transport.py")
+CPU_ONLY = (
+    "test_switch.py",
+    "test_trl.py",
+    "test_run.py",
+    "test_diffusers.py",
+    "test_quantized.py",
+    "test_accelerate.py",
+    "test_lightning",
+    "test_trainer.py",
+    "test_vendor_transport.py",
+)
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 """Real rank processes, started once and reused by all tests: over gloo, or on GPUs over NCCL."""
 
+import faulthandler
 import functools
 import gc
 import importlib
@@ -43,6 +44,7 @@ def _make_tensors_on_the_gpu():
 
 
 def _serve(rank, world_size, store, connection, path):
+    faulthandler.enable(sys.__stderr__)  # or a crash would only say that the process died
     sys.path[:] = path
     from shardpass.capture import payoff
     from shardpass.demo.launch import take_device

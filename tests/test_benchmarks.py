@@ -12,6 +12,7 @@ from shardpass.demo.measure import has_same_losses, speed_ratios
 from shardpass.demo.training import History
 
 
+@pytest.mark.slow
 def test_a_suite_writes_a_table_json_and_a_plot(tmp_path):
     # These two ablations reach into the runtime, so a refactor there could break them.
     names = ["without-transport", "without-buffer-reuse", "fsdp1", "ddp"]

@@ -98,6 +98,7 @@ def pretrain_unsharded():
     return losses
 
 
+@pytest.mark.slow
 def test_experts_resume_on_fewer_ranks_with_the_unsharded_losses(tmp_path):
     runs = [pool(size).run(pretrain_experts, folder=tmp_path)[0] for size in (4, 2)]
     assert [*runs[0], *runs[1]] == pytest.approx(pool(1).run(pretrain_unsharded)[0], abs=1e-4)

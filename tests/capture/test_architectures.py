@@ -8,9 +8,7 @@ import shardpass
 from shardpass.passes.ir import ops
 
 
-@pytest.mark.parametrize(
-    "name", [slow(n) if n in ("bert", "t5", "vit") else n for n in ARCHITECTURES]
-)
+@pytest.mark.parametrize("name", [n if n == "llama" else slow(n) for n in ARCHITECTURES])
 @on_ranks(2, 3)
 def test_matches_the_reference_with_all_weights_in_graphs(name):
     build, batch, policy = ARCHITECTURES[name]

@@ -49,6 +49,7 @@ class BreakInLoop(Stack):
         return self.head(x)
 
 
+@pytest.mark.slow
 @on_ranks(2, 3)
 def test_twelve_blocks_with_a_break_in_their_loop_share_one_graph():
     model, reference = pair(BreakInLoop(depth=12))
@@ -116,6 +117,7 @@ def test_lengths_that_change_compile_twice():
     assert captures(model) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @on_ranks(2)
 def test_one_graph_serves_all_blocks_of_a_deep_model(checkpointing):

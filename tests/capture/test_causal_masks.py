@@ -20,6 +20,7 @@ def builds_a_mask(report):
     return "aten.where.self" in operators(report.graphs[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 @on_ranks(2)
 def test_a_mask_made_of_positions_is_dropped_in_one_trace(is_checkpointed):

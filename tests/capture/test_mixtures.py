@@ -23,6 +23,7 @@ MOE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_checkpointed", [False, slow(True)])
 @on_ranks(2)
 def test_router_logits_leave_each_block_one_graph(is_checkpointed):

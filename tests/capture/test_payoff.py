@@ -60,6 +60,7 @@ def test_a_stack_with_many_weights_is_one_graph_only_for_a_budget(options):
     assert is_captured(model, 4) == bool(options)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_of_which_only_one_traces():
     def run(model, step):

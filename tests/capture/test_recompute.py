@@ -220,6 +220,7 @@ def test_a_selective_checkpoint_keeps_what_its_policy_says():
     assert saved_widths(model).count(5 * WIDTH) == 4
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_selective_checkpoint_around_captured_blocks():
     model = llama(num_hidden_layers=17, use_cache=False)

@@ -129,6 +129,7 @@ def test_text_files_and_options(plan, tmp_path):
     assert (tmp_path / "r.dot").read_text().startswith("digraph")
 
 
+@pytest.mark.slow
 def test_each_piece_of_advice_makes_the_job_fit(planned):
     job = f"{__name__}:mlp --world-size 2 --batch 64 --seq 4"
     peak = planned(job)["peak_bytes"]
@@ -140,6 +141,7 @@ def test_each_piece_of_advice_makes_the_job_fit(planned):
         assert followed["fits"] and followed["peak_bytes"] == advice["peak_bytes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what, step", [("batch", 1), ("seq", 128)])
 def test_the_largest_job_fits_and_a_larger_one_does_not(planned, what, step):
     job = f"{__name__}:mlp --world-size 2 --seq 256 --device-memory 30MB --no-advice"
@@ -293,6 +295,7 @@ def test_bad_input_gets_one_line(plan, line, cause):
     assert_refused(plan(line.format(__name__)), cause)
 
 
+@pytest.mark.slow
 def test_an_unknown_name_gets_one_line_from_the_real_command(tmp_path):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     command = [sys.executable, "-m", "shardpass", "plan", "no/such-model", "--world-size", "2"]

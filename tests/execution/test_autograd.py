@@ -223,6 +223,7 @@ def test_activation_checkpointing_where_a_rank_skips_a_block(block, reentrant):
     assert_trains_alike(*pair(Checkpointed(block, reentrant)), run, steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [llama, gpt2])
 @on_ranks(2)
 def test_transformers_checkpointing_stays_in_the_graphs(build):

@@ -67,6 +67,7 @@ def test_each_budget_holds_and_buys_speed():
     assert reasons["reshard_after_forward"] == "the budget has room for it"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "splitting"), [((2,), (0, 1)), ((2,), (1,)), slow((2, 2), (0, 3))]
 )
@@ -157,6 +158,7 @@ def test_the_users_options_win():
     assert smallest_budget(tight) > report.peak_bytes
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_longer_inputs_tighten_the_plan_even_on_one_rank_alone():
     budget = smallest_budget(shardpass.shard_compile(build(), memory_budget=1))
@@ -182,6 +184,7 @@ def test_all_ranks_plan_with_the_same_measured_hardware():
     assert everyone[0] == everyone[1] != type(everyone[0])()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_budget_holds_with_a_break_in_each_block():
     def broken():
@@ -200,6 +203,7 @@ def test_the_budget_holds_with_a_break_in_each_block():
         assert "not counted" not in str(shardpass.explain(model))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_evaluation_between_steps_and_replicas_work_under_a_budget():
     for shape in [(2, 1), (1, 2)]:

@@ -80,7 +80,7 @@ def peaks(model, run, steps=3):
     return [peak_of_step(model, optimizer, step) for _ in range(steps)]
 
 
-@pytest.mark.parametrize("name", [*list(CASES)[:2], *map(slow, list(CASES)[2:])])
+@pytest.mark.parametrize("name", [*list(CASES)[:1], *map(slow, list(CASES)[1:])])
 @on_ranks(2)
 def test_the_smallest_budget_holds_in_every_step(name):
     build, run = CASES[name]
@@ -93,6 +93,7 @@ def test_the_smallest_budget_holds_in_every_step(name):
     assert_trains_alike(model, reference, run, steps=1)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_longer_input_on_one_rank_runs_leanly_and_then_gets_its_own_plan():
     def build():
@@ -123,6 +124,7 @@ class Repeating(Stack):
         return super().forward(x.repeat(times, 1)).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_call_that_grows_by_another_argument_is_refused_like_a_larger_input():
     model = shardpass.shard_compile(Repeating(4, 96, BreakingBlock), memory_budget="2.5MB")

@@ -142,6 +142,7 @@ class SelfTraining(nn.Module):
         return self.model(tokens, labels=tokens).loss
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_generate_inside_forward():
     model, reference = pair(SelfTraining(), timeout=30)

@@ -136,7 +136,8 @@ def test_transformers_mixtures_train_alike_and_no_expert_moves(name):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "parts", "count", "dim"), [(3, 3, 4, 0), (4, 2, 4, 0), (4, 2, 2, 1), slow(4, 4, 3, 2)]
+    ("ranks", "parts", "count", "dim"),
+    [(3, 3, 4, 0), slow(4, 2, 4, 0), (4, 2, 2, 1), slow(4, 4, 3, 2)],
 )
 def test_any_division_of_the_experts(ranks, parts, count, dim):
     pool(ranks).run(train_divided, parts=parts, count=count, dim=dim)
@@ -169,6 +170,7 @@ def train_divided(parts, count, dim):
         assert moved == (predicted["all_gather"], predicted["reduce_scatter"])
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_on_a_hybrid_mesh_with_microbatches():
     model, reference = pair(Mixture(), mesh=hybrid_mesh(), expert_parallel=2)
@@ -181,7 +183,9 @@ def test_on_a_hybrid_mesh_with_microbatches():
     assert_trains_alike(model, reference, run)
 
 
-@pytest.mark.parametrize("how", ["recompute", "cheap", "checkpoint", "budget", slow("inductor")])
+@pytest.mark.parametrize(
+    "how", ["budget", *map(slow, ["recompute", "cheap", "checkpoint", "inductor"])]
+)
 @on_ranks(2)
 def test_with_recompute(how):
     options = {
@@ -200,6 +204,7 @@ def test_with_recompute(how):
     assert again == (how in ("recompute", "checkpoint", "inductor"))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_deep_checkpointed_model_and_generate():
     model = mixture(num_hidden_layers=6)

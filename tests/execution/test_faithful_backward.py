@@ -319,7 +319,8 @@ def test_composable_checkpoints(depth, marks):
     assert_trains_alike(shardpass.shard_compile(build()), build(), run, steps=2)
 
 
-@pytest.mark.parametrize("backend", ["eager", slow("aot_eager")])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @on_ranks(2)
 def test_compiled_autograd(backend):
     def run(model, step):

@@ -233,6 +233,7 @@ def test_a_missing_extra_is_named(extra, package, monkeypatch):
     assert isinstance(raised.value, ImportError)
 
 
+@pytest.mark.slow
 def test_the_example_launched_by_lightning(tmp_path):
     losses = launch_example("lightning_trainer.py", tmp_path)
     assert losses[-1] < losses[0] / 4

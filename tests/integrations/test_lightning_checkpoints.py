@@ -78,6 +78,7 @@ def resume_alone(path):
     return {name: whole(value).tolist() for name, value in model.state_dict().items()}
 
 
+@pytest.mark.slow
 def test_one_process_without_a_launcher_resumes_the_run_of_two(tmp_path):
     expected = pool(2).run(save_on_two_ranks, path=tmp_path / "saved")[0]
     resumed = alone(resume_alone, path=tmp_path / "saved")

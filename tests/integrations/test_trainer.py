@@ -183,6 +183,7 @@ def resume_alone(folder):
     return whole(trainer.model.lm_head.weight).tolist()
 
 
+@pytest.mark.slow
 def test_one_process_without_a_launcher_resumes_the_run_of_two(tmp_path):
     expected = pool(2).run(save_on_two_ranks, folder=tmp_path)[0]
     assert_close(alone(resume_alone, folder=tmp_path), expected)

@@ -76,6 +76,7 @@ def test_peak_is_within_a_tenth_of_the_measured_one(name):
     assert_predicted(model, measure_training(model, lambda m: m(**batch())), name)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_prediction_follows_the_sizes_of_the_call_and_accumulation():
     model = shardpass.shard_compile(Regression(depth=4, width=256))

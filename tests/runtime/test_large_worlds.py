@@ -44,6 +44,7 @@ def test_a_round_takes_two_messages_and_notices_any_one_rank():
         assert heard == {odd: "odd", int(odd == 0): "same"}
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_silent_rank_is_named_though_another_came_late():
     model, _ = relaying(timeout=60)

@@ -58,12 +58,13 @@ def train_with_surprises(model, reference, microbatches):
         assert_trains_alike(model, reference, run, steps=4 * (STEADY_STEPS + 1))
 
 
-@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("microbatches", [1, slow(2)])
 @on_ranks(1, 3)
 def test_ranks_leave_their_plan(microbatches):
     train_with_surprises(*pair(Stack(depth=5)), microbatches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("microbatches", [1, slow(2)])
 @on_ranks(4)
 def test_replicas_leave_their_plan(microbatches):

@@ -70,6 +70,7 @@ def test_mixtral_with_its_python_loop_over_experts():
     assert shardpass.explain(model).graphs
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_layerdrop():
     sizes = {**SIZES, "num_hidden_layers": 4, "ffn_dim": 22, "word_embed_proj_dim": 16}

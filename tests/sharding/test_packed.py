@@ -95,6 +95,7 @@ def test_float8_weights_travel_as_one_byte_with_one_message_for_the_scales():
     assert link.bytes_gathered - before == sum(p.numel() for p in model.parameters()) // 2 + 2 * 4
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_float8_with_bf16_hybrid_accumulation_checkpointing_and_frozen_weights():
     plain = Stack(2, WIDTH - 1, EagerBlock)  # uneven shards

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from meshes import dp_tp_mesh
-from ranks import DEVICE, on_ranks
+from ranks import DEVICE, on_ranks, slow
 from reference import (
     Block,
     Stack,
@@ -70,7 +70,7 @@ def test_trains_in_one_graph():
     assert "reduce_scatter_blocks_0" in backward.code
 
 
-@pytest.mark.parametrize("block", [BreakingBlock, EagerBlock])
+@pytest.mark.parametrize("block", [slow(BreakingBlock), EagerBlock])
 @on_ranks(4)
 def test_trains_outside_graphs_while_the_groups_skip_other_blocks(block):
     model, reference = split_pair(block)
