@@ -17,7 +17,7 @@ from .dcp_reader import open_checkpoint
 from .names import STAGE, listed, plain_name
 from .owners import folders_of_groups
 from .stored import StoredTree
-from .tree import EXTRA, MODEL, OPTIMIZER
+from .tree import EXTRA, MODEL, OPTIMIZER, SHARDED
 
 Models = nn.Module | Sequence[nn.Module]
 
@@ -66,8 +66,7 @@ def open_stages(
             "state": {k: v for each in optimizers[::-1] for k, v in each.get("state", {}).items()},
             "param_groups": [group for each in optimizers for group in each["param_groups"]],
         }
-    if EXTRA in parts[0].tree:
-        tree[EXTRA] = parts[0].tree[EXTRA]
+    tree |= {key: parts[0].tree[key] for key in (EXTRA, SHARDED) if key in parts[0].tree}
     identity = hashlib.sha256("".join(part.identity for part in parts).encode()).hexdigest()
     merged = [key for part in parts for key in part.merged]
     return StoredTree(folder, tree, identity, merged, is_of_stages=True)

@@ -100,6 +100,8 @@ def save_and_split_anew(path):
         step(stage, optimizer)
     for name in ("whole", "torn", "restarted"):
         shardpass.save(path / name, *saved, extra=7)
+    shard = next(saved[0][0].parameters()).detach()
+    shardpass.save(path / "averaged", *saved, extra=[shard])
     if index:
         shardpass.save(path / "torn", *saved, extra=8)
         # The first save of a restarted job, in which the other stage crashes.
@@ -110,6 +112,7 @@ def save_and_split_anew(path):
     resumed = stages_of(1, [slice(1), slice(1, 4)][index], mesh=mesh)
     assert shardpass.load(path / "whole", *resumed) == 7
     assert_holds_the_saved_step(*resumed)
+    assert_close(shardpass.load(path / "averaged", *resumed)[0], whole(shard))
     for name in ("torn", "restarted"):
         with raises("from different saves"):
             shardpass.load(path / name, *resumed)
