@@ -85,6 +85,10 @@ class Shard:
         """The same shard, gathered with neither cast nor packing."""
         return replace(self, precision=MixedPrecisionPolicy(), holder=None)
 
+    def with_all_experts(self) -> Shard:
+        """Where the user has placed the experts: the same shard, with all of them as its whole."""
+        return replace(self, holders=(), part_shape=None, split_spec=None) if self.holders else self
+
     def as_part(self, parts: int) -> Shard:
         """The same shard, for a graph that sends its tokens to the other experts."""
         return replace(

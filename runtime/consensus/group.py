@@ -159,8 +159,7 @@ class Group:
         return None if self._poll(chosen, claim) else chosen.note
 
     def _poll(self, request: Request, claim: str | None) -> bool:
-        with self.awaiting(request, self.ranks) as timeout:
-            return self._channel is None or self._channel.exchange(claim, timeout) is None
+        return len(self.share(claim, request)) == 1
 
     def share(self, message: Any, request: Request) -> list[Any]:
         """Each different message that the ranks have, once. They must be JSON."""

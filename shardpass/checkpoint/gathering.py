@@ -94,7 +94,5 @@ class Gatherer:
                 gather.release()
 
     def _stored(self, tensor: DTensor, part: Tensor, name: str) -> Shard:
-        shard = self._shards[id(tensor)][1].as_stored()
-        if shard.holders:  # experts that the user has placed: all of them, not this rank's
-            shard = replace(shard, holders=(), part_shape=None, split_spec=None)
+        shard = self._shards[id(tensor)][1].as_stored().with_all_experts()
         return replace(shard.with_values(dtensor_like(part, tensor)), name=name)

@@ -24,9 +24,13 @@ _NUMPY: list[Any] = [
 ]
 
 
+def has_dtensor(tree: Any) -> bool:
+    return any(isinstance(leaf, DTensor) for leaf in tree_leaves(tree))
+
+
 def to_bytes(value: Any, name: str) -> bytes:
     """Refuses now what `from_bytes` would refuse when it is too late."""
-    if any(isinstance(leaf, DTensor) for leaf in tree_leaves(value)):
+    if has_dtensor(value):
         raise ShardpassError(
             f"{name} holds a DTensor, which could not be split anew on loading. To save several "
             "sharded models, pass an nn.ModuleDict of them, and a list of their optimizers."

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from shardpass.compat import tree_leaves
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import Box, local_box, local_part
 
 from .meta import refuse_meta
 from .names import parameters_by_name, plain_name
 from .nested import take_apart
-from .objects import to_bytes
+from .objects import has_dtensor, to_bytes
 from .optimizers import Optimizers, state_by_name
 from .tree import EXTRA, LIKE, MODEL, OPTIMIZER, SHARDED, KeyPath, flatten, key_of
 
@@ -50,7 +49,7 @@ def parts_of(model: nn.Module, optimizer: Optimizers, extra: Any) -> list[Part]:
     if optimizer is not None:
         leaves += flatten(state_by_name(model, optimizer), (OPTIMIZER,))
     parts = [part_of(path, value) for path, value in leaves]
-    if any(isinstance(leaf, DTensor) for leaf in tree_leaves(extra)):
+    if has_dtensor(extra):
         extra, sharded, like = take_apart(extra, parameters_by_name(model))
         if None in like:
             raise ShardpassError(

@@ -23,10 +23,11 @@ from torch.optim import Optimizer
 from shardpass.checkpoint.gathering import full_state_dict
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.meta import sharded_models_in
+from shardpass.checkpoint.objects import has_dtensor
 from shardpass.checkpoint.pretrained import by_all, gather_on_save, has_shards, on_first_rank
 from shardpass.checkpoint.sources import open_source
 from shardpass.checkpoint.stored import read_all
-from shardpass.compat import tree_leaves, tree_map_only
+from shardpass.compat import tree_map_only
 from shardpass.execution.entries import Entry
 from shardpass.execution.whole import gathered
 from shardpass.passes.errors import ShardpassError
@@ -167,7 +168,7 @@ class ShardingAccelerator(Accelerator):
     def get_state_dict(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """As under FSDP: whole on the first rank, and empty on the others."""
         state = super().get_state_dict(model, *args, **kwargs)
-        if not _has_dtensor(state):
+        if not has_dtensor(state):
             return state
         self._meet(by_all("get_state_dict"))
         return OrderedDict(full_state_dict(model))  # only in this are tied weights told apart
@@ -177,7 +178,7 @@ class ShardingAccelerator(Accelerator):
             value = whole_of(tensor).detach()
             return value.cpu() if self.is_local_main_process else None
 
-        if _has_dtensor(obj):
+        if has_dtensor(obj):
             self._meet(by_all("accelerator.save"))
             obj = tree_map_only(DTensor, whole, obj)
         super().save(obj, *args, **kwargs)
@@ -197,7 +198,7 @@ class ShardingAccelerator(Accelerator):
                 "out, and give all nodes a folder that they share."
             )
         for custom in self._custom_objects:
-            if _has_dtensor(custom.state_dict()):
+            if has_dtensor(custom.state_dict()):
                 raise ShardpassError(
                     f"The registered {type(custom).__name__} holds shards, of which Accelerate "
                     "would save only the first rank's. Build it before prepare, or save it with "
@@ -265,10 +266,6 @@ class ShardingAccelerator(Accelerator):
                 yield
         finally:
             self._optimizers = optimizers
-
-
-def _has_dtensor(tree: Any) -> bool:
-    return any(isinstance(leaf, DTensor) for leaf in tree_leaves(tree))
 
 
 def _ending(number: int) -> str:

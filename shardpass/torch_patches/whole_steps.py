@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from inspect import isfunction
 from typing import Any
@@ -168,9 +168,7 @@ def rounds(shards: Sequence[Shard], ranks: int) -> Iterator[list[_Task]]:
             tasks, loads = [], [0] * ranks
         rank = loads.index(min(loads))
         loads[rank] += shard.param.numel()
-        if shard.holders:  # experts that the user has placed: all of them, not this rank's
-            shard = replace(shard, holders=(), part_shape=None, split_spec=None)
-        tasks.append(_Task(shard, rank))
+        tasks.append(_Task(shard.with_all_experts(), rank))
     if tasks:
         yield tasks
 
@@ -182,7 +180,7 @@ def _collect(group: Group, tasks: list[_Task], states: Any) -> None:
     views = []
 
     def fetch(task: _Task, value: Any, is_counter: bool = False) -> Any:
-        if isinstance(value, DTensor) and not (value.ndim and same_layout(value, task.shard.param)):
+        if isinstance(value, DTensor) and not (value.ndim and _follows(value, task.shard)):
             value = whole_of(value)
         if not isinstance(value, DTensor):
             is_moved = isinstance(value, Tensor) and task.rank == link.rank and not is_counter

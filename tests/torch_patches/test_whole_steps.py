@@ -165,7 +165,9 @@ def test_an_error_on_the_stepping_rank_reaches_all():
 
 def test_no_rank_holds_more_than_the_largest_tensor_at_once():
     sizes = [3, 100, 40, 40, 40, 7, 100, 100, 1]
-    shards = [SimpleNamespace(param=torch.empty(size), holders=()) for size in sizes]
+    shards = [SimpleNamespace(param=torch.empty(size)) for size in sizes]
+    for shard in shards:
+        shard.with_all_experts = lambda shard=shard: shard
     plan = list(rounds(shards, 2))
     assert sorted(len(task.shard.param) for tasks in plan for task in tasks) == sorted(sizes)
     loads = [
