@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+Kwargs = dict[str, Any]
 _VIEW_PROPERTIES = ("data", "T", "mT", "H", "mH", "real", "imag")
 _METADATA = (
     r"_?is_(?!nonzero).*|register_.*|size|dim|ndimension|numel|nelement|stride|element_size|"
@@ -89,7 +90,7 @@ def tensors_in(*values: Any) -> list[Any]:
     return found
 
 
-def call_with(change: Callable[[Any], Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_with(change: Callable[[Any], Any], func: Any, args: Any, kwargs: Kwargs) -> Any:
     """Call `func` with each tensor among the arguments passed through `change`."""
 
     def changed(value: Any) -> Any:
@@ -98,3 +99,20 @@ def call_with(change: Callable[[Any], Any], func: Any, args: Any, kwargs: dict[s
         return change(value) if isinstance(value, Tensor) else value
 
     return func(*map(changed, args), **{key: changed(value) for key, value in kwargs.items()})
+
+
+def call_as_base_class(kind: type, base: type, func: Any, args: Any, kwargs: Kwargs) -> Any:
+    """For functions that record the class, or run code that must still see other subclasses."""
+    ours = [(t, type(t)) for t in tensors_in(*args, *kwargs.values()) if isinstance(t, kind)]
+    for tensor, _ in ours:
+        tensor.__class__ = base
+    try:
+        return func(*args, **kwargs)
+    finally:
+        for tensor, own in ours:
+            tensor.__class__ = own
+
+
+def is_recorded(operands: list[Any]) -> bool:
+    """Whether autograd records a function of these tensors."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)

@@ -1,0 +1,177 @@
+"""Chooses how a function of shards runs.
+
+DTensor loses writes to rows, takes plain scalars to be the same on all ranks, and answers `.item()`
+with one rank's term. So a function runs in one of three ways: an elementwise write on each rank's
+rows, what DTensor gets right by DTensor, and the rest on unsharded tensors.
+
+All of this runs with `__torch_function__` switched off, and returns stock DTensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardpass import compat
+from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.compat import local_of
+from shardpass.sharding.tensor_parallel import own_part
+
+from . import whole_values as values
+from .assignments import reshape, set_data, set_grad
+from .compat import has_no_rule, with_python_dispatch
+from .functions import Kwargs, Traits, is_recorded, tensors_in, traits_of
+from .gathered_views import has_no_rows, is_gathered_view, loses_writes, remember
+from .local_rows import with_rows, write_rows
+from .owners import Touches
+from .unsharded_calls import call_unsharded
+from .whole_values import is_partial, is_replicated
+
+#: These take only a shape, dtype or device from their other operand.
+_LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+
+
+def dispatch(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
+    if traits.name in _SPECIAL:
+        return _SPECIAL[traits.name](func, *args, **kwargs)
+    if traits.is_metadata:
+        return func(*args, **kwargs)
+    Touches.count += 1
+    if args and not torch.is_grad_enabled():  # short cuts for optimizers and clipping
+        first, is_step = args[0], traits.is_in_place and traits.is_elementwise
+        if is_step and write_rows(func, args, kwargs, first):
+            return first
+        if traits.name == "to" and isinstance(first, DTensor) and not is_gathered_view(first):
+            return func(*args, **kwargs)
+        if traits.name == "_foreach_sqrt" and not any(map(has_no_rows, first)):
+            return tuple(map(with_rows, func(list(map(own_part, first))), first))
+    with with_python_dispatch() if traits.gives_numbers else nullcontext():
+        return _run(func, traits, args, kwargs)
+
+
+def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
+    operands = tensors_in(*args, *kwargs.values())
+    if traits.name in _LIKE_OTHER:
+        operands = operands[:1]
+    shared = [tensor for tensor in operands if isinstance(tensor, DTensor)]
+    if not shared or shared[0].is_meta:
+        return func(*args, **kwargs)
+    written = kwargs.get("out")
+    if traits.is_in_place or kwargs.get("inplace"):
+        written = args[0] if args else operands[0]
+    targets = [tensor for tensor in tensors_in(written) if isinstance(tensor, DTensor)]
+    records = is_recorded(operands)
+    if records and getattr(func, "__module__", None) == torch.nn.init.__name__:
+        return torch.no_grad()(_run)(func, traits, args, kwargs)  # as they do themselves
+    if traits.is_elementwise and not records and write_rows(func, args, kwargs, written):
+        return written
+    plain = [tensor for tensor in operands if not isinstance(tensor, DTensor)]
+    is_own = bool(plain)
+    if not any(tensor.ndim for tensor in shared):
+        # A factor may differ by rank too. The zero that `sum` starts from need not cost a gather.
+        numbers = [n for n in args if isinstance(n, (int, float)) and (n or traits.name != "add")]
+        is_own |= records and traits.is_elementwise and bool(numbers)
+    elif is_own and not records:
+        # Learning rates and the like must not make a whole tensor of every shard.
+        is_own = any(tensor.numel() != 1 for tensor in plain)
+    if targets and records:
+        is_local = traits.is_elementwise and not any(map(has_no_rows, targets))
+        if not is_local or any(t.requires_grad or t.numel() != 1 for t in plain):
+            raise ShardpassError(
+                f"{traits.name} cannot write to a sharded tensor while autograd records. Use the "
+                "form that returns a new tensor, or torch.no_grad(), or shardpass.unshard(param)."
+            )
+        result = func(*args, **kwargs)
+    elif is_own or written is not None or _is_beyond_dtensor(traits, shared, args, kwargs):
+        result = call_unsharded(func, traits, args, kwargs, shared, targets, is_own)
+    else:
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, NotImplementedError) as error:
+            if not has_no_rule(error):
+                raise
+            result = call_unsharded(func, traits, args, kwargs, shared, targets, is_own)
+        else:
+            if not traits.is_elementwise:
+                _find_gathered_views(result, shared, func, args, kwargs)
+    if records and is_recorded(tensors_in(result)) and not compat.is_tracing():
+        for param in shared:
+            if param.is_leaf and param.requires_grad:
+                values.watch_gradient(param)
+    return result
+
+
+def _find_gathered_views(
+    result: Any, shared: list[DTensor], func: Any, args: Any, kwargs: Kwargs
+) -> None:
+    for index, view in enumerate(tensors_in(result)):
+        is_new = isinstance(view, DTensor) and not any(view is each for each in shared)
+        if is_new and loses_writes(view, shared[0]):
+            remember(view, shared[0], func, args, kwargs, index)
+
+
+def _is_beyond_dtensor(traits: Traits, shared: list[DTensor], args: Any, kwargs: Kwargs) -> bool:
+    if traits.gives_numbers or traits.is_random or any(map(is_gathered_view, shared)):
+        return True
+    if traits.needs_all_rows or (traits.name == "__getitem__" and _has_list(args[1])):
+        return True
+    if any(map(values.is_partial_norm, shared)) and not traits.keeps_values:
+        return True
+    # Many of DTensor's gradients are wrong on uneven shards, so only the simplest are trusted.
+    orders = (*args[1:2], kwargs.get("p"), kwargs.get("ord")) if "norm" in traits.name else ()
+    is_simple = traits.is_simple and all(order in (None, 1, 2, "fro") for order in orders)
+    if is_recorded(shared) and not all(map(is_replicated, shared)) and not is_simple:
+        return True
+    # A norm of partial norms is then the same on all ranks, so that one alone may log it.
+    return traits.is_reduction and any(is_partial(t) or values.has_empty_shards(t) for t in shared)
+
+
+def _has_list(index: Any) -> bool:
+    return isinstance(index, list) or (isinstance(index, tuple) and any(map(_has_list, index)))
+
+
+def _reduce_each(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """One small tensor with an empty shard must not make all others whole.
+
+    DTensor is asked once for each layout how its result is laid out. The rest runs on local parts.
+    """
+    traits, layouts, results = traits_of(func), dict[Any, list[int]](), {}
+    for at, tensor in enumerate(tensors):
+        if (
+            isinstance(tensor, DTensor)
+            and not is_gathered_view(tensor)
+            and not is_recorded([tensor])
+        ):
+            layouts.setdefault(compat.spec_of(tensor), []).append(at)
+    for places in layouts.values():
+        if not _is_beyond_dtensor(traits, [first := tensors[places[0]]], (), {}):
+            spec = compat.spec_of(func([first], *args, **kwargs)[0])
+            parts = func([local_of(tensors[at]) for at in places], *args, **kwargs)
+            for at, part in zip(places, parts, strict=True):
+                results[at] = compat.dtensor_with(part, spec)
+    return tuple(
+        results[at] if at in results else _run(func, traits, ([tensor], *args), kwargs)[0]
+        for at, tensor in enumerate(tensors)
+    )
+
+
+def _format(func: Any, tensor: DTensor, spec: str) -> str:
+    if not spec:
+        return repr(tensor)
+    return format(dispatch(Tensor.item, traits_of(Tensor.item), (tensor,), {}), spec)
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "__format__": _format,
+    "grad.__set__": set_grad,
+    "data.__set__": set_data,
+    **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_"), reshape),
+    "_foreach_norm": _reduce_each,
+    "_foreach_max": _reduce_each,
+    "_amp_foreach_non_finite_check_and_unscale_": values.unscale,
+}
