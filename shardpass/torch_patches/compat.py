@@ -14,10 +14,22 @@ from torch.optim.optimizer import _foreach_supported_types as optimizer_types
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._foreach_utils import _foreach_supported_types as utility_types
 
+from shardpass.passes.errors import ShardpassError
+
 #: The operator with which `detect_anomaly` looks at each gradient.
 any_op: Any = torch.ops.aten._is_any_true.default
 #: The live table of operators that DTensor runs by a function instead of a sharding rule.
 dtensor_handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+
+
+def to_replace(owner: Any, name: str) -> Any:
+    """What a patch takes the place of. Without the patch, results could be wrong in silence."""
+    if name not in vars(owner):
+        raise ShardpassError(
+            f"torch {torch.__version__} has no {owner.__name__}.{name}, which shardpass must patch "
+            "to give right results. Install a release of torch that shardpass supports."
+        )
+    return vars(owner)[name]
 
 
 def allow_foreach(kind: Any) -> None:

@@ -17,34 +17,31 @@ from torch.distributed import ProcessGroup
 
 from shardpass.compat import is_transforming
 
+from .compat import to_replace
 from .function_state import is_library_code, mentions, state_read_by
 
-_iter_contains: Any = getattr(utils, "iter_contains", None)
-_stock_config_for_logging: Any = getattr(utils, "_get_dynamo_config_for_logging", None)
-_stock_apply: Any = AutogradFunctionVariable.call_apply
-_stock_register_hook: Any = TensorVariable.method_register_hook
 _PLAIN = (Tensor, Number, str, NoneType, torch.SymInt, torch.dtype, torch.device, ProcessGroup)
 _WAY_OUT = "Pass what backward needs to apply, as tensors or numbers."
 
 
-def _contains(items: Iterable[Any], search: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo takes `2 in skip` for false once the numbers in `skip` have become symbolic."""
+def _contains(stock: Any, items: Iterable[Any], search: Any, *args: Any, **kwargs: Any) -> Any:
+    """2.13 takes `2 in skip` for false once the numbers in `skip` have become symbolic."""
     items = list(items)
     if search.is_python_constant() and isinstance(search.as_python_constant(), (int, float)):
         for item in items:
             # The comparison adds the guard that the answer depends on.
             if isinstance(item, SymNodeVariable) and item.sym_num == search.as_python_constant():
                 return ConstantVariable.create(True)
-    return _iter_contains(items, search, *args, **kwargs)
+    return stock(items, search, *args, **kwargs)
 
 
-def _config_for_logging() -> Any:
+def _config_for_logging(stock: Any) -> Any:
     """2.11 cannot write these functions as JSON, and prints a traceback for each compile."""
     with config.patch(ignore_logging_functions=set()):
-        return _stock_config_for_logging()
+        return stock()
 
 
-def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _apply(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo traces a custom Function wrongly in these cases, so it has to run eagerly."""
     function = self.fn_cls
     if torch.is_grad_enabled() and not is_library_code(function):
@@ -53,7 +50,7 @@ def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if cause:
             name = f"the autograd.Function {function.__name__} {cause}"
             exc.unimplemented(gb_type=name, context="", explanation=_WAY_OUT, hints=[])
-    return _stock_apply(self, tx, args, kwargs)
+    return stock(self, tx, args, kwargs)
 
 
 def _obstacle(function: Any, arguments: list[Any], is_one_graph: bool) -> str:
@@ -80,38 +77,49 @@ def _is_plain(argument: Any) -> bool:
     return issubclass(argument.python_type(), _PLAIN)
 
 
-def _register_hook(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """From 2.13, Dynamo traces such a hook ahead of backward, with the state that it finds now."""
-    if not (self.source or tx.output.root_tx.one_graph):
+def _call_method(stock: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """From 2.13, Dynamo traces a hook on an activation ahead of backward, with today's state."""
+    if name == "register_hook" and not (self.source or tx.output.root_tx.one_graph):
         exc.unimplemented(gb_type="a hook on an activation", context="", explanation="", hints=[])
-    return _stock_register_hook(self, tx, *args, **kwargs)
+    return stock(self, tx, name, *args, **kwargs)
 
 
-_MENDS = (
-    (utils, "iter_contains", _iter_contains, _contains),
-    (lists, "iter_contains", _iter_contains, _contains),
-    (utils, "_get_dynamo_config_for_logging", _stock_config_for_logging, _config_for_logging),
-    (AutogradFunctionVariable, "call_apply", _stock_apply, _apply),
-    (TensorVariable, "method_register_hook", _stock_register_hook, _register_hook),
-)
+#: Each mend gets the function that it replaces, and then that function's arguments.
+_MENDS: list[tuple[Any, str, Any]] = [
+    (utils, "iter_contains", _contains),
+    (lists, "iter_contains", _contains),
+    (AutogradFunctionVariable, "call_apply", _apply),
+    (TensorVariable, "call_method", _call_method),
+]
+if hasattr(utils, "_get_dynamo_config_for_logging"):  # no result depends on this one
+    _MENDS.append((utils, "_get_dynamo_config_for_logging", _config_for_logging))
 
 
 @contextmanager
 def mended() -> Iterator[None]:
     """For the span of one call, so that the user's other code sees PyTorch as it is."""
-    due = [mend for mend in _MENDS if vars(mend[0]).get(mend[1], 0) is mend[2]]
-    for owner, name, _, ours in due:
-        setattr(owner, name, ours)
+    found = [(owner, name, mend, to_replace(owner, name)) for owner, name, mend in _MENDS]
+    due = [each for each in found if not hasattr(each[-1], "is_mended")]  # calls may nest
+    for owner, name, mend, stock in due:
+        setattr(owner, name, _around(stock, mend))
     try:
         yield
     finally:
-        for owner, name, stock, _ in due:
+        for owner, name, _, stock in due:
             setattr(owner, name, stock)
+
+
+def _around(stock: Any, mend: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return mend(stock, *args, **kwargs)
+
+    vars(function)["is_mended"] = True
+    return function
 
 
 def keep_class_of_data(kind: type) -> None:
     """Dynamo reads `.data` without `__torch_function__`, so for this class it must not at all."""
-    stock = TensorVariable.method_attr_data
+    stock = to_replace(TensorVariable, "method_attr_data")
 
     def data(self: Any, tx: Any) -> Any:
         if issubclass(self.class_type, kind):

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from shardpass.sharding.clip import PIPELINES
 from shardpass.sharding.slots import STATE
 
+from .compat import to_replace
+
 
 def notice_pipelines() -> None:
     if "torch.distributed.pipelining" in sys.modules:
@@ -22,7 +24,7 @@ def notice_pipelines() -> None:
 def _patch_stages() -> None:
     from torch.distributed.pipelining.stage import _PipelineStageBase
 
-    stock = _PipelineStageBase.backward_maybe_with_nosync
+    stock = to_replace(_PipelineStageBase, "backward_maybe_with_nosync")
 
     @wraps(stock)
     def backward(

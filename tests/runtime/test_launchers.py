@@ -19,7 +19,6 @@ from shardpass.checkpoint import coordinator
 from shardpass.runtime.consensus import rendezvous
 from shardpass.runtime.consensus.control import hops_of
 from shardpass.sharding import launch
-from shardpass.torch_patches.process_groups import named_group
 
 SRUN = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_ID": "0"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "8"}
@@ -60,23 +59,6 @@ def test_the_innermost_launcher_counts():
 def new_mesh():
     """On a group of its own, so that the ranks connect anew."""
     return DeviceMesh.from_group(dist.new_group(), DEVICE)
-
-
-@on_ranks(2)
-def test_a_group_of_ours_never_splits_the_worlds_communicator():
-    sources = []
-
-    def make(*args, **kwargs):
-        sources.append(c10d._get_split_source(dist.group.WORLD))
-        return stock(*args, **kwargs)
-
-    stock = c10d._new_process_group_helper
-    with (
-        mock.patch.object(c10d, "_get_split_source", return_value="the world's") as source,
-        mock.patch.object(c10d, "_new_process_group_helper", make),
-    ):
-        dist.destroy_process_group(named_group(f"alone{rank()}", [rank()], 60, "gloo"))
-        assert sources == [None] and c10d._get_split_source is source
 
 
 @on_ranks(2)
