@@ -18,7 +18,7 @@ from .folder import OWN_PREFIX, manifest_name
 from .index import INDEX_FILE, Chunk, Index, Item, decode_index
 from .manifest import Manifest, decode_manifest
 from .objects import from_bytes
-from .stored import Stored, StoredTensor, StoredTree
+from .stored import Stored, StoredTensor, StoredTree, plain_values
 from .tree import RANKS, KeyPath, key_of, unflatten
 
 _WAY_OUT = "Restore it from a copy, or use another checkpoint."
@@ -134,7 +134,7 @@ class _ChunkedTensor(StoredTensor):
                     f"{chunk.file} does not hold {self._key!r} as {INDEX_FILE} says. {_WAY_OUT}"
                 )
             common = box.overlap(chunk.box)
-            common.view(out, box).copy_(common.view(values.detach(), chunk.box))
+            common.view(out, box).copy_(common.view(plain_values(values.detach()), chunk.box))
 
     def verify(self, box: Box) -> None:
         for chunk in self._data.chunks(self._item, box):

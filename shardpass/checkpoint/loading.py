@@ -17,11 +17,11 @@ from .matching import is_extra_state, match
 from .meta import Allocator, installed, places_in
 from .names import listed, parameters_by_name, plain_name
 from .nested import put_together
-from .optimizers import Optimizers, as_list, read_state_dicts, regrouped
+from .optimizers import Optimizers, as_list, read_state_dicts, regrouped, restore
 from .sources import find_optimizer, find_weights, open_together
 from .stages import Models, as_one_model
 from .stored import StoredTensor, read_all
-from .tree import EXTRA, LIKE, SHARDED
+from .tree import EXTRA, LIKE, SHARDED, UNNAMED
 
 _UNCHANGED = "The model and the optimizer are unchanged."
 _HALF_LOADED = "The model and the optimizer may be partly loaded: load again before using them."
@@ -60,18 +60,20 @@ def load(
         saved_optimizer = find_optimizer(source) if optimizers else {}
         # In a file of weights alone, the name may be a parameter's.
         extra = None if EXTRA in entries else read_all(source.tree.get(EXTRA))
+        unnamed = read_all(saved_optimizer.get(UNNAMED, {}))
         with installed(_memory_for_meta_tensors(coordinator, model)):
             states = []
-            if extra is not None and LIKE in source.tree.get(SHARDED, ()):
+            if (extra is not None or unnamed) and LIKE in source.tree.get(SHARDED, ()):
                 like = read_all(source.tree[SHARDED][LIKE])
-                extra = put_together(extra, source.tree, like, parameters_by_name(model))
+                params = parameters_by_name(model)
+                extra, unnamed = put_together((extra, unnamed), source.tree, like, params)
             if optimizers:
-                if source.is_of_stages or (is_stage and not strict):
+                if not unnamed and (source.is_of_stages or (is_stage and not strict)):
                     saved_optimizer = regrouped(model, optimizers, saved_optimizer)
-                states = read_state_dicts(model, optimizers, saved_optimizer, weights)
+                states = read_state_dicts(model, optimizers, saved_optimizer, unnamed, weights)
             _load_weights(coordinator, model, pairs)
             for each, state in zip(optimizers, states, strict=True):
-                each.load_state_dict(state)
+                restore(each, state)
             coordinator.check()
     if missing and coordinator.is_leader:
         warnings.warn(f"Not in {source.path}, and so unchanged: {listed(missing)}.", stacklevel=2)

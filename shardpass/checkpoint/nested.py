@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardpass.compat import tree_map_only
-from shardpass.torch_patches.shard_tensor import mark
 
 from .optimizers import read_sharded
 from .stored import StoredTensor, read_all
@@ -67,7 +66,7 @@ def put_together(
 def read_like(stored: Any, param: Tensor | None) -> Any:
     """Split as the parameter is, or whole if there is none."""
     if isinstance(stored, StoredTensor) and isinstance(param, DTensor) and not param.is_meta:
-        return mark(read_sharded(stored, param))
+        return read_sharded(stored, param)
     return read_all(stored)
 
 

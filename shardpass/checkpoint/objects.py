@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import re
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,16 +29,32 @@ def has_dtensor(tree: Any) -> bool:
     return any(isinstance(leaf, DTensor) for leaf in tree_leaves(tree))
 
 
+class _HoldsDTensor(Exception):
+    pass
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Also finds one in an attribute of an object."""
+        if isinstance(value, DTensor):
+            raise _HoldsDTensor
+        return NotImplemented
+
+
+_PICKLE: Any = SimpleNamespace(__name__="pickle", Pickler=_Pickler, dump=pickle.dump)
+
+
 def to_bytes(value: Any, name: str) -> bytes:
     """Refuses now what `from_bytes` would refuse when it is too late."""
-    if has_dtensor(value):
-        raise ShardpassError(
-            f"{name} holds a DTensor, which could not be split anew on loading. To save several "
-            "sharded models, pass an nn.ModuleDict of them, and a list of their optimizers."
-        )
     stream = io.BytesIO()
     try:
-        torch.save(value, stream)
+        torch.save(value, stream, pickle_module=_PICKLE)
+    except _HoldsDTensor:
+        raise ShardpassError(
+            f"{name} holds a DTensor where it could not be split anew on loading. Keep shards in "
+            "lists, tuples and dicts. To save several sharded models, pass an nn.ModuleDict of "
+            "them, and a list of their optimizers."
+        ) from None
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ShardpassError(f"{name} cannot be stored: {error}. Use plain data.") from error
     from_bytes(stream.getvalue(), name)

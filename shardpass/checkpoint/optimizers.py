@@ -18,14 +18,20 @@ from torch.optim import Optimizer
 from shardpass.compat import compute_local_shape_and_global_offset, dtensor_like, tree_map_only
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import local_box, local_part
+from shardpass.torch_patches.shard_tensor import mark
+from shardpass.torch_patches.whole_steps import quantizes_state
 
 from .names import listed, plain_name
+from .objects import has_dtensor
 from .stored import Stored, StoredTensor, read_all
+from .tree import flatten
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 # Plain scalars in PyTorch's optimizers, which shapes cannot tell from a 0-dim parameter's moments.
 COUNTERS = ("step", "mu_product", "eta", "mu")
+#: Beside an optimizer's "state": the dtype that each parameter had when that was saved.
+DTYPES = "shardpass_parameter_dtypes"
 
 
 def as_list(optimizer: Optimizers) -> list[Optimizer]:
@@ -41,11 +47,15 @@ def as_list(optimizer: Optimizers) -> list[Optimizer]:
     return optimizers
 
 
-def state_by_name(model: nn.Module, optimizer: Optimizers) -> dict[str, Any]:
+def state_by_name(model: nn.Module, optimizer: Optimizers) -> tuple[dict[str, Any], dict[int, Any]]:
+    """Also, by their place in the list, the optimizers whose state has no such form."""
     state: dict[str, Any] = {}
-    groups = []
-    for each, names in _with_names(model, optimizer):
+    groups, unnamed = [], {}
+    for place, (each, names) in enumerate(_with_names(model, optimizer)):
         packed = each.state_dict()
+        if not _has_usual_form(packed):
+            unnamed[place] = names, with_dtypes(each, packed)
+            continue
         name_of: dict[int, str] = {}
         for group, group_names in zip(packed["param_groups"], names, strict=True):
             name_of.update(zip(group["params"], group_names, strict=True))
@@ -56,16 +66,30 @@ def state_by_name(model: nn.Module, optimizer: Optimizers) -> dict[str, Any]:
                 raise ShardpassError(f"Two optimizers have state for {name!r}. Save them apart.")
             if not isinstance(values, dict) or values:
                 state[name] = values
-    return {"state": state, "param_groups": groups} if state else {"param_groups": groups}
+    return {"state": state, "param_groups": groups} if state else {"param_groups": groups}, unnamed
+
+
+def _has_usual_form(packed: Mapping[str, Any]) -> bool:
+    """Wrappers add entries of their own, and some optimizers keep shards where no key leads."""
+    if packed.keys() != {"state", "param_groups"}:
+        return False
+    of_parameters = {key for group in packed["param_groups"] for key in group["params"]}
+    others = [value for key, value in packed["state"].items() if key not in of_parameters]
+    leaves = (leaf for value in packed["state"].values() for _, leaf in flatten(value, ()))
+    return not has_dtensor([others, [leaf for leaf in leaves if not isinstance(leaf, Tensor)]])
 
 
 def read_state_dicts(
-    model: nn.Module, optimizer: Optimizers, saved: Mapping[str, Any], weights: Mapping[str, Any]
+    model: nn.Module,
+    optimizer: Optimizers,
+    saved: Mapping[str, Any],
+    unnamed: Mapping[int, Any],
+    weights: Mapping[str, Any],
 ) -> list[dict[str, Any]]:
-    """For each optimizer, what its `load_state_dict` takes. `weights` are the stored ones."""
+    """For each optimizer, what `restore` takes. `weights` are the stored ones."""
     optimizers = _with_names(model, optimizer)
     saved_groups, saved_state = read_all(saved["param_groups"]), saved.get("state", {})
-    count = sum(len(each.param_groups) for each, _ in optimizers)
+    count = sum(len(names) for place, (_, names) in enumerate(optimizers) if place not in unnamed)
     if count != len(saved_groups):
         raise ShardpassError(
             f"The optimizer has {count} parameter groups, and the saved one {len(saved_groups)}. "
@@ -73,7 +97,15 @@ def read_state_dicts(
         )
     of_parameters = {name for group in saved_groups for name in group["params"]}
     state_dicts = []
-    for each, names in optimizers:
+    for place, (each, names) in enumerate(optimizers):
+        if place in unnamed:
+            if unnamed[place][0] != names:
+                raise ShardpassError(
+                    f"The saved {type(each).__name__} had other parameters, or in another order. "
+                    "Build it as it was, or load without it."
+                )
+            state_dicts.append(unnamed[place][1])
+            continue
         groups, saved_groups = saved_groups[: len(names)], saved_groups[len(names) :]
         state = {key: read_all(v) for key, v in saved_state.items() if key not in of_parameters}
         numbers: dict[str, int] = {}
@@ -85,8 +117,60 @@ def read_state_dicts(
                 if name in saved_state:
                     was_sharded = getattr(weights.get(name), "was_sharded", None)
                     state[numbers[name]] = _read_state(saved_state[name], param, was_sharded)
-        state_dicts.append({"state": state, "param_groups": groups})
+        dtypes = [str(getattr(weights.get(name), "dtype", "")) for name in numbers]
+        state_dicts.append({"state": state, "param_groups": groups, DTYPES: dtypes})
     return state_dicts
+
+
+def with_dtypes(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's `state_dict()`, with what `restore` needs beyond it."""
+    return {**state_dict, DTYPES: [str(param.dtype) for param in _parameters(optimizer)]}
+
+
+def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+    """`load_state_dict`, which by itself would cast all state to its parameter's dtype.
+
+    That is right only for state that had its parameter's dtype when it was saved.
+    """
+    optimizer.load_state_dict({key: v for key, v in state_dict.items() if key != DTYPES})
+    if "param_groups" not in state_dict:
+        return
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    dtypes = dict(zip(keys, state_dict.get(DTYPES, ()), strict=False))
+    is_quantized = quantizes_state(getattr(optimizer, "optimizer", optimizer))
+    for param, key in zip(_parameters(optimizer), keys, strict=True):
+        saved = state_dict["state"].get(key)
+        if is_quantized and saved:
+            # Until the next step quantizes it again, the device may have no room for it.
+            optimizer.state[param].update(
+                {name: _on_the_host(v) for name, v in saved.items() if isinstance(v, DTensor)}
+            )
+        elif param in optimizer.state and dtypes.get(key):
+            loaded = optimizer.state[param]
+            optimizer.state[param] = _uncast(loaded, saved, param.dtype, dtypes[key])
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _uncast(loaded: Any, saved: Any, cast_to: torch.dtype, saved_param_dtype: str) -> Any:
+    def inner(ours: Any, theirs: Any) -> Any:
+        return _uncast(ours, theirs, cast_to, saved_param_dtype)
+
+    if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
+        was_cast = loaded.dtype == cast_to != saved.dtype and loaded.shape == saved.shape
+        if was_cast and str(saved.dtype) != saved_param_dtype:
+            return saved.to(loaded.device, copy=not isinstance(saved, DTensor))
+    elif isinstance(loaded, dict) and isinstance(saved, dict):
+        loaded.update({key: inner(value, saved.get(key)) for key, value in loaded.items()})
+    elif type(loaded) is type(saved) in (list, tuple) and len(loaded) == len(saved):
+        return type(loaded)(map(inner, loaded, saved))
+    return loaded
+
+
+def _on_the_host(state: DTensor) -> DTensor:
+    return mark(dtensor_like(local_part(state).cpu(), state))
 
 
 def regrouped(model: nn.Module, optimizer: Optimizers, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -175,9 +259,12 @@ def read_sharded(stored: StoredTensor, param: DTensor) -> DTensor:
 
     def fits(placement: Any) -> bool:
         dim = getattr(placement, "dim", None)
-        if dim is None or len(stored.shape) != param.ndim:
+        if dim is None:
             return False
-        return stored.shape[dim] == param.shape[dim]
+        if len(stored.shape) == param.ndim:
+            return stored.shape[dim] == param.shape[dim]
+        is_flattened = stored.shape == (param.numel(),)
+        return is_flattened and dim == 0 and param.shape[0] % param.device_mesh.size() == 0
 
     mesh, placements = param.device_mesh, [p if fits(p) else Replicate() for p in param.placements]
     sizes, _ = compute_local_shape_and_global_offset(stored.shape, mesh, placements)
@@ -188,4 +275,4 @@ def read_sharded(stored: StoredTensor, param: DTensor) -> DTensor:
     # Not through `from_local`, which would move an offloaded part to the mesh's device.
     local = torch.empty(sizes, dtype=stored.dtype, device=local_part(param).device)
     stored.read_into(local, local_box(layout))
-    return dtensor_like(local, layout)
+    return mark(dtensor_like(local, layout))

@@ -32,8 +32,9 @@ from .index import Chunk, encode_index, encode_locations
 from .manifest import Manifest, encode_manifest
 from .optimizers import Optimizers
 from .owners import claim, note_saved, refuse_to_replace
-from .shares import Part, host_copy, parts_of
+from .shares import Part, parts_of
 from .stages import Models, as_one_model
+from .stored import host_copy, plain_values
 from .tree import key_of
 
 UNTOUCHED = "Any earlier checkpoint at this path is still whole."
@@ -198,8 +199,9 @@ def _payloads(part: Part) -> Iterator[tuple[Box, bytes | memoryview]]:
     if not isinstance(part.value, Tensor):
         yield part.box, part.value
         return
-    for box in part.box.pieces(part.value.itemsize):
+    values = plain_values(part.value)
+    for box in part.box.pieces(values.itemsize):
         stream = io.BytesIO()
         # A copy, since `torch.save` would write all the storage that a view belongs to.
-        torch.save(host_copy(box.view(part.value, part.box)), stream)
+        torch.save(host_copy(box.view(values, part.box)), stream)
         yield box, stream.getbuffer()

@@ -18,7 +18,8 @@ from .names import parameters_by_name, plain_name
 from .nested import take_apart
 from .objects import has_dtensor, to_bytes
 from .optimizers import Optimizers, state_by_name
-from .tree import EXTRA, LIKE, MODEL, OPTIMIZER, SHARDED, KeyPath, flatten, key_of
+from .stored import host_copy
+from .tree import EXTRA, LIKE, MODEL, OPTIMIZER, SHARDED, UNNAMED, KeyPath, flatten, key_of
 
 
 class Part(NamedTuple):
@@ -46,18 +47,23 @@ def parts_of(model: nn.Module, optimizer: Optimizers, extra: Any) -> list[Part]:
     weights = {plain_name(name): value for name, value in model.state_dict().items()}
     refuse_meta(weights)
     leaves = list(flatten(weights, (MODEL,)))
+    unnamed: dict[int, Any] = {}
     if optimizer is not None:
-        leaves += flatten(state_by_name(model, optimizer), (OPTIMIZER,))
+        by_name, unnamed = state_by_name(model, optimizer)
+        leaves += flatten(by_name, (OPTIMIZER,))
     parts = [part_of(path, value) for path, value in leaves]
-    if has_dtensor(extra):
-        extra, sharded, like = take_apart(extra, parameters_by_name(model))
-        if None in like:
+    if has_dtensor((extra, unnamed)):
+        params = parameters_by_name(model)
+        if None in take_apart(extra, params).like:
             raise ShardpassError(
                 "extra holds a DTensor that is split like none of the model's parameters, so it "
                 "could not be split anew on loading. Save its full_tensor()."
             )
+        (extra, unnamed), sharded, like = take_apart((extra, unnamed), params)
         parts += [part_of(path, value) for path, value in sharded]
         parts.append(object_part((SHARDED, LIKE), like))
+    if unnamed:
+        parts.append(object_part((OPTIMIZER, UNNAMED), unnamed))
     if extra is not None:
         parts.append(object_part((EXTRA,), extra))
     return parts
@@ -78,10 +84,6 @@ def part_of(path: KeyPath, value: Any) -> Part:
 
 def object_part(path: KeyPath, value: Any) -> Part:
     return Part(path, to_bytes(value, key_of(path)), (), Box.whole(()))
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
 def digest_of(value: Tensor | bytes) -> str:

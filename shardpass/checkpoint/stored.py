@@ -57,3 +57,12 @@ class StoredTree:
 
 def read_all(tree: Any) -> Any:
     return tree_map_only(Stored, lambda stored: stored.read(), tree)
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def plain_values(tensor: Tensor) -> Tensor:
+    """A tensor subclass, such as quantized optimizer state, need not allow slices."""
+    return tensor if type(tensor) is Tensor else host_copy(tensor)

@@ -13,6 +13,8 @@ KeyPath = tuple[str | int, ...]
 MODEL, OPTIMIZER, EXTRA, RANKS = "model", "optimizer", "extra", "ranks"
 #: Where the DTensors of `EXTRA` are, by number, and under `LIKE` the parameters that they follow.
 SHARDED, LIKE = "sharded", "like"
+#: Under `OPTIMIZER`: state that has no place under a parameter's name. Its DTensors join those.
+UNNAMED = "unnamed"
 
 
 def key_of(path: KeyPath) -> str:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -49,6 +50,9 @@ class Session:
         self.group = group
         self.models: weakref.WeakValueDictionary[str, Participant] = weakref.WeakValueDictionary()
         self.backward: BackwardPass | None = None
+        #: During backward: work with collectives that gradient hooks have left for its end. Each
+        #: item is told whether all has gone well.
+        self.deferred: list[tuple[Shard, Callable[[bool], None]]] | None = None
         self._depth = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Session:
@@ -118,6 +122,7 @@ class Session:
         if self.backward is None:
             self.begin("backward", model)
             self.backward = BackwardPass(self, is_nested=self._depth > 1)
+            self.deferred = []
         self.backward.join(model)
         return self.backward
 
@@ -134,6 +139,20 @@ class Session:
             parts = {shard: part for shard, part in parts.items() if shard.param.requires_grad}
             if parts and succeeded:
                 hand_over(parts)
+
+    def run_deferred(self, succeeded: bool) -> None:
+        """In the order of the shards, since that of the hooks may differ by rank."""
+        deferred, self.deferred = self.deferred, None
+        if deferred:
+            shards = (shard for engine in self.engines() for shard in engine.shards.values())
+            places = {shard: place for place, shard in enumerate(shards)}
+            due = deque(sorted(deferred, key=lambda item: places[item[0]]))
+            try:
+                while due:
+                    due.popleft()[1](succeeded)
+            finally:
+                for _, work in due:
+                    work(False)
 
     def _end_everywhere(self, error: BaseException | None) -> None:
         succeeded = False
@@ -219,7 +238,7 @@ class BackwardPass:
         session = self._session
         self._on_drop.detach()
         self._unmute_hooks()
-        session.backward, self.differentiable = None, []
+        session.backward, self.differentiable, succeeded = None, [], False
         try:
             for model in self._models:
                 model.detach()
@@ -240,8 +259,10 @@ class BackwardPass:
         finally:
             try:
                 session.end(error)
+                succeeded = error is None and not session.group.failure
             finally:
                 for model in self._models:
                     model.engine.accumulating = set()
                     model.engine.returns_gradients = False
                 self._models.clear()  # autograd's threads may hold this pass for long
+                session.run_deferred(succeeded)

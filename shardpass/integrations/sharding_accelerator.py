@@ -24,6 +24,7 @@ from shardpass.checkpoint.gathering import full_state_dict
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.objects import has_dtensor
+from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.checkpoint.pretrained import by_all, gather_on_save, has_shards, on_first_rank
 from shardpass.checkpoint.sources import open_source
 from shardpass.checkpoint.stored import read_all
@@ -206,7 +207,7 @@ class ShardingAccelerator(Accelerator):
                 )
         with self._stock_part(self._save_model_state_pre_hook, writes=False):
             folder = super().save_state(*args, **kwargs)
-        state = {"optimizers": [optimizer.state_dict() for optimizer in self._optimizers]}
+        state = {"optimizers": [with_dtypes(each, each.state_dict()) for each in self._optimizers]}
         params = states.named_parameters([("", models)])
         states.save_state(Path(folder, OPTIMIZER_FOLDER), models, state, None, params)
         return folder

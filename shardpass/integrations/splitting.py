@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardpass.checkpoint.optimizers import COUNTERS
-from shardpass.compat import dtensor_like, tree_map_only
+from shardpass.checkpoint.optimizers import COUNTERS, restore
+from shardpass.checkpoint.stored import plain_values
+from shardpass.compat import tree_map_only
 from shardpass.passes.errors import ShardpassError
-from shardpass.sharding.boxes import local_box, local_part
+from shardpass.sharding.boxes import local_part
+from shardpass.torch_patches.shard_tensor import mark
+from shardpass.torch_patches.whole_values import rows_of
 
 
 def split_like(value: Tensor, param: Tensor) -> Tensor:
@@ -23,8 +26,7 @@ def split_like(value: Tensor, param: Tensor) -> Tensor:
     whole = value.full_tensor() if isinstance(value, DTensor) else value
     if not isinstance(param, DTensor):
         return whole
-    part = local_box(param).view(whole.detach())
-    return dtensor_like(part.to(local_part(param).device, copy=True).contiguous(), param)
+    return mark(rows_of(plain_values(whole.detach()), param))
 
 
 def _layout(tensor: Tensor) -> Any:
@@ -50,6 +52,8 @@ def accepting_whole_tensors(model: nn.Module) -> Iterator[None]:
 
 def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     """`optimizer.load_state_dict`, for state that was saved whole or in other shards."""
+    if "param_groups" not in saved:  # a wrapper's own layout, in which shards stay as they were
+        return restore(optimizer, saved)
     sizes, saved_sizes = (
         [len(group["params"]) for group in groups]
         for groups in (optimizer.param_groups, saved["param_groups"])
@@ -64,7 +68,7 @@ def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         for param, key in zip(group["params"], saved_group["params"], strict=True):
             if key in state:
                 state[key] = _split_state(state[key], param)
-    optimizer.load_state_dict({**saved, "state": state})
+    return restore(optimizer, {**saved, "state": state})
 
 
 def point_at_shards(optimizer: Optimizer, shards: Mapping[nn.Parameter, nn.Parameter]) -> None:

@@ -73,7 +73,9 @@ def _in_batches(group: dict[str, Any], parts: list[Tensor]) -> list[dict[str, An
     No batch is larger than the largest shard, so its temporaries are no larger either.
     """
     is_default = group["foreach"] is None and not (group.get("fused") or group.get("capturable"))
-    if not is_default or Tensor in map(type, (group["lr"], *group.get("betas", ()))):
+    has_tensors = Tensor in map(type, (group["lr"], *group.get("betas", ())))
+    # With `foreach`, Nesterov's step would add the momentum to `.grad`.
+    if not is_default or has_tensors or group.get("nesterov"):
         return [{**group, "params": parts}]
     rest: list[Tensor] = []
     groups, room = [{**group, "params": rest}], 0

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardpass.compat import graph_task_id
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.shards import Shard
 
@@ -60,10 +59,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
                 "so it would train nothing. Build the optimizer after shard_compile, from "
                 "model.parameters()."
             )
-    if torch.compiler.is_compiling() or ShardTensor not in map(type, params):
+    if torch.compiler.is_compiling() or not any(isinstance(p, ShardTensor) for p in params):
         return None
-    # A step inside backward would come between the collectives that the ranks have agreed on.
-    if known_base(type(optimizer)) and graph_task_id() == -1:
+    if known_base(type(optimizer)):
         return with_whole_steps(optimizer, args, kwargs)
     # A later hook could change what the twin has already copied.
     if type(optimizer) in ELEMENTWISE and is_last_step_hook(_before_step, optimizer):

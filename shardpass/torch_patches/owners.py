@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
@@ -10,12 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.engine import Engine
+from shardpass.runtime.shards import Shard
 
 
 class Owner(Protocol):
     """The models that are sharded over one group of ranks."""
 
     group: Group
+    deferred: list[tuple[Shard, Callable[[bool], None]]] | None
 
     def meet(self, phase: str) -> None: ...
     def complete_gradient(self, param: Tensor) -> None: ...

@@ -6,6 +6,7 @@ from ranks import on_ranks
 from reference import (
     Stack,
     assert_close,
+    assert_same_gradients,
     assert_same_weights,
     assert_trains_alike,
     average_gradients,
@@ -68,3 +69,21 @@ def test_a_step_between_forward_and_backward_is_noticed():
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified"):
         loss.backward()
+
+
+@on_ranks(2)
+def test_a_step_leaves_the_gradients_as_the_unsharded_one_does():
+    model, reference = pair(Stack(depth=1))
+    settings = [(torch.optim.SGD, {"momentum": 0.9, "nesterov": True})]
+    for kind in sorted(ELEMENTWISE, key=lambda kind: kind.__name__):
+        settings += [(kind, {}), (kind, {"maximize": True})]
+        if kind is not torch.optim.Rprop:
+            settings.append((kind, {"weight_decay": 0.1}))
+    for kind, options in settings:
+        for each in (model, reference):
+            optimizer = kind(each.parameters(), **options)
+            for _ in range(2):
+                for param in each.parameters():
+                    param.grad = torch.ones_like(param)
+                optimizer.step()
+        assert_same_gradients(model, reference)

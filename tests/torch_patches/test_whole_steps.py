@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardpass
 from shardpass import ShardpassError
-from shardpass.torch_patches.whole_steps import rounds
+from shardpass.torch_patches.step_rounds import rounds
 
 WIDTH = 67  # bitsandbytes keeps 8-bit state from 4,096 elements
 

@@ -16,6 +16,7 @@ from shardpass.checkpoint.folder import as_path
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.names import listed
+from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.execution.entries import CALLS
 from shardpass.integrations import states
 from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
@@ -120,6 +121,8 @@ class ForFabric(Ranks, ParallelStrategy):
         plain = {}
         for key, item in state.items():
             plain[key] = _unwrapped(item).state_dict() if _is_stateful(item) else item
+            if isinstance(item, Optimizer):
+                plain[key] = with_dtypes(item, plain[key])
             if filter and key in filter and isinstance(plain[key], dict):
                 plain[key] = {k: value for k, value in plain[key].items() if filter[key](k, value)}
         params = states.named_parameters(modules.items())

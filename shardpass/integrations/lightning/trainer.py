@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.objects import to_bytes
+from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.execution.model import ShardedModel
 from shardpass.integrations import states
 from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
@@ -101,6 +102,9 @@ class ForTrainer(Ranks, ParallelStrategy):
         check_checkpoint_io(self.checkpoint_io, storage_options)
         params = states.named_parameters([("", self._module)])
         states.save_state(filepath, self._module, _loadable(checkpoint), "state_dict", params)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return with_dtypes(optimizer, super().optimizer_state(optimizer))
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:

@@ -12,6 +12,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from shardpass.checkpoint.loading import load
+from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.checkpoint.pretrained import write_pretrained
 from shardpass.integrations import splitting, states
 from shardpass.integrations.options import NAMES, Options
@@ -96,7 +97,7 @@ class ShardpassTrainer(compat.TrainerHooks):
         assert self.optimizer is not None and self.lr_scheduler is not None
         model = self.shard(self.model)
         state = {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": with_dtypes(self.optimizer, self.optimizer.state_dict()),
             "scheduler": self.lr_scheduler.state_dict(),
         }
         params = states.named_parameters([("", model)])
