@@ -1,9 +1,10 @@
-"""A PEFT adapter's file under the keys of the live model, which also has the adapter's name."""
+"""PEFT's adapters: their files under the keys of the live model, and their first values."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,16 @@ from shardpass.passes.errors import ShardpassError
 from .names import plain_name
 
 _CONFIG = "adapter_config.json"
-# These change what the same weights compute.
-_SETTINGS = ("peft_type", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern")
+# Any other setting may change what the same weights compute. These describe the run or the first
+# values, or show in the keys and shapes.
+_FREE_SETTINGS = re.compile(
+    r"auto_mapping|base_model_name_or_path|revision|peft_version|task_type|inference_mode|"
+    r"runtime_config|.*dropout|target_modules|target_parameters|exclude_modules|modules_to_save|"
+    r"layers_to_transform|layers_pattern|r|rank_pattern|prompt_tuning_init.*|tokenizer_.*|"
+    r"megatron_.*|eva_config|qalora_group_size|fan_in_fan_out"
+)
+# Others, such as PiSSA, also change the base model's weights.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def is_adapter(file: Path) -> bool:
@@ -57,9 +66,37 @@ def _check_settings(config: Any, file: Path) -> None:
         saved = dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ShardpassError(f"{file} is no JSON object ({error}). Copy it again.") from error
-    for key in _SETTINGS:
-        if key in saved and saved[key] != (ours := getattr(config, key, saved[key])):
+    own = json.loads(json.dumps(config.to_dict(), default=str))
+    for key in sorted(saved.keys() & own.keys(), key=lambda key: (key != "peft_type", key)):
+        theirs, ours = saved[key], own[key]
+        is_plain = key.startswith("init_") and theirs in _PLAIN_INITS and ours in _PLAIN_INITS
+        if (theirs or None) != (ours or None) and not (is_plain or _FREE_SETTINGS.fullmatch(key)):
             raise ShardpassError(
-                f"{file} has {key}={saved[key]!r}, and the model's adapter {ours!r}. Build the "
+                f"{file} has {key}={theirs!r}, and the model's adapter {ours!r}. Build the "
                 "adapter from peft.PeftConfig.from_pretrained(folder)."
             )
+
+
+def adapter_initializers(model: nn.Module) -> dict[nn.Module, list[Callable[[Any], None]]]:
+    """What the modules of adapters run instead of their own initialisation.
+
+    Their `nn.Linear`s would otherwise start at random, where an adapter must start with no effect.
+    """
+    holders = [m for m in model.modules() if getattr(m, "peft_config", None)]
+    configs: dict[str, Any] = {k: v for m in holders for k, v in m.peft_config.items()}  # type: ignore[union-attr, operator]
+
+    def start_lora(layer: Any) -> None:
+        for name in (*layer.lora_A, *layer.lora_embedding_A):
+            if (how := getattr(configs.get(name), "init_lora_weights", None)) in (True, "gaussian"):
+                layer.reset_lora_parameters(name, how)
+            elif how is False and name in layer.lora_A:
+                layer.lora_A[name].reset_parameters()
+                layer.lora_B[name].reset_parameters()
+
+    found: dict[nn.Module, list[Callable[[Any], None]]] = {}
+    for layer in model.modules():
+        if hasattr(layer, "base_layer") and (names := getattr(layer, "adapter_layer_names", ())):
+            found[layer] = [start_lora] if hasattr(layer, "reset_lora_parameters") else []
+            parts = [child for name, child in layer.named_children() if name in names]
+            found |= {module: [] for part in parts for module in part.modules()}
+    return found

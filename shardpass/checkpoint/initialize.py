@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from shardpass.passes.errors import ShardpassError
 
+from .adapters import adapter_initializers
 from .coordinator import Coordinator, operation
-from .meta import Place, installed, places_in
+from .meta import Place, install, places_in
 from .names import listed
 from .placeholders import Materializer
 
@@ -44,35 +46,46 @@ def materialize(model: Model, init: Init | None = None, seed: int = 0) -> Model:
                 "No tensor of this model is on the meta device, so all have values already. "
                 'Build the model under `with torch.device("meta")`, or leave out this call.'
             )
-        owners = {place.module for place in places if place.tensor in wanted}
-        modules = {module for module in model.modules() if not owners.isdisjoint(module.modules())}
+        modules = _around(model, (place for place in places if place.tensor in wanted))
         parts, unset = _initialize(coordinator, model, places, wanted, modules, init, seed)
         if unset:
             raise ShardpassError(
                 f"Nothing gave values to {listed(unset)}. Set them in their module's "
                 "reset_parameters(), or in a function that you pass as init=."
             )
-        with installed(parts):
+        with ExitStack() as undo:
+            install(parts, undo)
             coordinator.check()
+            undo.pop_all()
     return model
 
 
-def rebuild_unsaved(coordinator: Coordinator, model: nn.Module) -> dict[Tensor, Tensor]:
-    """Values for the meta tensors that no checkpoint holds, such as non-persistent buffers."""
+def initialize_the_rest(
+    coordinator: Coordinator, model: nn.Module, missing: Collection[int]
+) -> dict[Tensor, Tensor]:
+    """Values for the meta tensors with the ids in `missing`, and for non-persistent buffers."""
     places = places_in(model)
     saved = {place.tensor for place in places if place.is_saved}
-    unsaved = [place for place in places if place.tensor.is_meta and place.tensor not in saved]
-    if not unsaved:
+    hollow = [place for place in places if place.tensor.is_meta]
+    unsaved = [place for place in hollow if place.tensor not in saved]
+    lacking = [place for place in hollow if id(place.tensor) in missing]
+    if not (wanted := {place.tensor for place in (*unsaved, *lacking)}):
         return {}
-    wanted, owners = {place.tensor for place in unsaved}, {place.module for place in unsaved}
-    parts, unset = _initialize(coordinator, model, places, wanted, owners, None, 0)
+    modules = {place.module for place in unsaved} | _around(model, lacking)
+    parts, unset = _initialize(coordinator, model, places, wanted, modules, None, 0)
     if unset:
         raise ShardpassError(
-            f"Checkpoints do not hold {listed(unset)}, and nothing rebuilds these tensors from "
+            f"The files do not hold {listed(unset)}, and nothing rebuilds these tensors from "
             "the meta device. Set them in their module's reset_parameters(), create them with "
             'device="cpu", or call shardpass.materialize(model, init=...) before loading.'
         )
     return parts
+
+
+def _around(model: nn.Module, places: Iterable[Place]) -> set[nn.Module]:
+    """A module's initialisation may set its children's tensors."""
+    owners = {place.module for place in places}
+    return {module for module in model.modules() if not owners.isdisjoint(module.modules())}
 
 
 def _initialize(
@@ -86,23 +99,27 @@ def _initialize(
 ) -> tuple[dict[Tensor, Tensor], list[str]]:
     """This rank's parts of the wanted tensors, and the names of those that got no value."""
     materializer = Materializer(coordinator, model, places, wanted)
+    adapters = adapter_initializers(model)
     with materializer.in_place(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
         # One stream for the whole model: seeds of their own could collide between modules.
         torch.default_generator.manual_seed(seed)
         for module, init_weights in _children_first(model, None, set()):
             if module not in modules:
                 continue
-            # Attention and nn.Transformer have the private spelling.
-            for name in ("reset_parameters", "_reset_parameters"):
-                if _takes(reset := getattr(module, name, None), 0):
-                    reset()  # type: ignore[misc]
-                    break
-            for function in filter(None, (init_weights, init)):
+            for function in filter(None, (*adapters.get(module, (_reset, init_weights)), init)):
                 function(module)
             materializer.finish(module)
     unset = {tensor for tensor in wanted if tensor not in materializer.finished}
     names = {place.tensor: place.name for place in reversed(places) if place.tensor in unset}
     return materializer.parts, sorted(names.values())
+
+
+def _reset(module: nn.Module) -> None:
+    # Attention and nn.Transformer have the private spelling.
+    for name in ("reset_parameters", "_reset_parameters"):
+        if _takes(reset := getattr(module, name, None), 0):
+            reset()  # type: ignore[misc]
+            return
 
 
 def _children_first(

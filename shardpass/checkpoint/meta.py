@@ -5,8 +5,8 @@ Ties, hooks and an optimizer that was built early all refer to those objects.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -86,17 +86,9 @@ class Allocator:
         return part if self._device.type == "cpu" else part.pin_memory()
 
 
-@contextmanager
-def installed(parts: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Give each meta tensor its local part. If the body raises, all are back on meta."""
-    swapped = []
-    try:
-        for tensor, part in parts.items():
-            other = dtensor_like(part, tensor) if isinstance(tensor, DTensor) else part.detach()
-            compat.swap_contents(tensor, other.requires_grad_(tensor.requires_grad))
-            swapped.append((tensor, other))
-        yield
-    except BaseException:
-        for tensor, other in swapped:
-            compat.swap_contents(tensor, other)
-        raise
+def install(parts: Mapping[Tensor, Tensor], undo: ExitStack) -> None:
+    """Give each meta tensor its local part."""
+    for tensor, part in parts.items():
+        other = dtensor_like(part, tensor) if isinstance(tensor, DTensor) else part.detach()
+        compat.swap_contents(tensor, other.requires_grad_(tensor.requires_grad))
+        undo.callback(compat.swap_contents, tensor, other)

@@ -7,7 +7,6 @@ claim a folder writes into it as a whole job would, and each other gets a folder
 from __future__ import annotations
 
 import gc
-import warnings
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -53,8 +52,11 @@ def own_folder(folder: Path, ranks: Ranks) -> Path:
             return own
         if _has_claimed(folder, ranks):
             return folder
-        if not groups and (folder / _CLAIM.format(size)).exists():
-            warnings.warn(f"{folder} was saved by other ranks than {list(ranks)}.", stacklevel=2)
+        if not groups and _is_another_groups(folder, ranks):
+            raise ShardpassError(
+                f"{folder} was saved by another group of ranks than {list(ranks)}, which has no "
+                f"checkpoint there. To load that group's, pass {folder / INDEX_FILE}."
+            )
     if groups:
         raise ShardpassError(
             f"{folder} holds a checkpoint for each of several groups of ranks, and none is this "
@@ -116,6 +118,15 @@ def _name_of(ranks: Ranks) -> str:
 
 def _groups_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(_GROUP.format("*", "*")))
+
+
+def _is_another_groups(folder: Path, ranks: Ranks) -> bool:
+    """In a job of another size, only its first rank can tell a group."""
+    return any(
+        file.name == _CLAIM.format(dist.get_world_size())
+        or not file.read_text().startswith(f"{ranks[0]}.")
+        for file in folder.glob(_CLAIM.format("*"))
+    )
 
 
 def _has_claimed(folder: Path, ranks: Ranks) -> bool:

@@ -7,7 +7,6 @@ import hashlib
 import io
 import logging
 import os
-import secrets
 import threading
 import zlib
 from collections import Counter
@@ -18,11 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardpass.passes.errors import ShardpassError
-from shardpass.runtime.compat import store_of
 from shardpass.sharding.boxes import Box
 
 from . import folder as files
@@ -33,7 +30,7 @@ from .manifest import Manifest, encode_manifest
 from .optimizers import Optimizers
 from .owners import claim, note_saved, refuse_to_replace
 from .shares import Part, parts_of
-from .stages import Models, as_one_model
+from .stages import SAVE_BITS, Models, as_one_model, job_number
 from .stored import host_copy, plain_values
 from .tree import key_of
 
@@ -184,15 +181,8 @@ def plan_save(coordinator: Coordinator, path: Any, model: nn.Module, parts: list
     inner, save_id = coordinator.from_leader(place)
     note_saved(folder, model)
     _saves[folder] += 1
-    count = (_job_number() << 24) + _saves[folder] if coordinator.is_leader else 0
+    count = (job_number() << SAVE_BITS) + _saves[folder] if coordinator.is_leader else 0
     return _Job(coordinator, folder / inner, save_id, division, count)
-
-
-def _job_number() -> int:
-    """Random, and the same on all ranks. Each job counts its saves from one."""
-    assert dist.group.WORLD is not None
-    key = f"shardpass/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-    return int(store_of(dist.group.WORLD).compare_set(key, "", str(secrets.randbits(28))))
 
 
 def _payloads(part: Part) -> Iterator[tuple[Box, bytes | memoryview]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,17 @@ from .stages import open_stages
 from .stored import StoredTree
 from .tree import EXTRA, MODEL, KeyPath, key_of
 
-_WEIGHTS_FILE, _MAP_SUFFIX = "model.safetensors", ".safetensors.index.json"
+_MAP_SUFFIX = ".safetensors.index.json"
+# In the order in which transformers and diffusers look.
+_USUAL_FILES = (
+    *(
+        "model.safetensors",
+        f"model{_MAP_SUFFIX}",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ),
+    *(f"diffusion_pytorch_model{_MAP_SUFFIX}", "diffusion_pytorch_model.safetensors"),
+)
 
 
 def open_source(
@@ -43,8 +54,11 @@ def open_source(
     path = path.parent if path.name == INDEX_FILE else own_folder(path, ranks)
     if (path / INDEX_FILE).is_file():
         return open_checkpoint(path, index, len(ranks) or 1)
-    file = _weights_in(path) if path.is_dir() else path
-    return _open_weight_map(file) if file.suffix == ".json" else _open_weights(file)
+    is_usual = path.is_dir() or path.name in _USUAL_FILES
+    config = _read_config(path if path.is_dir() else path.parent) if is_usual else None
+    file = _weights_in(path, config or {}) if path.is_dir() else path
+    source = _open_weight_map(file) if file.suffix == ".json" else _open_weights(file)
+    return replace(source, config=config)
 
 
 def open_together(
@@ -101,15 +115,24 @@ def _nodes(node: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, 
                 yield from _nodes(inner, (*path, key))
 
 
-def _weights_in(folder: Path) -> Path:
+def _read_config(folder: Path) -> dict[str, Any] | None:
+    file = folder / "config.json"
+    try:
+        return dict(json.loads(file.read_bytes())) if file.is_file() else None
+    except (ValueError, TypeError) as error:
+        raise ShardpassError(f"{file} is no JSON object ({error}). Copy it again.") from error
+
+
+def _weights_in(folder: Path, config: dict[str, Any]) -> Path:
     if any(folder.glob("*.distcp")):  # safetensors beside these would be of an earlier export
         raise ShardpassError(
             f"{folder / INDEX_FILE} is missing: the save did not finish, or a copy left out this "
             "hidden file. Restore it, or use another checkpoint."
         )
-    # In the order in which transformers looks; other libraries use other names.
-    patterns = (_WEIGHTS_FILE, f"model{_MAP_SUFFIX}", f"*{_MAP_SUFFIX}", "*.safetensors")
-    for pattern in (*patterns, "*_model.bin", "*.bin.index.json"):
+    if name := config.get("transformers_weights"):
+        return _file_in(folder / "config.json", str(name))
+    others = (f"*{_MAP_SUFFIX}", "*.safetensors", "*_model.bin", "*.bin.index.json")
+    for pattern in (*_USUAL_FILES, *others):
         files = sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
         if len(files) == 1:
             return files[0]
@@ -124,6 +147,14 @@ def _weights_in(folder: Path) -> Path:
     )
 
 
+def _file_in(listing: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ShardpassError(f"{listing} refers to {name}, outside its folder. Move it there.")
+    if not (file := listing.parent / name).is_file():
+        raise ShardpassError(f"{file}, which {listing.name} lists, is missing. Restore it.")
+    return file
+
+
 def _open_weights(file: Path) -> StoredTree:
     return open_pickled(file) if file.suffix in SUFFIXES else open_file(file)
 
@@ -131,19 +162,15 @@ def _open_weights(file: Path) -> StoredTree:
 def _open_weight_map(file: Path) -> StoredTree:
     try:
         weight_map = json.loads(file.read_bytes())["weight_map"]
-        shard_files = {name: file.parent / name for name in sorted(set(weight_map.values()))}
+        shard_files = {name: _file_in(file, name) for name in sorted(set(weight_map.values()))}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ShardpassError(
             f"{file} is not JSON with a weight_map from keys to files ({type(error).__name__}: "
             f"{error}). Download or copy it again."
         ) from error
-    for name, shard_file in shard_files.items():
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ShardpassError(f"{file} refers to {name}, outside its folder. Move it there.")
-        if not shard_file.is_file():
-            raise ShardpassError(f"{shard_file}, which {file.name} lists, is missing. Restore it.")
     shards = {name: _open_weights(shard_file) for name, shard_file in shard_files.items()}
-    tensors = {}
+    # As for transformers, a tensor that the map leaves out still counts.
+    tensors = {key: value for shard in shards.values() for key, value in shard.tree.items()}
     for key, name in weight_map.items():
         if key not in shards[name].tree:
             raise ShardpassError(

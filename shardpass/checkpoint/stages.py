@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.compat import store_of
 
 from .coordinator import Ranks
 from .dcp_reader import open_checkpoint
+from .index import INDEX_FILE
 from .names import STAGE, listed, plain_name
 from .owners import folders_of_groups
 from .stored import StoredTree
 from .tree import EXTRA, MODEL, OPTIMIZER, SHARDED
 
 Models = nn.Module | Sequence[nn.Module]
+#: In a manifest's `count`, the job's number comes before these.
+SAVE_BITS = 24
 
 
 def as_one_model(model: Models) -> nn.Module:
@@ -48,7 +55,9 @@ def open_stages(
     parts: list[StoredTree] = []
     for each in sorted(folders, key=lambda each: each != own):
         parts.append(open_checkpoint(each, index, len(ranks) or 1))
-        if each == own and parts[0].tree.get(MODEL, {}).keys() == set(names):
+        is_as_saved = own in folders and parts[0].tree.get(MODEL, {}).keys() == set(names)
+        # Within the job that saves, another group may simply not have finished yet.
+        if is_as_saved and parts[-1].count >> SAVE_BITS == job_number():
             return None
     weights: dict[str, Any] = {}
     for part in parts:
@@ -58,8 +67,11 @@ def open_stages(
     if len({part.count for part in parts}) > 1:
         raise ShardpassError(
             f"The stages in {folder} are from different saves, as after a crash during one. Use "
-            "another checkpoint, or load each stage under the split that saved it."
+            "another checkpoint. If they are separate models, have each load its own: "
+            f"{listed(str((each / INDEX_FILE).relative_to(folder)) for each in folders)}."
         )
+    if is_as_saved:
+        return None
     tree: dict[str, Any] = {MODEL: weights}
     if optimizers := [part.tree[OPTIMIZER] for part in parts if OPTIMIZER in part.tree]:
         tree[OPTIMIZER] = {
@@ -70,3 +82,10 @@ def open_stages(
     identity = hashlib.sha256("".join(part.identity for part in parts).encode()).hexdigest()
     merged = [key for part in parts for key in part.merged]
     return StoredTree(folder, tree, identity, merged, is_of_stages=True)
+
+
+def job_number() -> int:
+    """Random, and the same on all ranks. Each job counts its saves from one."""
+    assert dist.group.WORLD is not None
+    key = f"shardpass/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    return int(store_of(dist.group.WORLD).compare_set(key, "", str(secrets.randbits(28))))

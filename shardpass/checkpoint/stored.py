@@ -53,6 +53,8 @@ class StoredTree:
     count: int = 0
     #: Whether it joins what several groups of ranks have saved.
     is_of_stages: bool = False
+    #: The `config.json` beside it, if a library's `save_pretrained` has written it.
+    config: dict[str, Any] | None = None
 
 
 def read_all(tree: Any) -> Any:

@@ -102,7 +102,7 @@ def shard_parameters(
             whole = whole if spec is None else compat.dtensor_with(whole, spec)
         home = torch.device("cpu") if unit.options.offload else device
         new = nn.Parameter(shard_of(whole, weight.dim, mesh, home), old.requires_grad)
-        _carry_over(old, new)
+        carry_over(old, new)
         shards[old] = Shard(
             name,
             unit.name,
@@ -137,7 +137,7 @@ def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tens
     }
 
 
-def _carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
+def carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
     """Keep what users attached to a parameter."""
     # A tensor subclass keeps its own state, the whole weight included, in the same place.
     own = vars(old.detach())

@@ -36,12 +36,16 @@ def retire(shards: Mapping[nn.Parameter, Shard]) -> None:
         if old.requires_grad:
             old.register_hook(partial(_refuse_gradient, shard.name))
     # Waiting for the first step would be too late for a `zero_grad` or `unscale_` before it.
-    for candidate in gc.get_objects():
-        if issubclass(type(candidate), Optimizer) and vars(candidate).get("state") == {}:
-            for group in vars(candidate).get("param_groups", ()):
+    for optimizer in live_optimizers():
+        if vars(optimizer).get("state") == {}:
+            for group in vars(optimizer).get("param_groups", ()):
                 group["params"][:] = [
                     shards[p].param if p in shards else p for p in group["params"]
                 ]
+
+
+def live_optimizers() -> list[Optimizer]:
+    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
 
 
 @cache

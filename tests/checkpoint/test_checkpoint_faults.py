@@ -196,8 +196,9 @@ def test_a_model_or_optimizer_that_does_not_fit(tmp_path):
         shardpass.load(tmp_path, other)
     shardpass.load(tmp_path, other, strict=False)
     assert torch.equal(other.first.weight.full_tensor(), model.first.weight.full_tensor())
-    with raises("lacks 'other.weight', 'other.bias', which would stay on the meta device"):
-        shardpass.load(tmp_path, on_meta(with_another_head), strict=False)
+    shardpass.load(tmp_path, other := on_meta(with_another_head), strict=False)
+    assert torch.equal(other.first.weight.full_tensor(), model.first.weight.full_tensor())
+    assert 0 < other.other.weight.full_tensor().abs().max() < 1
 
     first, *rest = model.parameters()
     for wrong, message in (

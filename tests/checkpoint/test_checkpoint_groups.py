@@ -3,7 +3,6 @@
 import copy
 from functools import partial
 
-import pytest
 import torch
 import torch.distributed as dist
 from meshes import dp_tp_mesh
@@ -36,8 +35,11 @@ def save_stages(path):
             assert_same(snapshot(*resumed), snapshot(*saved))
     shardpass.save(path / f"stage {rank() // 2}", *saved)
     dist.barrier()
-    with pytest.warns(match="saved by other ranks"):
-        shardpass.load(path / f"stage {1 - rank() // 2}", *resumed)
+    others = path / f"stage {1 - rank() // 2}"
+    with raises(r"saved by another group.*pass .*\.metadata"):
+        shardpass.load(others, *resumed)
+    assert_same(snapshot(*resumed), snapshot(*saved))
+    shardpass.load(others / ".metadata", *resumed)
 
 
 def resume_as_one_group(path):
@@ -116,3 +118,27 @@ def test_a_part_does_not_replace_the_whole_but_a_copy_may(tmp_path):
     with raises(r"'b\.weight', 'b\.bias' would be lost"):
         shardpass.save(tmp_path / "run" / ".." / "run", both.a)
     shardpass.save(tmp_path / "run", copy.deepcopy(both))
+
+
+def with_own_head():
+    torch.manual_seed(rank())
+    model = nn.Sequential(layer(), layer())
+    return shardpass.shard_compile(model, ignore=[model[1]])
+
+
+def save_own_heads(path):
+    shardpass.save(path, with_own_head())
+
+
+def load_own_heads(path):
+    with raises(r"each with its own 'model\.1\.weight'"):
+        shardpass.load(path, model := with_own_head())
+    shardpass.load(path, model, strict=False)
+    heads = [None] * 3
+    dist.all_gather_object(heads, model[1].weight.tolist())
+    assert heads[0] == heads[1] == heads[2]
+
+
+def test_parameters_that_differed_by_rank_are_not_merged_unasked(tmp_path):
+    pool(2).run(save_own_heads, path=tmp_path)
+    pool(3).run(load_own_heads, path=tmp_path)

@@ -251,21 +251,20 @@ def test_a_hugging_face_folder_with_experts_stored_apart(tmp_path):
     assert_same_model(model, reference)
 
 
-def zero_adapters(module):
-    if isinstance(module, peft.tuners.lora.LoraLayer):
-        module.reset_lora_parameters("default", True)
-
-
 def with_adapters():
-    return peft.get_peft_model(language_model(), peft.LoraConfig(r=3, target_modules=["q_proj"]))
+    config = peft.LoraConfig(r=3, target_modules=["q_proj"], modules_to_save=["lm_head", "norm"])
+    return peft.get_peft_model(language_model(), config)
 
 
+@pytest.mark.parametrize("is_materialized", [False, True])
 @on_ranks(1)
-def test_a_base_models_folder_fills_a_model_with_adapters(tmp_path):
+def test_a_base_models_folder_fills_a_model_with_adapters(is_materialized, tmp_path):
     reference = language_model()
     reference.save_pretrained(tmp_path)
-    model = shardpass.materialize(on_meta(with_adapters), init=zero_adapters)
-    with pytest.warns(match=r"unchanged: '[^']*lora_A[^']*', '[^']*lora_B[^']*'\.$"):
+    model = on_meta(with_adapters)
+    if is_materialized:
+        shardpass.materialize(model)
+    with pytest.warns(match=r"not loaded: '[^']*lora_A[^']*', '[^']*lora_B[^']*'\.$"):
         shardpass.load(tmp_path, model, strict=False)
     with shardpass.gathered(model):
         assert_same_model(model.merge_and_unload(), reference)

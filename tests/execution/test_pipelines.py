@@ -116,6 +116,10 @@ def save_and_split_anew(path):
     for name in ("torn", "restarted"):
         with raises("from different saves"):
             shardpass.load(path / name, *resumed)
+    with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="10"):
+        shardpass.load(path / "whole", *saved)
+        with raises("from different saves"):  # also under the split that saved them
+            shardpass.load(path / "torn", *saved)
     with raises("Several of the stages have 'block"):
         shardpass.save(path / "twice", saved[0][:1] * 2)
 
