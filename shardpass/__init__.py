@@ -9,6 +9,7 @@ from .checkpoint.initialize import materialize
 from .checkpoint.loading import load
 from .checkpoint.saving import async_save, save
 from .execution.whole import gathered, unshard
+from .integrations import unswitched  # noqa: F401
 from .passes.errors import ShardpassError
 from .reporting.explain import explain
 from .reporting.report import Report

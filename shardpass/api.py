@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, zip_longest
@@ -40,6 +40,8 @@ from .torch_patches.shard_tensor import mark
 
 Model = TypeVar("Model", bound=nn.Module)
 
+#: Added by the layers above, for libraries that would mishandle shards.
+AFTER_SHARDING: list[Callable[[], None]] = []
 _sessions: WeakKeyDictionary[dist.ProcessGroup, dict[str, Session]] = WeakKeyDictionary()
 
 
@@ -167,6 +169,8 @@ def shard_compile(
     allow_edits(model)
     adapt_quantized_layers(model)
     gather_on_save(model)
+    for adapt in AFTER_SHARDING:
+        adapt()
     for shard in shards.values():
         mark(shard.param)
     return model

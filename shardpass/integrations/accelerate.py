@@ -19,7 +19,8 @@ require("accelerate", "accelerate")
 from accelerate import Accelerator  # noqa: E402
 
 from .options import Options  # noqa: E402
-from .sharding_accelerator import ShardingAccelerator, check_accelerate  # noqa: E402
+from .saving_accelerator import check_accelerate  # noqa: E402
+from .sharding_accelerator import ShardingAccelerator  # noqa: E402
 
 __all__ = ["disable", "enable"]
 

@@ -1,6 +1,7 @@
 """Checkpoints of Lightning's Trainer under ShardpassStrategy."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -103,12 +104,16 @@ def test_hooks_may_drop_weights_and_add_sharded_ones(tmp_path):
 
     first, model, resumed = trainer(max_epochs=1), Hooked(), Hooked()
     first.fit(model, loader(4))
-    with pytest.warns(match="'helper' is no plain data") if rank() == 0 else eagerly():
+    model.hparams.net = model.net
+    with pytest.warns(match="'net' cannot be pickled") if rank() == 0 else eagerly():
         first.save_checkpoint(tmp_path / f"named by rank {rank()}", weights_only=True)
     assert [path.name for path in tmp_path.iterdir()] == ["named by rank 0"]
     trainer().validate(resumed, loader(4), ckpt_path=tmp_path / "named by rank 0", verbose=False)
     assert torch.equal(whole(resumed.shift), Regression().shift)
-    assert resumed.seen["hyper_parameters"] == {"rate": 0.5}
+    assert resumed.seen["hyper_parameters"]["helper"] is not print
+    torch.save(read_checkpoint(tmp_path / "named by rank 0"), file := io.BytesIO())
+    converted = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert converted["hyper_parameters"] == {"rate": 0.5, "helper": print}
     for name, value in model.net.state_dict().items():
         assert torch.equal(resumed.seen["average"][name].to_local(), value.to_local())
         assert torch.equal(resumed.net.state_dict()[name].to_local(), value.to_local())

@@ -13,6 +13,7 @@ from shardpass.integrations import states
 from shardpass.integrations.options import Options
 
 from .fabric import ForFabric
+from .hyperparameters import with_stand_ins
 from .ranks import Ranks
 from .trainer import ForTrainer
 
@@ -67,4 +68,4 @@ def read_checkpoint(path: Any) -> dict[str, Any]:
 
     Written with `torch.save`, it is a file for `load_from_checkpoint` or any other strategy.
     """
-    return states.load_state(path, None, {})
+    return with_stand_ins(states.load_state(path, None, {}))

@@ -12,12 +12,10 @@ from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging,
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.meta import sharded_models_in
-from shardpass.checkpoint.objects import to_bytes
 from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.execution.model import ShardedModel
 from shardpass.integrations import states
@@ -25,6 +23,7 @@ from shardpass.integrations.splitting import accepting_whole_tensors, load_optim
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.clip import clip_grad_norm_
 
+from .hyperparameters import sealed, with_stand_ins
 from .ranks import Ranks, clip_by_value, is_on_meta
 from .steps import UnevenBatches
 
@@ -101,7 +100,7 @@ class ForTrainer(Ranks, ParallelStrategy):
     ) -> None:
         check_checkpoint_io(self.checkpoint_io, storage_options)
         params = states.named_parameters([("", self._module)])
-        states.save_state(filepath, self._module, _loadable(checkpoint), "state_dict", params)
+        states.save_state(filepath, self._module, sealed(checkpoint), "state_dict", params)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return with_dtypes(optimizer, super().optimizer_state(optimizer))
@@ -118,7 +117,9 @@ class ForTrainer(Ranks, ParallelStrategy):
         if is_on_meta(module) and module.strict_loading and states.is_sharded_checkpoint(path):
             load(path, module)  # spares the initialisation, and the need for one
         self._materialize(module)
-        return states.load_state(path, module, states.named_parameters([("", module)]))
+        return with_stand_ins(
+            states.load_state(path, module, states.named_parameters([("", module)]))
+        )
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with accepting_whole_tensors(self._module):
@@ -161,23 +162,3 @@ def _clip_over_ranks(plugin: Precision) -> None:
 
 def _clip(clip: Any, plugin: Precision, optimizer: Optimizer, clip_val: float) -> None:
     clip(plugin.main_params(optimizer), clip_val)
-
-
-def _loadable(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Without the hyperparameters that only unpickling could restore. Resuming reads none."""
-
-    def is_plain(name: str, value: Any) -> bool:
-        try:
-            to_bytes(value, name)
-        except ShardpassError:
-            rank_zero_warn(f"{name!r} is no plain data, so checkpoints leave it out.")
-            return False
-        return True
-
-    kept = dict(checkpoint)
-    for key in checkpoint:
-        if key.endswith("hyper_parameters"):
-            kept[key] = {name: v for name, v in checkpoint[key].items() if is_plain(name, v)}
-        elif key.endswith("hparams_type"):
-            del kept[key]
-    return kept

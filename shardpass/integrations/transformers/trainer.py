@@ -16,11 +16,8 @@ from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.checkpoint.pretrained import write_pretrained
 from shardpass.integrations import splitting, states
 from shardpass.integrations.options import NAMES, Options
-from shardpass.integrations.sharding_accelerator import (
-    OPTIMIZER_FOLDER,
-    ShardingAccelerator,
-    check_accelerate,
-)
+from shardpass.integrations.saving_accelerator import OPTIMIZER_FOLDER, check_accelerate
+from shardpass.integrations.sharding_accelerator import ShardingAccelerator
 from shardpass.sharding.clip import clip_grad_norm_
 
 from . import compat
