@@ -24,6 +24,7 @@ _WEIGHT_NORM = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
 }
+_FORM_OF_A_WEIGHT = re.compile(r"(|.*?\.)(parametrizations\.weight\..*|q?weight(_[^.]*)?)")
 _DEQUANTIZE = (
     "The weights would be wrong without them. Quantize the model in the same way before "
     "shard_compile, or convert the file to weights that are not quantized."
@@ -59,6 +60,7 @@ def match(
     ]
     unused = _unused(model, saved, stored)
     _refuse_to_drop_scales(model, pairs, entries, unused, stored, source)
+    _refuse_other_forms(unused, missing, path)
     for name, value in pairs.items():
         _check_fit(name, entries[name], value, path)
     lacking = [name for name in missing if not library.may_be_missing(plain_name(name))]
@@ -119,6 +121,23 @@ def _refuse_to_drop_scales(
         )
 
 
+def _refuse_other_forms(unused: list[str], missing: list[str], path: Path) -> None:
+    """Even with `strict=False`: a weight that only one side has quantized, pruned or normalized."""
+
+    def layer_of(key: str) -> str | None:
+        found = _FORM_OF_A_WEIGHT.fullmatch(plain_name(key))
+        return found and found[1]
+
+    lacking = {layer_of(name): name for name in missing}
+    for key in unused:
+        if (layer := layer_of(key)) is not None and layer in lacking:
+            raise ShardpassError(
+                f"{path} has {key!r}, and the model has that weight in another form, as "
+                f"{lacking[layer]!r}. Build the model as it was saved, or load the file before "
+                "you change its layers."
+            )
+
+
 def _belongs_to_a_weight(key: str, used: set[str]) -> bool:
     """As `q.weight_scale` and `q.weight.absmax` do to `q.weight`."""
     return any(
@@ -134,8 +153,8 @@ def _is_narrow_float(value: Any) -> bool:
 
 
 def is_extra_state(name: str) -> bool:
-    """From `get_extra_state`, so of any type or shape."""
-    return name.rpartition(".")[2] == "_extra_state"
+    """Of any type or shape: from `get_extra_state`, or the JSON text that bitsandbytes saves."""
+    return name.rpartition(".")[2] == "_extra_state" or ".quant_state.bitsandbytes__" in name
 
 
 def _check_fit(name: str, value: Any, stored: Any, path: Path) -> None:

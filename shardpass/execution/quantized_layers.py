@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.quantized import Assembly, is_four_bit
+from shardpass.torch_patches.whole_values import whole_of
 
 from .entries import Entry
 from .whole import gathered
@@ -24,6 +25,8 @@ def adapt_quantized_layers(root: nn.Module) -> None:
             # In evaluation, some CPUs would give the whole weight another shape for good.
             vars(module)["support_avx512bf16_for_cpu"] = False
             module.register_load_state_dict_pre_hook(_load_scales)
+        if hasattr(module, "init_8bit_state") and isinstance(module.weight, DTensor):
+            module.register_load_state_dict_pre_hook(_load_eight_bit_copy)
         base = getattr(module, "base_layer", None)
         merge = _requantize if _has_four_bit_shard(base) else _assembly_of(base) and _reassemble
         for entry in (vars(module).get(name) for name in ("merge", "unmerge")):
@@ -88,6 +91,15 @@ def _load_scales(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
     if keys:
         saved, old = {key: state.pop(key).clone() for key in keys}, module.weight.quant_state
         _set_scales(module, type(old).from_dict(saved, old.absmax.device))
+
+
+def _load_eight_bit_copy(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """An 8-bit layer computes with an unsharded copy, which its first call moves to `state`."""
+    weight, values = module.weight, state.get(f"{prefix}weight")
+    if values is not None and not module.state.has_fp16_weights:
+        values = whole_of(values) if isinstance(values, DTensor) else values
+        weight.SCB = module.state.SCB if weight.SCB is None else weight.SCB
+        weight.CB = values.detach().to(weight.SCB.device, copy=True)
 
 
 def _set_scales(module: Any, quant_state: Any) -> None:

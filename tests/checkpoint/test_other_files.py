@@ -10,6 +10,7 @@ from architectures import llama, text
 from frameworks import RunsCode, eagerly
 from ranks import on_ranks
 from reference import Stack, assert_close, assert_same_weights, rank
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import shardpass
 from shardpass import ShardpassError
@@ -110,3 +111,32 @@ def test_an_adapter_for_another_model_is_refused(tmp_path):
     ):
         with pytest.raises(ShardpassError, match=message):
             shardpass.load(tmp_path, shardpass.shard_compile(model))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@on_ranks(2)
+@eagerly()
+def test_bitsandbytes_layers_compute_with_what_was_loaded(bits, tmp_path):
+    def quantized(seed):
+        seeded_llama(seed).save_pretrained(tmp_path / str(seed))
+        dist.barrier()
+        config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_use_double_quant=True)
+        folder = tmp_path / str(seed)
+        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config).train()
+
+    first, second, model = (shardpass.shard_compile(quantized(seed)) for seed in range(3))
+    for source in (first, second):  # before the model's first call, and after it
+        shardpass.save(tmp_path / "run", source)
+        shardpass.load(tmp_path / "run", model)
+        assert_close(model(**text(0)).logits, source(**text(0)).logits)
+
+
+@on_ranks(1)
+def test_a_weight_in_another_form_is_never_skipped(tmp_path):
+    plain, normed = Stack(1), Stack(1)
+    torch.nn.utils.parametrizations.spectral_norm(normed.head)
+    for name, model in (("plain", plain), ("normed", normed)):
+        torch.save(model.state_dict(), tmp_path / f"{name}.pt")
+    for name, model in (("plain", normed), ("normed", plain)):
+        with pytest.raises(ShardpassError, match="that weight in another form"):
+            shardpass.load(tmp_path / f"{name}.pt", shardpass.shard_compile(model), strict=False)
