@@ -73,7 +73,7 @@ def _operands(product: fx.Node) -> list[Tensor]:
 
 
 def _flops(node: fx.Node, inputs: list[Tensor], sizes: Sizes) -> int:
-    """By PyTorch's own formulas, which lack grouped products, CPU attention and causal masks."""
+    """By PyTorch's own formulas, which lack grouped matmuls, CPU attention and causal masks."""
     name = str(node.target)
     if "grouped_mm" in name:  # each row meets one expert's matrix; a fused backward does two
         products = 2 if "backward" in name else 1

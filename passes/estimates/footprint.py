@@ -13,6 +13,7 @@ from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.experts import is_exchange
 from shardpass.passes.ir.region import Half, Program
 from shardpass.passes.ir.sizes import Sizes, tensors_of
+from shardpass.passes.ir.tiles import sum_dtype
 
 aten = torch.ops.aten
 
@@ -108,7 +109,9 @@ def _dying_after(half: Half) -> dict[object, list[fx.Node]]:
 def _workspace(node: fx.Node, sizes: Sizes) -> int:
     """What a tile holds, or a convolution's copies in the layout that its kernel prefers."""
     if "tiles" in node.meta:
-        return -(-_peak_within(node, sizes) // node.meta["tiles"])
+        widened = (t for t in node.meta["sums"] if sum_dtype(t.dtype) != t.dtype)
+        sums = sum(sizes.numel(t) * sum_dtype(t.dtype).itemsize for t in widened)
+        return sums - (-_peak_within(node, sizes) // node.meta["tiles"])
     if is_exchange(node):  # rows travel in the order of the ranks, and are then sorted by expert
         return sum(map(sizes.allocated, tensors_of(node)))
     if node.target not in (aten.convolution.default, aten.convolution_backward.default):

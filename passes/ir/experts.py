@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import fx
 
-#: Of those that a rank's experts get. PyTorch traces for sizes of 0 and 1 apart.
-FEWEST_ROWS = 2
+#: Of those that a rank's experts get. Not every operator takes an empty tensor.
+FEWEST_ROWS = 1
 _PART = re.compile(r"(.*)\[1/(\d+)\]")
 
 
@@ -60,5 +60,5 @@ def is_exchange(node: fx.Node) -> bool:
 
 
 def is_grouped(node: fx.Node) -> bool:
-    """Whether a node is PyTorch's grouped product, or a library's stand-in for it."""
+    """Whether a node is PyTorch's grouped matmul, or a library's stand-in for it."""
     return node.op == "call_function" and "grouped_mm" in getattr(node.target, "__name__", "")

@@ -33,7 +33,7 @@ class Operators(NamedTuple):
     """What passes put into graphs beside ATen's operators."""
 
     random: RandomState
-    #: `defer(make, *inputs)` gives a tensor that becomes `make(*inputs)` when it is read.
+    #: `defer(make, inputs, shape, strides, dtype, device)` becomes `make(*inputs)` when it is read.
     defer: Callable[..., Any]
 
 
@@ -119,5 +119,11 @@ class Program:
         self.forward = Half(halves.forward)
         self.backward = Half(halves.backward, weights) if halves.backward else None
         self.defers = any("is_deferred" in node.meta for node in halves.forward.nodes)
+        #: Whether backward runs some of forward again.
+        self.repeats = self.backward is not None and any(
+            "is_repeated" in each.meta
+            for node in self.backward.graph.nodes
+            for each in (node, *node.meta.get("inner", ()))
+        )
         #: What the memory and time models have worked out, by the sizes of a call.
         self.estimates: dict[Hashable, Any] = {}

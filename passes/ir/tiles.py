@@ -12,6 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+# A tile's part of a 16-bit weight gradient is made and added in this many pieces.
+_PIECES = 8
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What tiles add up in. A 16-bit sum would be rounded once for each of them."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
 
 class Rows(NamedTuple):
     """How a value lies by rows."""
@@ -57,16 +65,21 @@ class Tile:
         self.take(self._results[index], is_shifted).copy_(value)
 
     def add(self, index: int, term: Tensor, divides: bool, is_shifted: bool) -> None:
-        """For a sum over all rows, or a mean. It is kept in at least 32 bits."""
-        term = term.to(torch.promote_types(term.dtype, torch.float32))
+        """For a sum over all rows, or a mean."""
+        term = term.to(sum_dtype(term.dtype))
         term = term / self._totals[is_shifted] if divides else term
         self._results[index] = self._results[index] + term if index in self._results else term
 
     def add_product(self, index: int, left: Tensor, right: Tensor) -> None:
-        if index in self._results:
-            self._results[index].addmm_(left, right)
+        if index not in self._results:
+            shape = len(left), right.shape[1]
+            self._results[index] = left.new_zeros(shape, dtype=sum_dtype(left.dtype))
+        total = self._results[index]
+        if total.dtype == left.dtype:
+            total.addmm_(left, right)
         else:
-            self._results[index] = left @ right
+            for piece, rows in zip(total.chunk(_PIECES), left.chunk(_PIECES), strict=True):
+                piece.add_(rows @ right)
 
     def _kept_before(self, row: int) -> int:
         sequences, place = divmod(row, max(self._length, 1))
@@ -98,6 +111,6 @@ def looping(
         for start in range(0, max(count, 1), step):
             tile.move_to(start, min(start + step, count))
             body([tile, *matrices])
-        return tuple(results[index].to(dtype) for index, dtype in enumerate(dtypes))
+        return tuple(results.pop(index).to(dtype) for index, dtype in enumerate(dtypes))
 
     return in_tiles

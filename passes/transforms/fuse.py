@@ -10,10 +10,12 @@ import itertools
 import operator
 from collections import defaultdict
 
+import torch
 from torch import fx
 
 from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import aliased_input, is_random, memory_roots, written_by
+from shardpass.passes.ir.experts import is_grouped
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import is_number, tensors_of
@@ -65,6 +67,8 @@ def _can_compile(node: fx.Node) -> bool:
     schema = schema_of(node.target)
     # Random operators stay eager, and so draw the numbers that the unsharded model draws.
     is_plain = schema is not None and schema.name.startswith(("aten::", "prims::"))
+    if is_grouped(node) and tensors_of(node)[0].dtype != torch.bfloat16:
+        return False  # Inductor has a grouped matmul for that dtype alone
     return is_plain and bool(tensors_of(node)) and not is_random(node)
 
 

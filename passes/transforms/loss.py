@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.ir.aliasing import (
     aliased_input,
+    memory_roots,
     named_arguments,
     remove_dead_nodes,
     written_by,
@@ -30,7 +31,7 @@ from .prune import prune_backward
 from .repeat import Lineage, repeat_in_backward
 from .stretches import wide_around, widens
 from .tile_body import PRODUCTS, NotRowWise, example
-from .tiling import apart, run_in_tiles
+from .tiling import apart, run_in_tiles, size_before
 
 aten = torch.ops.aten
 _TILES = 16
@@ -83,10 +84,7 @@ def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
     )
     if context.absent >= chunking.expected_absent:
         for end, placeholder in zip(ends, saved, strict=True):
-            with backward.inserting_before(end):
-                scaled = _emit(backward, aten.mul.Tensor, placeholder, scale)
-            scaled.meta["module"] = end.meta.get("module", "")
-            end.replace_all_uses_with(scaled)
+            end.replace_all_uses_with(_scaled(placeholder, scale, end))
         wide = (node for node in moved if copies[node] in section)
         remove_dead_nodes(backward, harmless={*repeated, *wide})
     for result in with_rows.intersection(halves.results):
@@ -95,14 +93,28 @@ def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
     run_in_tiles(forward, set(section).intersection(forward.nodes), _TILES)
 
 
+def _scaled(gradient: fx.Node, scale: fx.Node, place: fx.Node) -> fx.Node:
+    """Zeros stay zeros: a batch without labels has no gradient, even if its scale is 1 / 0."""
+    graph = place.graph
+    with graph.inserting_before(place):
+        size = _emit(graph, aten.linalg_vector_norm.default, gradient, 1)
+        is_zero = _emit(graph, aten.eq.Scalar, size, 0)
+        factor = _emit(graph, aten.masked_fill.Scalar, scale, is_zero, 0)
+        scaled = _emit(graph, aten.mul.Tensor, gradient, factor)
+    for node in (size, is_zero, factor, scaled):
+        node.meta["module"] = place.meta.get("module", "")
+    return scaled
+
+
 def _count_labels_first(node: fx.Node) -> None:
     """The mean's divisor depends on the labels alone, and each tile's backward needs it."""
     graph, given = node.graph, named_arguments(node.target, node.args, node.kwargs)
     scores, labels, weight, reduction, ignored = given.values()
     with graph.inserting_before(node):
-        counted = _emit(graph, aten.ne.Scalar, labels, ignored)
+        classes = _emit(graph, aten._to_copy.default, labels, dtype=torch.int64)  # maybe of bytes
+        counted = _emit(graph, aten.ne.Scalar, classes, ignored)
         if weight is not None:
-            classes = _emit(graph, aten.mul.Tensor, labels, counted)
+            classes = _emit(graph, aten.mul.Tensor, classes, counted)
             weights = _emit(graph, aten.index_select.default, weight, 0, classes)
             counted = _emit(graph, aten.mul.Tensor, weights, counted)
         count = _emit(graph, aten.sum.default, counted)
@@ -142,14 +154,19 @@ def _loss_backward(
     feeding = _ancestors(wide)
     ends = [n for n in nodes if n not in feeding and not wide.isdisjoint(n.all_input_nodes)]
     tangents = {node for node in _ancestors(ends) if "tangent" in node.meta}
-    scalars = (n for n in reversed(nodes) if getattr(example(n), "ndim", 1) == 0 and n in feeding)
-    scale = next((n for n in scalars if tangents.isdisjoint(_ancestors(ends, but=n))), None)
+    # Tiles cannot wait for their own sum, and a custom Function's backward need not be linear.
+    sums = _descendants(product) - with_rows
+    barred = tangents | {n for n in nodes if n.meta.get("is_custom")}
+    barred |= {n for n in nodes if "saved" in n.meta and saved[n.meta["saved"]] in sums}
+    # The earliest, so that tiles divide by a count of labels where eager code does.
+    scalars = (n for n in nodes if getattr(example(n), "ndim", 1) == 0 and n in feeding)
+    scale = next((n for n in scalars if barred.isdisjoint(_ancestors(ends, but=n))), None)
     if scale is None or not tangents or ends[-1].op == "output":
         raise NotRowWise("the gradients do not come from one scalar")
     needed = _ancestors(ends, but=scale)
     written = {w for n in nodes if n not in needed for w in written_by(n)}
-    if any(node.meta.get("is_custom") or node in written - set(ends) for node in needed):
-        raise NotRowWise("a custom Function's backward need not be linear")
+    if needed & (written - set(ends)):
+        raise NotRowWise("other code writes to what the gradients are made of")
     for node in needed:
         node.meta["original"].meta["operands"] = (
             node.target,
@@ -179,6 +196,15 @@ def _ancestors(nodes: Iterable[fx.Node], but: fx.Node | None = None) -> set[fx.N
         if (node := pending.pop()) not in found and node is not but:
             found.add(node)
             pending += node.all_input_nodes
+    return found
+
+
+def _descendants(start: fx.Node) -> set[fx.Node]:
+    """The tensors that are computed from a node's values, and not just from its sizes."""
+    found = {start}
+    for node in start.graph.nodes:
+        if not (is_number(node) or found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
     return found
 
 
@@ -241,21 +267,26 @@ def _defer_if_large(
     held = sum(map(traced_bytes, inputs))
     may_grow = not all(isinstance(size, int) for size in value.shape)
     is_large = limit is not None and (may_grow or traced_bytes(result) > max(limit, 2 * held))
-    if not is_large or any(written_by(node) and node not in steps for node in with_rows):
+    roots = memory_roots(forward)
+    changed = {roots[each] for n in forward.nodes if n not in steps for each in written_by(n)}
+    others = (each for each in halves.results if isinstance(each, fx.Node) and each is not result)
+    if not is_large or changed.intersection(steps) or roots[result] in map(roots.get, others):
         return
     graph.output(next(iter(reversed(graph.nodes))))
+    layout = [[size_before(steps[0], n) for n in part] for part in (value.shape, value.stride())]
+    target = _deferring(fx.GraphModule({}, graph).forward, value, context)
     with forward.inserting_before(forward.output_node()):
-        node = forward.call_function(
-            _deferring(fx.GraphModule({}, graph).forward, context), tuple(inputs)
-        )
+        node = forward.call_function(target, (*layout, *inputs))
     tensors = [each for each in map(example, inputs) if isinstance(each, Tensor)]
     node.meta.update(val=tuple(map(torch.empty_like, tensors)), inner=[], is_deferred=True)
     forward.output_node().replace_input_with(result, node)
 
 
-def _deferring(make: Callable[..., Tensor], context: RegionContext) -> Callable[..., Tensor]:
-    def when_read(*inputs: Any) -> Tensor:
-        return context.operators.defer(make, *inputs)
+def _deferring(
+    make: Callable[..., Tensor], like: Tensor, context: RegionContext
+) -> Callable[..., Tensor]:
+    def when_read(shape: list[int], strides: list[int], *inputs: Any) -> Tensor:
+        return context.operators.defer(make, inputs, shape, strides, like.dtype, like.device)
 
     return when_read
 

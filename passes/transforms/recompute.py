@@ -131,6 +131,10 @@ class Repeatable(Lineage):
 
     def _changes_after(self, source: fx.Node, reader: fx.Node) -> bool:
         origin = self.origin[source]
+        if self.may_change(source) and min(map(traced_bytes, (origin, source))) > traced_bytes(
+            reader
+        ):
+            return True  # what was looked up in a table is less to keep than a copy of the table
         writers = self.writers.get(origin)
         if not writers or origin in self._origins:
             return False

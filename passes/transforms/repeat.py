@@ -19,7 +19,7 @@ from shardpass.passes.ir.aliasing import (
 )
 from shardpass.passes.ir.partition import Halves, weights_and_their_copies
 from shardpass.passes.ir.region import RandomState
-from shardpass.passes.ir.sizes import tensors_of
+from shardpass.passes.ir.sizes import tensors_of, traced_bytes
 
 #: For a node that is to run again: something that all have in common which may share their copies.
 GroupOf = Callable[[fx.Node], Hashable | None]
@@ -40,6 +40,10 @@ class Lineage:
             self.origin[node] = self.origin[source] if source else node
             for written in written_by(node):
                 self.writers[self.origin[written]].append(node)
+
+    def may_change(self, value: fx.Node) -> bool:
+        """Whether other code may write to it before backward; see `capture/state.py`."""
+        return "may_change" in self.origin[value].meta and bool(tensors_of(value))
 
 
 def inputs_when_repeated(node: fx.Node) -> list[fx.Node]:
@@ -66,6 +70,7 @@ class _Rewrite:
         #: Backward's placeholder for each forward value that is saved.
         self._saved = {saved[n.meta["saved"]]: n for n in inputs if "saved" in n.meta}
         self._weights = {n.meta["input"]: n for n in inputs if "weight" in n.meta}
+        self._kept: dict[fx.Node, fx.Node] = {}
 
     def run(self) -> list[fx.Node]:
         wanted: dict[Hashable, list[fx.Node]] = defaultdict(list)
@@ -108,6 +113,8 @@ class _Rewrite:
             node = pending.pop()
             is_copied = node in known.from_weights and node.op != "placeholder"
             is_repeated = is_copied or node.op == "get_attr" or self._group_of(node) is not None
+            if known.may_change(node) and not written_by(node) and (base := aliased_input(node)):
+                is_repeated |= traced_bytes(base) < traced_bytes(node)  # as after `expand`
             if is_repeated and node not in needed:
                 needed.add(node)
                 pending += [*inputs_when_repeated(node), *known.writers.get(known.origin[node], ())]
@@ -117,7 +124,9 @@ class _Rewrite:
         statistics = running_statistics(node)  # forward has updated them, and they are not read
 
         def lookup(source: fx.Node) -> Any:
-            return None if source in statistics else copies.get(source) or self._input(source)
+            if source in statistics:
+                return None
+            return copies.get(source) or self._input(self._as_read(source, node))
 
         if node.target is operator.getitem:  # beside its operator, so no region ends between them
             with self._backward.inserting_after(lookup(node.all_input_nodes[0])):
@@ -131,6 +140,17 @@ class _Rewrite:
         copied = self._backward.node_copy(node, lookup)
         self._call(self._backward, self._random.swap, node, outer, device)
         return copied
+
+    def _as_read(self, value: fx.Node, reader: fx.Node) -> fx.Node:
+        """A value of forward that stays as `reader` found it: itself, or else a copy."""
+        if not self._lineage.may_change(value):
+            return value
+        if value not in self._kept:
+            with self._forward.inserting_before(reader):
+                copy = self._forward.call_function(torch.ops.aten.clone.default, (value,))
+            copy.meta.update(val=value.meta["val"].clone(), module=reader.meta.get("module", ""))
+            self._kept[value] = copy
+        return self._kept[value]
 
     def _input(self, value: fx.Node) -> fx.Node:
         """Backward's placeholder for a weight, or for a value that forward is to save."""

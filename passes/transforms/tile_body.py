@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import is_same_size
 from shardpass.passes.ir.aliasing import is_random, memory_roots, named_arguments, written_by
-from shardpass.passes.ir.tiles import Rows
+from shardpass.passes.ir.tiles import Rows, sum_dtype
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -152,14 +152,13 @@ class Body:
             self._require_last_is_width(source, rows)
             shift = slice(start, end), whole.shape[dim]
             count = math.prod(example(node if is_forward else source).shape[:-1])
-            is_same = self._counts.setdefault(True, count) is count or (
-                shift[0] == self.kept and is_same_size(shift[1], self.length)
-            )
+            is_first = True not in self._counts
+            is_same = is_first or (shift[0] == self.kept and is_same_size(shift[1], self.length))
             # A tile's shifted rows are a copy, so a write would not reach the others.
             is_shared = self._has_writes and is_forward and _is_written_through(node)
             if dim != whole.ndim - 2 or rows.is_shifted == is_forward or not is_same or is_shared:
                 raise NotRowWise(f"{node} is not the one shift of all sequences")
-            self.kept, self.length = shift
+            (self.kept, self.length), self._counts[True] = shift, count
             moved = self._call("shift" if is_forward else "unshift", matrix)
             self._values[node] = moved, rows._replace(is_shifted=is_forward)
 
@@ -193,9 +192,9 @@ class Body:
             self._require_last_is_width(node.args[0], rows)
         if rows.is_transposed or dims != list(range(max(len(dims), ndim - 1))):
             raise NotRowWise(f"{node} sums over some of the rows")
-        total = self.graph.call_function(
-            aten.sum.dim_IntList, (matrix, [0]), {"dtype": given["dtype"]}
-        )
+        # A tile's sum may overflow in float16 where the mean of all rows does not.
+        dtype = given["dtype"] or sum_dtype(example(node).dtype)
+        total = self.graph.call_function(aten.sum.dim_IntList, (matrix, [0]), {"dtype": dtype})
         if len(dims) == ndim:
             total = self.graph.call_function(node.target.overloadpacket.default, (total,))  # type: ignore[union-attr]
         self._sums[node] = self._call("add", None, total, name_of(node) == "mean", rows.is_shifted)

@@ -25,14 +25,16 @@ def run_in_tiles(graph: fx.Graph, nodes: Collection[fx.Node], tiles: int) -> Non
     ordered = [node for node in graph.nodes if node in nodes and node.target not in _SIZES]
     first = ordered[0]
     for size in [user for node in ordered for user in node.users if user.target in _SIZES]:
-        size.replace_all_uses_with(_size_before(first, example(size)))
+        size.replace_all_uses_with(size_before(first, example(size)))
         graph.erase_node(size)
     later = _dependants_between(graph, ordered)
     body = Body(ordered)
     leaving = [n for n in ordered if any(user not in nodes for user in n.users)]
+    if len(set(map(memory_roots(graph).get, leaving))) < len(leaving):
+        raise NotRowWise("two results share memory, and each would get its own")
     shapes = [body.hand_back(index, node) for index, node in enumerate(leaving)]
-    shapes = [shape and [_size_before(first, size) for size in shape] for shape in shapes]
-    length = _size_before(first, body.length)
+    shapes = [shape and [size_before(first, size) for size in shape] for shape in shapes]
+    length = size_before(first, body.length)
 
     body.graph.output(None)
     dtypes = [example(node).dtype for node in leaving]
@@ -42,6 +44,7 @@ def run_in_tiles(graph: fx.Graph, nodes: Collection[fx.Node], tiles: int) -> Non
     with graph.inserting_before(ordered[-1].next):
         call = graph.call_function(target, (length, *(node for node, _ in body.inputs)))
         call.meta.update(val=tuple(map(example, leaving)), inner=_inner(ordered), tiles=tiles)
+        call.meta["sums"] = [example(node) for node in leaving if not node.meta["has_rows"]]
         replacements = {}
         for index, (node, shape) in enumerate(zip(leaving, shapes, strict=True)):
             made = [call, graph.call_function(operator.getitem, (call, index))]
@@ -72,6 +75,8 @@ def _dependants_between(graph: fx.Graph, ordered: list[fx.Node]) -> list[fx.Node
         if node in inside:
             if not later.keys().isdisjoint(node.all_input_nodes) or written - own:
                 raise NotRowWise(f"{node} needs all rows first, or writes to an input")
+            if any(roots[source] in written for each in later for source in each.all_input_nodes):
+                raise NotRowWise(f"{node} changes what another node has yet to read")
         elif any(source in inside or source in later for source in node.all_input_nodes):
             if has_effect(node):
                 raise NotRowWise(f"{node} cannot move")
@@ -110,7 +115,7 @@ def apart(nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
     return graph, inputs
 
 
-def _size_before(place: fx.Node, size: Any) -> Any:
+def size_before(place: fx.Node, size: Any) -> Any:
     """A number, or a node before `place` that has the value of a symbolic size."""
     expression = expression_of(size) if isinstance(size, torch.SymInt) else size
     if isinstance(expression, int) or expression.is_Integer:
@@ -129,4 +134,4 @@ def _size_before(place: fx.Node, size: Any) -> Any:
         node.meta["val"] = operation(example(first), example(second))
         return node
 
-    return reduce(combine, [_size_before(place, term) for term in expression.args])
+    return reduce(combine, [size_before(place, term) for term in expression.args])

@@ -7,6 +7,7 @@ import logging
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import product
 from types import CodeType
 from typing import Any
 
@@ -17,7 +18,8 @@ from torch._dynamo import config
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.guards import CheckFunctionManager
-from torch._guards import TracingContext
+from torch._dynamo.source import LocalSource, NNModuleSource
+from torch._guards import ChainedSource, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import (
@@ -51,6 +53,7 @@ advice_log = logging.getLogger("torch._dynamo.variables.tensor")
 
 # Enough for lengths, batch sizes, train and eval, with and without gradients, and decoding.
 RECOMPILE_LIMIT = 24
+_FLOAT32_KERNELS = list(product(("cuda", "mkldnn"), ("matmul", "conv")))
 
 
 def dynamo_settings(fullgraph: bool, blocks: int = 0) -> AbstractContextManager[Any]:
@@ -116,6 +119,42 @@ def fake_like(tensor: Tensor) -> Tensor:
     context = TracingContext.get().tensor_to_context.get(tensor)
     source = getattr(context, "tensor_source", None)
     return fake_mode().from_tensor(tensor, symbolic_context=context, source=source)
+
+
+def is_argument(tensor: Tensor) -> bool:
+    """Whether Dynamo found an input in a local variable, and not on a module or in a global."""
+    source = getattr(TracingContext.get().tensor_to_context.get(tensor), "tensor_source", None)
+    while isinstance(source, ChainedSource) and not isinstance(source, NNModuleSource):
+        source = source.base
+    return isinstance(source, LocalSource)
+
+
+def float32_precisions() -> tuple[str, ...]:
+    """What `set_float32_matmul_precision` was given, if it holds, and each backend's own."""
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # a backend has been set apart
+        overall = ""
+    return overall, *(torch._C._get_fp32_precision_getter(*key) for key in _FLOAT32_KERNELS)
+
+
+def set_float32_precisions(precisions: Sequence[str]) -> None:
+    if precisions[0]:
+        torch.set_float32_matmul_precision(precisions[0])
+    for key, precision in zip(_FLOAT32_KERNELS, precisions[1:], strict=True):
+        if torch._C._get_fp32_precision_getter(*key) != precision:
+            torch._C._set_fp32_precision_setter(*key, precision)
+
+
+def forbid_address(wrapper: Tensor) -> None:
+    """Native code that asks a tensor without memory for its address would get a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def take_memory_of(wrapper: Tensor, plain: Tensor) -> None:
+    """With its layout and dtype. The wrapper keeps its class, and its place in autograd."""
+    with torch._C._DisableTorchDispatch():
+        Tensor.data.__set__(wrapper, plain)  # type: ignore[attr-defined]
 
 
 def example_of(value: Any) -> Any:

@@ -6,16 +6,19 @@ arrives, and shows whether each row is computed by itself.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import expect, is_same_size, schema_of
+from shardpass.passes.compat import expect, expression_of, is_same_size, schema_of
 from shardpass.passes.ir import experts
 from shardpass.passes.ir.aliasing import is_random, memory_roots, named_arguments, written_by
+from shardpass.passes.ir.partition import if_used
 from shardpass.passes.ir.sizes import is_number, tensors_of
 
 from . import compat
@@ -29,6 +32,7 @@ _ROW_WISE = frozenset(
         *("softplus", "masked_fill", "native_layer_norm", "_fused_rms_norm", "permute"),
     }
 )
+_TAKE_SIZES = frozenset({"view", "_unsafe_view", "expand", "slice"})
 
 
 class CannotSendTokens(Exception):
@@ -50,7 +54,7 @@ class Layer:
 
     def node(self, target: Callable[..., Any], args: Sequence[Any], make: Any) -> Any:
         notes = {"experts": self.position, "parts": self.parts, "work": self.work}
-        return compat.traced_call(target, args, make, notes)
+        return compat.traced_call(target, args, make, {**notes, "holder": self.module})
 
 
 @dataclass
@@ -80,7 +84,7 @@ class Trip:
 def send_away(layer: Layer, offsets: Tensor, *rows: Tensor) -> Trip:
     count = rows[0].shape[0]
     if layer.count is None:
-        layer.count = compat.unknown_size(experts.FEWEST_ROWS)
+        layer.count = compat.unknown_size(2)  # so that no operator takes it for a broadcast
         expect(layer.count, count)
     each = -(-len(offsets) // layer.parts)
 
@@ -101,46 +105,98 @@ def bring_back(trip: Trip, rows: Tensor) -> Tensor:
     return _Move.apply(trip.combine, trip.dispatch, rows)[0]
 
 
+def for_all_rows(trip: Trip, weight: Tensor) -> Tensor:
+    """A weight as the experts read it."""
+    return _ForAllRows.apply(weight, trip.route) if weight.requires_grad else weight
+
+
+@torch.library.custom_op("shardpass::clear_if_idle", mutates_args=["gradient"])
+def clear_if_idle(gradient: Tensor, route: Tensor) -> None:
+    """A rank that gets no token computes on a row of zeros, of which a norm makes NaN."""
+    if not route[1].any():  # which is on the host
+        gradient.zero_()
+
+
+class _ForAllRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, route: Tensor) -> Tensor:
+        ctx.route = route
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        clear_if_idle(grad, ctx.route)
+        return grad, None
+
+
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, there: Any, back: Any, *rows: Tensor) -> tuple[Tensor, ...]:
         ctx.back, moved = back, there(rows)
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(m for m, r in zip(moved, rows, strict=True) if not r.requires_grad)
         )
         return moved
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[2:]
-        moved = iter(
-            ctx.back([grad for grad, is_needed in zip(grads, needed, strict=True) if is_needed])
-        )
-        return None, None, *(next(moved) if is_needed else None for is_needed in needed)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        present = [grad for grad in grads if grad is not None]
+        moved = iter(ctx.back(present) if present else ())
+        return None, None, *(None if grad is None else next(moved) for grad in grads)
 
 
 def _check_rows_stay_apart(trip: Trip) -> None:
     assert trip.start is not None
     roots, node = memory_roots(trip.start.graph), trip.start
     made: set[fx.Node] = set()
+    if expression_of(trip.layer.count).is_number:
+        raise CannotSendTokens(trip.layer.module, "its experts take their number of rows for fixed")
     while (node := node.next).op != "root":
         made.add(node)
-        if is_number(node) or (schema := schema_of(node.target)) is None:
-            continue
-        name = schema.name.partition("::")[2].removesuffix("_")
         if is_random(node):
-            raise CannotSendTokens(trip.layer.module, f"its experts draw random numbers in {name}")
+            reason = f"its experts draw random numbers in {_name(node)}"
+            raise CannotSendTokens(trip.layer.module, reason)
         is_own = all(roots[written] in made for written in written_by(node))
-        if not (is_own and _keeps_dimension_0(node, name, trip.layer.count)):
-            raise CannotSendTokens(
-                trip.layer.module, f"{name}, between its grouped products, may mix rows or experts"
-            )
+        if not (is_own and _keeps_dimension_0(node, trip.layer.count)):
+            reason = f"{_name(node)}, between its grouped matmuls, may mix rows or experts"
+            raise CannotSendTokens(trip.layer.module, reason)
 
 
-def _keeps_dimension_0(node: fx.Node, name: str, count: Any) -> bool:
-    def has_rows(tensor: Tensor) -> bool:
-        return any(is_same_size(size, count) for size in tensor.shape)
+def check_custom_backwards(joint: fx.Graph) -> None:
+    """PyTorch's own derivatives keep rows apart if forward does. A custom Function's need not."""
+    marks = joint.find_nodes(op="call_function", target=if_used)
+    ours = {*marks, *(mark.args[1] for mark in marks)}
+    custom = [n for n in joint.nodes if n.meta.get("is_custom") and n not in ours]
+    for exchange in joint.find_nodes(op="call_function", target=experts.count_tokens):
+        count = tensors_of(exchange)[1].shape[0]
+        for node in custom:
+            tensors = (t for each in (node, *node.all_input_nodes) for t in tensors_of(each))
+            is_checked = not (experts.is_exchange(node) or experts.is_grouped(node))
+            has_rows = any(_has_rows(each, count) for each in tensors)
+            if is_checked and has_rows and (is_random(node) or not _keeps_dimension_0(node, count)):
+                reason = f"{_name(node)}, in the backward of a custom Function, may mix rows"
+                raise CannotSendTokens(exchange.meta["holder"], reason)
 
+
+def _name(node: fx.Node) -> str:
+    schema = schema_of(node.target)
+    return schema.name.partition("::")[2].removesuffix("_") if schema else node.name
+
+
+def _has_rows(tensor: Tensor, count: Any) -> bool:
+    return any(is_same_size(size, count) for size in tensor.shape)
+
+
+def _keeps_dimension_0(node: fx.Node, count: Any) -> bool:
+    if is_number(node) or node.op == "get_attr" or node.target is operator.getitem:
+        return True
+    name, has_rows = _name(node), partial(_has_rows, count=count)
+    # How many rows arrive may shape a tensor, but must not go into its values.
+    takes_a_size = any(map(is_number, node.all_input_nodes))
+    is_known = getattr(node.target, "namespace", "") == "aten" or experts.is_grouped(node)
+    if not is_known or (takes_a_size and name not in _TAKE_SIZES):
+        return False
     inputs = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     results = tensors_of(node)
     if any(map(has_rows, inputs)) and not all(
@@ -158,7 +214,7 @@ def _keeps_dimension_0(node: fx.Node, name: str, count: Any) -> bool:
         return given["dims"][0] == 0
     dims = [given[key] for key in ("dim", "dim0", "dim1") if key in given]
     dims = [each for dim in dims for each in (dim if isinstance(dim, (list, tuple)) else [dim])]
-    if name not in _ROW_WISE:
+    if name not in _ROW_WISE or (name == "squeeze" and not dims):  # there may be just one row
         return False
     ndim = inputs[0].ndim + (name in ("unsqueeze", "stack"))
     # The size of its result has shown that such a slice, as in `x[:, :n]`, takes all rows.

@@ -1,4 +1,4 @@
-"""Finds the grouped products over stacked weights in one of Dynamo's graphs, and moves their rows.
+"""Finds the grouped matmuls over stacked weights in one of Dynamo's graphs, and moves their rows.
 
 Products that share their offsets, and all that lies between them, are a layer's experts. The pass
 makes a copy of the graph in which an all-to-all stands before and after each such layer, and
@@ -23,7 +23,7 @@ from shardpass.passes.ir.experts import is_grouped, part_name
 from shardpass.passes.ir.plan import Plan, Weight
 
 from .checkpointing import run_checkpointed
-from .expert_tracing import CannotSendTokens, Layer, bring_back, send_away
+from .expert_tracing import CannotSendTokens, Layer, bring_back, for_all_rows, send_away
 from .stand_in import StandIn
 
 _VIEWS_AND_CASTS = ("transpose", "permute", "getattr", "to", "contiguous", "bfloat16", "float")
@@ -58,7 +58,7 @@ class _Experts:
 
 
 def send_tokens(module: fx.GraphModule, inputs: Sequence[Any], plan: Plan) -> Converted | None:
-    """`None` if the graph has no grouped product over a weight."""
+    """`None` if the graph has no grouped matmul over a weight."""
     weights = {}
     for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
         if isinstance(value := inputs[at], StandIn) and value.source and not value.steps:
@@ -99,14 +99,16 @@ def _convert(
         setattr(converted, str(name), _convert(body, inner, found))
         for weight in (weight for each in found[before:] for weight in each.weights.values()):
             readers.setdefault(weight, set()).add(call)
-    for experts in list(_layers(graph, weights)):
-        found.append(experts)
+    layers = list(_layers(graph, weights))
+    for experts in layers:
         for weight in experts.weights.values():
             readers.setdefault(weight, set()).update(experts.nodes)
-        _rewrite(graph, experts)
     for node, weight in weights.items():
         if weight in readers and not readers[weight].issuperset(node.users):
             raise CannotSendTokens(_holder({node: weight}), f"other code reads {weight.name!r}")
+    for experts in layers:
+        _rewrite(graph, experts)
+    found += layers
     return converted
 
 
@@ -119,9 +121,9 @@ def _layers(graph: fx.Graph, weights: Mapping[fx.Node, Stacked]) -> Iterator[_Ex
         if stacked := {chain[0]: weights[chain[0]] for chain in chains if chain[0] in weights}:
             refuse = partial(CannotSendTokens, _holder(stacked))
             if not all(chain[0] in weights for chain in chains):
-                raise refuse("one of its grouped products takes a weight that is computed first")
+                raise refuse("one of its grouped matmuls takes a weight that is computed first")
             if not all(map(_is_rows_by_experts, products)):
-                raise refuse("it has a grouped product of another form than (rows, weight, offs)")
+                raise refuse("it has a grouped matmul of another form than (rows, weight, offs)")
             for weight in (weight for weight in stacked.values() if weight.part is None):
                 raise refuse(
                     f"{weight.name!r} is no plain tensor, or has too few experts to divide"
@@ -141,7 +143,7 @@ def _experts(
         if not inside.keys().isdisjoint(node.all_input_nodes):
             inside[node] = None
         elif node not in inside and _may_have_effect(node):
-            raise refuse(f"{_name(node)} changes something between its grouped products")
+            raise refuse(f"{_name(node)} changes something between its grouped matmuls")
     offsets, ids = _offsets(products[0]), _sorted_ids(_offsets(products[0]))
     rows, count = [], _example(products[0]).shape[0]
     for source in dict.fromkeys(s for each in list(inside) for s in each.all_input_nodes):
@@ -156,9 +158,14 @@ def _experts(
             rows.append(source)
         elif _chain(source)[0] not in weights:
             raise refuse(f"its experts read {source.name}, which may differ from rank to rank")
+    for view in (*views, *stacked):
+        for user in inside.keys() & view.users:
+            is_lookup = _name(user) == "getitem" and ids and user.args == (view, ids)
+            if not (user in views or user in products or is_lookup):
+                raise refuse(f"{_name(user)} reads its stacked weights, of which a rank has a part")
     for each in inside:
         if each is not products[-1] and not inside.keys() >= each.users.keys():
-            raise refuse(f"{each.name}, from between its grouped products, is used elsewhere")
+            raise refuse(f"{each.name}, from between its grouped matmuls, is used elsewhere")
     nodes = [each for each in products[0].graph.nodes if each in inside]
     return _Experts(products, nodes, stacked, rows, ids)
 
@@ -178,6 +185,12 @@ def _rewrite(graph: fx.Graph, experts: _Experts) -> None:
         trip = graph.call_function(send_away, arguments)
         given = [offsets, experts.ids, *experts.rows]
         arrived = [graph.call_function(_pick, (trip, at)) for at in range(len(given))]
+        sources = dict.fromkeys(s for node in experts.nodes for s in node.all_input_nodes)
+        weights = {
+            source: graph.call_function(for_all_rows, (trip, source))
+            for source in sources
+            if source not in (*given, *experts.nodes) and isinstance(_example(source), Tensor)
+        }
     for node in experts.nodes:
         if node is not last:
             last.prepend(node)
@@ -185,9 +198,11 @@ def _rewrite(graph: fx.Graph, experts: _Experts) -> None:
         for at, (source, local) in enumerate(zip(given, arrived, strict=True)):
             if source is not None and (at == 1) == is_bias:
                 node.replace_input_with(source, local)
+        for source in weights.keys() & node.all_input_nodes:
+            node.replace_input_with(source, weights[source])
     with graph.inserting_after(last):
         result = graph.call_function(bring_back, (trip, last))
-    for node in (trip, result):
+    for node in (trip, result, *weights.values()):
         node.meta["nn_module_stack"] = last.meta.get("nn_module_stack")
     for user in users:
         user.replace_input_with(last, result)

@@ -26,11 +26,12 @@ from shardpass.passes.ir.sizes import size_inputs
 from . import compat
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
 from .deferred import defer
-from .expert_tracing import Trip
+from .expert_tracing import Trip, check_custom_backwards
 from .labels import Labels, module_path
 from .reach import Reach, Results
 from .results import CannotCapture, OutputLayout, lay_out
 from .stand_in import StandIn
+from .state import mark_what_may_change, small_state
 
 OPERATORS = Operators(RANDOM_STATE, defer)
 
@@ -46,6 +47,8 @@ class Trace:
     upstream: dict[int, tuple[int, ...]]
     #: Inputs that forward changes in place, such as running statistics.
     written: tuple[int, ...]
+    #: Those, and the small state that other code may change: what a second run needs copies of.
+    copied: frozenset[int]
     is_random: bool
     device: torch.device
     #: See `Reach.inexact`.
@@ -69,6 +72,7 @@ def trace(
     is_symbolic = bool(parts) or any(isinstance(value, torch.SymInt) for value in fakes)
     root, layout, inexact = _trace_joint(module, fakes, weights, device, is_symbolic)
     graph = root.graph
+    check_custom_backwards(graph)
 
     placeholders = graph.find_nodes(op="placeholder")
     for index, node in enumerate(placeholders):
@@ -87,6 +91,7 @@ def trace(
     halves = partition(graph)
     if halves.backward and _has_custom_effect(halves.backward):
         inexact = [(frozenset([each]), frozenset(differentiable)) for each in differentiable]
+    mark_what_may_change(halves, inputs, differentiable)
     # Scalar results are losses. Where there is one, the others are expected to get no gradient.
     ranks = {position: halves.results[position].meta["val"].ndim for position in differentiable}
     absent = frozenset(position for position, ndim in ranks.items() if ndim and 0 in ranks.values())
@@ -97,6 +102,7 @@ def trace(
         tuple(size_inputs(halves.forward)),
         _upstream(halves.forward, differentiable),
         tuple(sorted(written)),
+        frozenset(written | small_state(halves.forward)),
         any(map(is_random, halves.forward.nodes)),
         device,
         inexact,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -162,6 +163,7 @@ class _Call:
 
     def prepare_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._snapshot = Snapshot(module, self.trace, inputs)
+        self._numerics = self._snapshot.numerics
         self._collectors = {i: inputs[i].grad_fn for i in self._sources if inputs[i].requires_grad}
         self._uses.graphs.update({self._sources[i].shard.unit for i in self._collectors})
 
@@ -189,7 +191,7 @@ class _Call:
             unwanted=self._unwanted(),
             shared=frozenset(shard.name for shard in shards if self._uses.is_shared(shard.unit)),
         )
-        half = bind(piece, self._plan).half
+        program, half, *_ = bind(piece, self._plan)
         read = [self._sources[index] for region in half.regions for index in region.reads]
         if [source.version for source in read] != versions(source.shard for source in read):
             for source in read:
@@ -204,7 +206,8 @@ class _Call:
         self.model.steps.begin_graph(piece, (), self._plan)
         if self.trace.parts and not self.model.steps.vote(piece, self._plan, undoing=self._number):
             return Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
-        with compat.without_autocast():
+        numerics = self._numerics.restored() if program.repeats else nullcontext()
+        with compat.without_autocast(), numerics:
             returned = self.model.steps.run_graph(piece, self._plan, values)
         return {index: grad for index, grad in enumerate(returned) if grad is not None}
 

@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from shardpass.capture.checkpointing import get_rng_state, run_checkpointed, set_rng_state
 from shardpass.capture.compat import is_custom_function, view_base
 from shardpass.capture.stand_in import StandIn
+from shardpass.capture.state import Numerics
 from shardpass.capture.trace import Trace
 from shardpass.compat import tree_leaves
 from shardpass.passes.errors import ShardpassError
@@ -29,7 +30,8 @@ class Snapshot:
 
     def __init__(self, module: fx.GraphModule, trace: Trace, inputs: Sequence[Any]) -> None:
         self.module, self.trace = module, trace
-        self.inputs = [v.clone() if i in trace.written else v for i, v in enumerate(inputs)]
+        self.inputs = [v.clone() if i in trace.copied else v for i, v in enumerate(inputs)]
+        self.numerics = Numerics.current()
         self._versions = [version_of(v) for v in self.inputs if type(v) is Tensor]
         self.rng = get_rng_state(trace.device) if trace.is_random else None
         kind = trace.device.type
@@ -61,7 +63,8 @@ class Replay(fx.Interpreter):
         try:
             if snapshot.rng is not None:
                 set_rng_state(snapshot.rng, trace.device)
-            with torch.enable_grad(), torch.autocast(*snapshot.autocast, cache_enabled=False):
+            autocast = torch.autocast(*snapshot.autocast, cache_enabled=False)
+            with torch.enable_grad(), autocast, snapshot.numerics.restored():
                 # Aliases, so that gradients stop at them and still lead back to the originals.
                 self._inputs = [
                     v.clone() if i in trace.written else v.view_as(v) if _needs_grad(v) else v

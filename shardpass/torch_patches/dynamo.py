@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import _meta_registrations as meta
 from torch._dynamo import config, exc, utils
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, lists
 from torch._dynamo.variables.misc import AutogradFunctionVariable
@@ -84,12 +85,22 @@ def _call_method(stock: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs
     return stock(self, tx, name, *args, **kwargs)
 
 
+def _grouped_mm(stock: Any, mat_a: Tensor, mat_b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The kernel takes float32 and float16 too, but its shape function only bfloat16."""
+    is_unscaled = not args and kwargs.get("scale_a") is None
+    if is_unscaled and mat_a.dtype == mat_b.dtype in (torch.float32, torch.float16):
+        create = meta._create_grouped_mm_output_tensor
+        return create(mat_a, mat_b, kwargs["offs"], kwargs["out_dtype"])
+    return stock(mat_a, mat_b, *args, **kwargs)
+
+
 #: Each mend gets the function that it replaces, and then that function's arguments.
 _MENDS: list[tuple[Any, str, Any]] = [
     (utils, "iter_contains", _contains),
     (lists, "iter_contains", _contains),
     (AutogradFunctionVariable, "call_apply", _apply),
     (TensorVariable, "call_method", _call_method),
+    (meta, "_meta_grouped_mm_common", _grouped_mm),
 ]
 if hasattr(utils, "_get_dynamo_config_for_logging"):  # no result depends on this one
     _MENDS.append((utils, "_get_dynamo_config_for_logging", _config_for_logging))

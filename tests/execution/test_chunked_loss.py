@@ -9,6 +9,7 @@ from architectures import gpt2, llama, text
 from ranks import on_ranks, slow
 from reference import (
     assert_close,
+    assert_same_gradients,
     assert_trains_alike,
     average_gradients,
     pair,
@@ -212,3 +213,31 @@ def test_bfloat16_is_as_close_to_float32_as_without_chunks():
         pairs = zip(model.parameters(), reference.parameters(), strict=True)
         errors.append(max((whole(a.grad) - b.grad).norm() / b.grad.norm() for a, b in pairs))
     assert errors[1] < 2 * errors[0] < 0.05
+
+
+@on_ranks(2)
+def test_the_heads_gradient_loses_no_precision_to_its_tiles():
+    def gradient(model):
+        model(torch.arange(2048).view(2, -1) % 397)[0].backward()
+        return whole(model.head.weight.grad).float()
+
+    low = Tagger(lambda z, y: plain(z.float(), y), classes=400).bfloat16()
+    exact = gradient(copy.deepcopy(low).float())
+    chunked, unchunked = ((gradient(each) - exact).norm() for each in pair(low, recompute="cheap"))
+    assert "in_tiles" in names(low, 0) and chunked < 1.25 * unchunked
+
+
+@pytest.mark.parametrize("divides", ["inside", "outside"])
+@on_ranks(2)
+def test_a_rank_without_labels_adds_no_gradient(divides):
+    def loss(logits, labels):
+        total = plain(logits, labels, reduction="sum")
+        return total / (labels >= 0).sum() if divides == "inside" else total
+
+    model, reference = pair(Tagger(loss), recompute="cheap")
+    given = labels(0) if rank() else torch.full_like(labels(0), -100)
+    for each in (model, reference):
+        (each(given)[0] / (1 if divides == "inside" else (given >= 0).sum())).backward()
+    average_gradients(reference)
+    assert_same_gradients(model, reference)
+    assert "in_tiles" in names(model, 0)
