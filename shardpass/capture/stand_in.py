@@ -24,6 +24,7 @@ from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.aliasing import aliased_arguments
 from shardpass.runtime.shards import Shard, Version
+from shardpass.torch_patches.parametrizations import keep_when_parametrized
 
 aten = torch.ops.aten
 
@@ -205,6 +206,9 @@ class StandIn(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         name = self.source.shard.name if self.source else "a weight"
         return f"StandIn({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+keep_when_parametrized(StandIn)
 
 
 def _parameter_behind(stand_in: StandIn) -> Source | None:

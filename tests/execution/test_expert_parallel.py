@@ -34,6 +34,7 @@ from torch.distributed import nn as differentiable
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import _grouped_mm
 
@@ -419,3 +420,59 @@ def test_experts_that_the_user_has_placed(parts, tmp_path):
     for other in (placed(ByHand()), shardpass.shard_compile(ByHand())):
         shardpass.load(tmp_path, other)
         assert_same(snapshot(other), snapshot(model))
+
+
+class OwnExperts(Experts):
+    """With PyTorch's grouped matmul itself, and a norm that has no value for a row of zeros."""
+
+    def forward(self, x, bias):
+        ids, order = (self.router(x) + bias).argmax(-1).sort(stable=True)
+        offsets = (ids[:, None] <= torch.arange(len(self.up))).sum(0).int()
+        hidden = F.grouped_mm(x[order], self.up, offs=offsets)
+        return F.grouped_mm(hidden / hidden.norm(dim=1, keepdim=True), self.down, offs=offsets)
+
+
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
+@on_ranks(2)
+def test_own_experts_in_float32_of_which_a_rank_gets_no_token_or_one(backend):
+    def run(each, step):
+        bias = torch.zeros(6, 4)
+        bias[:, 0], bias[0, 3] = 50, 100 * step * rank()
+        return each(data(6, WIDTH, step=step), bias).sin().mean()
+
+    model, reference = pair(OwnExperts(), expert_parallel=2, backend=backend)
+    assert "tokens travel" in str(shardpass.explain(model, (data(6, WIDTH), torch.zeros(6, 4))))
+    assert_trains_alike(model, reference, run, steps=2)
+    assert token_bytes(model, lambda: run(model, 1).backward())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"memory_budget": "auto"}])
+@on_ranks(2)
+def test_adapters_on_the_stacked_weights(options):
+    import peft
+
+    names = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=names, init_lora_weights=False
+    )
+    model, reference = pair(peft.get_peft_model(mixture(num_hidden_layers=1), config), **options)
+    assert_trains_alike(model, reference, language_loss, steps=3)
+    assert all(isinstance(param, DTensor) for param in model.parameters())
+
+
+@on_ranks(2)
+def test_a_forward_that_parametrizes_a_trainable_weight():
+    class Squashing(nn.Linear):
+        def forward(self, x):
+            parametrize.register_parametrization(self, "weight", nn.Tanh())
+            try:
+                return super().forward(x)
+            finally:
+                parametrize.remove_parametrizations(self, "weight", leave_parametrized=False)
+
+    model, reference = pair(nn.Sequential(Squashing(WIDTH, 3, bias=False)))
+    shardpass.explain(model, (data(6, WIDTH),))
+    assert_trains_alike(model, reference, loss_of)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        loss_of(model)
