@@ -65,6 +65,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             )
     if torch.compiler.is_compiling() or not any(isinstance(p, ShardTensor) for p in params):
         return None
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+        raise ShardpassError(
+            "ZeroRedundancyOptimizer steps each parameter on one rank, which has only a part of "
+            "it. Use its optimizer_class directly: that state is already sharded."
+        )
     if known_base(type(optimizer)):
         return with_whole_steps(optimizer, args, kwargs)
     # A later hook could change what the twin has already copied.

@@ -189,3 +189,14 @@ def test_a_shard_inside_an_object_of_the_state_is_refused(tmp_path):
         pytest.raises(ShardpassError, match=r"weight\.projector holds a DTensor"),
     ):
         shardpass.save(tmp_path, model, optimizer)
+
+
+@on_ranks(2)
+def test_zero_redundancy_is_refused_before_it_steps():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    reference = nn.Linear(4, 4)
+    model = shardpass.shard_compile(copy.deepcopy(reference))
+    with pytest.raises(ShardpassError, match="Use its optimizer_class directly"):
+        steps(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW), [0])
+    assert_alike("torch", model, reference)
