@@ -32,12 +32,13 @@ def median_seconds(action: Callable[[], object], repeats: int) -> float:
 def main() -> None:
     dist.init_process_group("gloo")
     trainer = Trainer(workloads()["1x128"], shard_compile, "cpu")
-    group = state_of(trainer.model, "the benchmark").engine.group
+    session = state_of(trainer.model, "the benchmark").session
+    group = session.group
     step = median_seconds(trainer.step, 7)
     before = group.rounds
     trainer.step()
     rounds = group.rounds - before
-    each = median_seconds(lambda: group.agree(Request(END)), 500)
+    each = median_seconds(lambda: session.agree(Request(END)), 500)
     if dist.get_rank() == 0:
         share = rounds * each / step
         print(f"{rounds} rounds of {each * 1e3:.2f} ms in {step * 1e3:.0f} ms: {share:.2%}")

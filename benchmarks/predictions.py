@@ -24,11 +24,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardpass
 from shardpass.demo.launch import Launcher
+from shardpass.execution.calibration import hardware_of
 from shardpass.execution.model import state_of
 from shardpass.forecast.inputs import guess_inputs
 from shardpass.forecast.job import Job
 from shardpass.forecast.models import Blueprint
-from shardpass.runtime.calibration import hardware_of
 
 from .tables import markdown
 from .tensor_memory import peak_of_step

@@ -96,7 +96,7 @@ def _difference(name: str, actual: Tensor | None, expected: Tensor | None) -> st
 
 def _coverage(model: nn.Module) -> dict[str, Any]:
     """How many forward graphs the last step ran, and how much of its weights only graphs read."""
-    call = state_of(model, "the sweep").steps.latest
+    call = state_of(model, "the sweep").runner.planner.latest
     graphs = [piece for piece in (call.pieces if call else ()) if isinstance(piece, GraphCall)]
     captured = {name for graph in graphs for name in graph.weights}
     eager = set(call.eager_reads if call else ())

@@ -12,7 +12,9 @@ from torch.fx.graph import _BoxedCodeGen
 # Flattens nested arguments; it has no public home yet.
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["tree_leaves"]
+from shardpass.runtime.compat import storage_id
+
+__all__ = ["storage_id", "tree_leaves"]
 
 _LIKELY = "shardpass_likely_sizes"
 
@@ -20,11 +22,6 @@ _LIKELY = "shardpass_likely_sizes"
 def schema_of(target: object) -> Any:
     """An operator's schema, the only record of what it aliases and writes; `None` for others."""
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    """Identifies a storage. Fake tensors have no address to compare."""
-    return tensor.untyped_storage()._cdata
 
 
 def storage_bytes(tensor: torch.Tensor) -> int | torch.SymInt:

@@ -1,9 +1,3 @@
-"""The library's errors. They live here because this is the layer that all others import."""
+from shardpass.errors import ShardpassError, VerificationError
 
-
-class ShardpassError(RuntimeError):
-    """The base of every error that shardpass raises."""
-
-
-class VerificationError(ShardpassError):
-    """A pass left a graph that would read freed weights, leak a buffer or lose a gradient."""
+__all__ = ["ShardpassError", "VerificationError"]

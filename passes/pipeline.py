@@ -9,13 +9,13 @@ from zlib import crc32
 
 from torch import fx
 
+from shardpass.errors import ShardpassError
+
 from . import verify
-from .errors import ShardpassError
-from .ir import ops
 from .ir.experts import split_name
 from .ir.modules import is_within
 from .ir.plan import Context, Plan, Recompute
-from .ir.recording import GraphCall, Site
+from .ir.recording import EXCHANGE, REGION, VOTE, Compute, GraphCall, Site
 from .ir.region import Chunking, Half, Program, Region, RegionContext
 from .transforms.activations import move_activations
 from .transforms.cut import cut_regions
@@ -25,14 +25,12 @@ from .transforms.loss import chunk_loss
 from .transforms.protect import copy_escaping_weights
 from .transforms.prune import prune_backward
 from .transforms.recompute import recompute, recomputing_unit
-from .transforms.reduce import insert_all_reduces, insert_reduces
+from .transforms.reduce import insert_accumulates, insert_all_reduces, insert_reduces
 from .transforms.schedule import delay_reduce_waits, prefetch_gathers
 from .transforms.stretches import tile_stretches
 
 StepPass = Callable[[fx.Graph, Context], Any]
 Observer = Callable[[str, fx.Graph], None]
-# A budget's search makes a program for each set of units that it tries to recompute.
-_MOST_PROGRAMS = 24
 
 
 class Pass(NamedTuple):
@@ -61,7 +59,20 @@ STEP_PASSES = [
     Pass(delay_reduce_waits),
     Pass(move_activations),
     Pass(insert_all_reduces, (verify.replicas_are_averaged_once,)),
+    Pass(insert_accumulates, (verify.gradients_are_accumulated_once,)),
 ]
+
+
+#: The passes that only save memory or time, and so may be turned off by name. A graph cannot run
+#: without the others.
+OPTIONAL = (
+    *(chunk_loss, recompute, tile_stretches, group_for_fusion),
+    *(prefetch_gathers, delay_reduce_waits, move_activations),
+)
+
+
+def step_passes(plan: Plan) -> list[Pass]:
+    return [each for each in STEP_PASSES if name_of(each.run) not in plan.disabled]
 
 
 def run_step_passes(
@@ -71,10 +82,14 @@ def run_step_passes(
     observe: Observer | None = None,
 ) -> None:
     """Rewrite a step graph in place. `observe` sees it before the passes and after each."""
-    rules: list[verify.Rule] = [verify.nodes_are_well_formed, verify.compute_keeps_its_order]
+    rules: list[verify.Rule] = [
+        verify.keywords_are_obeyed,
+        verify.nodes_are_well_formed,
+        verify.compute_keeps_its_order,
+    ]
     if observe:
         observe("recorded", graph)
-    for run, provides in (*STEP_PASSES, *map(Pass, users)):
+    for run, provides in (*step_passes(context.plan), *map(Pass, users)):
         name = name_of(run)
         try:
             run(graph, context)
@@ -96,9 +111,7 @@ def name_of(run: Any) -> str:
 
 class BoundRegion(NamedTuple):
     region: Region
-    compute: ops.Compute
-    #: The weights that the later regions of the same call read.
-    read_later: frozenset[str]
+    compute: Compute
 
 
 class Bound(NamedTuple):
@@ -108,11 +121,11 @@ class Bound(NamedTuple):
     half: Half
     regions: list[BoundRegion]
     #: If it sends tokens: the vote that comes first, and all that the ranks must have in common.
-    vote: ops.Compute | None = None
+    vote: Compute | None = None
     claim: str = ""
 
     @property
-    def computes(self) -> list[ops.Compute]:
+    def computes(self) -> list[Compute]:
         return [*filter(None, [self.vote]), *(region.compute for region in self.regions)]
 
 
@@ -121,16 +134,15 @@ def bind(call: GraphCall, plan: Plan) -> Bound:
         program, names = _program(call, plan), call.site.names
         half = program.backward if call.is_backward else program.forward
         assert half is not None
-        regions, later = list[BoundRegion](), frozenset[str]()
-        for region in reversed(half.regions):
+        regions = []
+        for region in half.regions:
             reads = tuple(names[at] for at in sorted(region.reads))
             gradients = tuple(names[at] for at in region.gradients if names[at] not in call.shared)
-            compute = ops.Compute(ops.REGION, reads, gradients)
+            compute = Compute(REGION, reads, gradients)
             if region.exchange:
                 experts = plan.home[names[region.exchange.meta["experts"]]].agreed_as
-                compute = compute._replace(kind=ops.EXCHANGE, experts=experts)
-            regions.insert(0, BoundRegion(region, compute, later))
-            later = later.union(reads)
+                compute = compute._replace(kind=EXCHANGE, experts=experts)
+            regions.append(BoundRegion(region, compute))
         bound = Bound(program, half, regions, *_vote_on(regions, names))
         plan.bound[replace(call, sizes=())] = bound
     return plan.bound[call]
@@ -143,7 +155,7 @@ def _vote_on(regions: Sequence[BoundRegion], names: Mapping[int, str]) -> tuple[
     sent = [(unit, name_of(node.target), node.meta["work"]) for unit, node in exchanges]
     # A rank works for the others' tokens too, so it must not have pruned what they need.
     made = sorted(names[at] for each in regions for at in each.region.gradients)
-    return ops.Compute(ops.VOTE, experts=exchanges[0][0]), str(crc32(repr((sent, made)).encode()))
+    return Compute(VOTE, experts=exchanges[0][0]), str(crc32(repr((sent, made)).encode()))
 
 
 def recompute_options(site: Site, plan: Plan, only_the_users: bool = False) -> dict[str, Recompute]:
@@ -198,13 +210,12 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         _tiled_units(call.site, plan),
         _resending_units(call.site, plan),
     )
-    program = captured.programs.pop(context, None)
+    key = context, plan.disabled
+    program = captured.programs.get(key)
     if program is None:
         halves = captured.halves.copy()
         for run in REGION_PASSES:
-            run(halves, context)
-        program = Program(halves, call.site.names)
-    captured.programs[context] = program
-    if len(captured.programs) > _MOST_PROGRAMS:
-        del captured.programs[next(iter(captured.programs))]
+            if name_of(run) not in plan.disabled:
+                run(halves, context)
+        program = captured.programs[key] = Program(halves, call.site.names)
     return program

@@ -5,15 +5,34 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from statistics import mode
 
 from torch import fx
 
-from .ir import ops
+from shardpass.runtime.executor import Executable
+
+from . import ops
+from .estimates.hardware import Hardware
+from .estimates.memory import Ledger, Memory, peak_of
+from .estimates.timeline import Clock, Timeline
 from .ir.modules import units_around
 from .ir.plan import Context, Plan
-from .ir.recording import Collect, EagerRead, GraphCall, Piece, Recording
-from .pipeline import STEP_PASSES, bind, name_of
+from .ir.recording import (
+    BETWEEN,
+    COLLECT,
+    EAGER,
+    Collect,
+    Compute,
+    EagerRead,
+    GraphCall,
+    Piece,
+    Recording,
+    Stop,
+    undone_pieces,
+)
+from .pipeline import bind, name_of, step_passes
 from .transforms.gather import choose_kept
 
 #: Runs the passes on a step graph that has only its compute nodes.
@@ -26,17 +45,46 @@ class Step:
     kept: frozenset[str]
     forward: fx.Graph
     backward: fx.Graph | None
-    #: The pieces of backward. Each compute node has its piece's index in `meta["piece"]`.
+    #: The pieces of backward, which its compute nodes know by their index.
     backward_pieces: Sequence[Piece]
 
     @property
     def graphs(self) -> list[fx.Graph]:
         return [graph for graph in (self.forward, self.backward) if graph]
 
+    @cached_property
+    def executables(self) -> list[Executable]:
+        return [executable(graph, is_planned=True) for graph in self.graphs]
+
+    def memory_course(self, recording: Recording) -> list[Memory]:
+        """The most that is held during each node of the graphs, and last in the optimizer."""
+        stops = list(map(ops.stop_of, ops.compute_nodes(self.forward)))
+        ledger = Ledger(self.plan, recording, self.backward_pieces, stops)
+        for graph in self.graphs:
+            ledger.is_backward = graph is self.backward
+            for node in graph.nodes:
+                ops.kind_of(node).memory(node, ledger)
+                ledger.tick()
+        return ledger.close()
+
+    def peak(self, recording: Recording) -> Memory:
+        return peak_of(self.memory_course(recording))
+
+    def timeline(self, recording: Recording, hardware: Hardware) -> Timeline:
+        clock = Clock(self.plan, recording, hardware)
+        for graph, clock.phase in zip(self.graphs, ("forward", "backward"), strict=False):
+            for node in graph.nodes:
+                ops.kind_of(node).time(node, clock)
+                clock.tick()
+        if self.backward:
+            clock.optimize()
+        clock.tick()
+        return clock.timeline
+
 
 def draft(graph: fx.Graph, context: Context) -> None:
     """Schedule a graph that is only measured and never run, and so needs no verifier."""
-    for run, _ in STEP_PASSES:
+    for run, _ in step_passes(context.plan):
         run(graph, context)
 
 
@@ -53,15 +101,46 @@ def build_step(
         graphs.append(_graph(backward, plan, [] if is_bare and len(backward) == 1 else reasons))
     reads = [[n for node in ops.compute_nodes(g) for n in ops.weights_of(node)] for g in graphs]
     kept = choose_kept(reads[0], reads[1] if backward else (), plan)
-    for graph, phase in zip(graphs, ("forward", "backward"), strict=False):
-        schedule(graph, Context(plan, phase, kept))
+    schedule(graphs[0], Context(plan, "forward", kept))
+    if backward:
+        starts = map(ops.start_of, ops.find(graphs[0], ops.keep))
+        kept_as = {ops.unit_of(start): start.kwargs for start in starts}
+        schedule(graphs[1], Context(plan, "backward", kept, kept_as=kept_as))
     return Step(plan, kept, graphs[0], graphs[1] if backward else None, backward)
 
 
-def compute_of(piece: EagerRead | Collect) -> ops.Compute:
+def piece_graph(piece: Piece, regions_of: Plan, context: Context, schedule: Schedule) -> Executable:
+    """The fallback: a graph for one piece alone. `regions_of` is the plan that cut its trace."""
+    graph = _graph([piece], regions_of, [])
+    ops.notes_of(graph).plan = context.plan
+    schedule(graph, context)
+    return executable(graph, is_planned=False)
+
+
+def executable(graph: fx.Graph, is_planned: bool) -> Executable:
+    nodes = list(graph.nodes)
+    computes = [at for at, node in enumerate(nodes) if ops.is_compute(node)]
+    end = len(nodes)
+    if not is_planned:  # the wait for its last reduce may overlap with the next piece
+        busy = [at for at, node in enumerate(nodes) if node.target in ops.RELEASES]
+        waits = (at for at, node in enumerate(nodes) if node.target is ops.wait)
+        end = next((at for at in waits if at > max([*busy, *computes])), end)
+    pauses = dict(pairwise([*computes, end]))
+    stops = [at for at in computes if not ops.stop_of(nodes[at]).is_between]
+    return Executable(
+        [(ops.kind_of(node), node) for node in nodes],
+        stops,
+        [ops.stop_of(nodes[at]).compute for at in stops],
+        [pauses[at] for at in stops],
+    )
+
+
+def computes_of(piece: Piece, plan: Plan) -> list[Compute]:
+    if isinstance(piece, GraphCall):
+        return bind(piece, plan).computes
     if isinstance(piece, Collect):
-        return ops.Compute(ops.COLLECT, gradients=piece.weights)
-    return ops.Compute(ops.EAGER, reads=piece.weights)
+        return [Compute(COLLECT, gradients=piece.weights)]
+    return [Compute(EAGER, reads=piece.weights)]
 
 
 def _then(piece: Piece) -> str:
@@ -72,60 +151,41 @@ def _graph(pieces: Sequence[Piece], plan: Plan, reasons: Sequence[str]) -> fx.Gr
     """`reasons` says why Python runs before each piece, and after the last; empty if it doesn't."""
     graph = fx.Graph()
 
-    def label(node: fx.Node, compute: ops.Compute, index: int, unit: str) -> None:
-        node.meta.update(compute=compute, piece=index, unit=unit)
-
     for index, piece in enumerate([*pieces, None]):
         # Eager code that reads weights lasts until the next piece, and so is its own gap.
         if reasons and not (index and isinstance(pieces[index - 1], EagerRead)):
-            node = graph.call_function(
-                ops.eager, (reasons[index] or "autograd, between the graphs",)
+            reason = reasons[index] or "autograd, between the graphs"
+            graph.call_function(ops.eager, (reason,)).meta["stop"] = Stop(
+                Compute(BETWEEN), index, ""
             )
-            label(node, ops.Compute(ops.BETWEEN), index, "")
         if isinstance(piece, GraphCall):
-            bound = bind(piece, plan)
-            if bound.vote:
-                unit = bound.vote.experts
-                label(node := ops.insert(graph, ops.vote, unit, unit), bound.vote, index, unit)
-                node.meta["call"] = piece
-            for number, (region, compute, _) in enumerate(bound.regions):
-                named = [*(piece.site.names[at] for at in region.gradients), *compute.reads]
-                homes = [plan.home[name].name for name in named]
-                unit = mode(homes or [*units_around(piece.site.module, plan.by_name), ""])
-                if region.exchange:
-                    unit = compute.experts
-                    node = ops.insert(
-                        graph, ops.all_to_all, unit, unit, name_of(region.exchange.target)
-                    )
-                else:
-                    node = graph.create_node(
-                        "call_module", "region", name=ops.node_name("run", unit)
-                    )
-                label(node, compute, index, unit)
-                node.meta.update(call=piece, program=bound.program, number=number, region=region)
+            _add_regions(graph, piece, index, plan)
         elif piece is not None:
             unit = plan.home[piece.weights[0]].agreed_as
             if isinstance(piece, Collect):
                 node = ops.insert(graph, ops.sum_gradients, unit, unit)
             else:
                 node = ops.insert(graph, ops.eager, unit, piece.reason)
-            label(node, compute_of(piece), index, unit)
-    graph.output(None).meta.update(plan=plan, order=ops.compute_nodes(graph))
+            node.meta["stop"] = Stop(computes_of(piece, plan)[0], index, unit)
+    graph.output(None).meta["notes"] = ops.GraphNotes(plan, ops.compute_nodes(graph))
     return graph
 
 
-def undone_pieces(forward: Sequence[Piece], backward: Sequence[Piece]) -> list[int]:
-    """For each piece of backward, the index of forward's piece that it has come back to."""
-    found, latest = [], len(forward) - 1
-    for piece in backward:
-        weights = set(piece.weights)
-        if not isinstance(piece, Collect):
-            earlier = range(latest, -1, -1)
-            latest = next(
-                (i for i in earlier if not weights.isdisjoint(forward[i].weights)), latest
-            )
-        found.append(latest)
-    return found
+def _add_regions(graph: fx.Graph, call: GraphCall, index: int, plan: Plan) -> None:
+    bound = bind(call, plan)
+    if bound.vote:
+        unit = bound.vote.experts
+        ops.insert(graph, ops.vote, unit, unit).meta["stop"] = Stop(bound.vote, index, unit, call)
+    for number, (region, compute) in enumerate(bound.regions):
+        if region.exchange:
+            unit = compute.experts
+            node = ops.insert(graph, ops.all_to_all, unit, unit, name_of(region.exchange.target))
+        else:
+            named = [*(call.site.names[at] for at in region.gradients), *compute.reads]
+            homes = [plan.home[name].name for name in named]
+            unit = mode(homes or [*units_around(call.site.module, plan.by_name), ""])
+            node = graph.create_node("call_module", "region", name=ops.node_name("run", unit))
+        node.meta["stop"] = Stop(compute, index, unit, call, bound.program, number, region)
 
 
 def likely_backward(recording: Recording, plan: Plan) -> tuple[Piece, ...]:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import fx
 
-from .errors import VerificationError
-from .ir import ops
+from shardpass.errors import VerificationError
+
+from . import ops
 from .ir.plan import Context
 
 Rule = Callable[[fx.Graph, Context], Iterator[str]]
+_WIRE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def nodes_are_well_formed(graph: fx.Graph, context: Context) -> Iterator[str]:
@@ -21,20 +24,28 @@ def nodes_are_well_formed(graph: fx.Graph, context: Context) -> Iterator[str]:
             if source not in seen:
                 yield f"{node} uses {source} before it exists"
         seen.add(node)
-        if node.target in (ops.wait, *ops.RELEASES):
-            allowed = ops.STARTS if node.target is ops.wait else ops.GATHERS
-            if not node.args or getattr(node.args[0], "target", None) not in allowed:
-                yield f"{node} does not take the node that started its collective"
-        elif node.target in ops.ALL:
-            unit = context.plan.by_name.get(str(node.args[0])) if len(node.args) > 1 else None
-            if unit is None or not set(ops.weights_of(node)) <= set(unit.params):
-                yield f"{node} does not name a unit of the plan and weights of that unit"
-        elif node.op not in ("call_function", "output") and "compute" not in node.meta:
+        if isinstance(kind := node.target, ops.NodeKind):
+            yield from kind.problems(node, context.plan)
+        elif node.op not in ("call_function", "output") and not ops.is_compute(node):
             yield f"{node} is a {node.op} node, and a pass may add only call_function nodes"
 
 
+def keywords_are_obeyed(graph: fx.Graph, context: Context) -> Iterator[str]:
+    for node in graph.nodes:
+        if not (isinstance(node.target, ops.NodeKind) or ops.is_compute(node)):
+            continue
+        known = ops.kind_of(node).keywords
+        for key, value in node.kwargs.items():
+            if key not in known:
+                yield f"{node} has {key}=, and takes only {', '.join(known) or 'arguments'}"
+            elif value is not None and not isinstance(value, known[key]):
+                yield f"{node} has {key}={value!r}, which is no {known[key].__name__}"
+            elif isinstance(value, torch.dtype) and value not in _WIRE_DTYPES:
+                yield f"{node} has {key}={value}, which is no floating-point dtype of 16 to 64 bits"
+
+
 def compute_keeps_its_order(graph: fx.Graph, context: Context) -> Iterator[str]:
-    expected = graph.output_node().meta["order"]
+    expected = ops.notes_of(graph).order
     if ops.compute_nodes(graph) != expected:
         yield (
             "a region, an all_to_all or an eager piece was moved, added or removed; the model's "
@@ -45,7 +56,9 @@ def compute_keeps_its_order(graph: fx.Graph, context: Context) -> Iterator[str]:
 def weights_come_from_gathers(graph: fx.Graph, context: Context) -> Iterator[str]:
     for node in ops.compute_nodes(graph):
         waits = (s for s in node.all_input_nodes if s.target is ops.wait)
-        gathers = (s for s in waits if ops.start_of(s).target in ops.GATHERS)
+        gathers = [s for s in waits if ops.start_of(s).target in ops.GATHERS]
+        if len(gathers) < len(node.all_input_nodes):
+            yield f"{node} takes a value that is not the wait for a gather, and would ignore it"
         given = {name for source in gathers for name in ops.weights_of(source)}
         for name in sorted(set(ops.weights_of(node)) - given):
             yield f"{node} reads {name} without a gather"
@@ -55,7 +68,7 @@ def weights_come_from_gathers(graph: fx.Graph, context: Context) -> Iterator[str
 
 
 def collectives_are_waited_on_once(graph: fx.Graph, context: Context) -> Iterator[str]:
-    for handle in ops.find(graph, *ops.STARTS):
+    for handle in (node for node in graph.nodes if isinstance(node.target, ops.Collective)):
         if (count := len(ops.users(handle, ops.wait))) != 1:
             yield f"{handle} is waited on {count} times"
 
@@ -78,12 +91,13 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
     """What a node of the user's returns may be a view of the weights that it took."""
     for user in node.users:
         yield user
-        if "compute" not in user.meta:
+        if not ops.is_compute(user):
             yield from _readers(user)
 
 
 def gradients_are_reduced_once(graph: fx.Graph, context: Context) -> Iterator[str]:
-    made = {(n, name) for n in ops.compute_nodes(graph) for name in n.meta["compute"].gradients}
+    sources = ops.compute_nodes(graph)
+    made = {(node, name) for node in sources for name in ops.stop_of(node).compute.gradients}
     counts: Counter[tuple[fx.Node, str]] = Counter()
     for handle in ops.find(graph, ops.reduce_scatter):
         for name in ops.weights_of(handle):
@@ -116,6 +130,20 @@ def replicas_are_averaged_once(graph: fx.Graph, context: Context) -> Iterator[st
             yield f"{node} does not follow the wait for its reduce"
     for names in arrived:
         yield f"the gradient of {names[0]} is not averaged across replicas"
+
+
+def gradients_are_accumulated_once(graph: fx.Graph, context: Context) -> Iterator[str]:
+    last = ops.all_reduce if context.plan.replicas > 1 else ops.reduce_scatter
+    arrived: list[tuple[str, ...]] = []
+    for node in ops.find(graph, ops.wait, ops.accumulate_grad):
+        if ops.start_of(node).target is last:
+            arrived.append(ops.weights_of(node))
+        elif node.target is ops.accumulate_grad and ops.weights_of(node) in arrived:
+            arrived.remove(ops.weights_of(node))
+        elif node.target is ops.accumulate_grad:
+            yield f"{node} does not follow the wait for its average"
+    for names in arrived:
+        yield f"the gradient of {names[0]} does not reach its parameter"
 
 
 def verify(graph: fx.Graph, context: Context, rules: Sequence[Rule], after: str) -> None:

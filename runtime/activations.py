@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpass.passes.compat import storage_id
-
+from .compat import storage_id
 from .transport.streams import Streams
 
 
-class Parcel:
+class HostCopy:
     """Some of what one graph has saved. Whole storages travel, so views stay views."""
 
     def __init__(self, unit: str, tensors: Sequence[Tensor]) -> None:
@@ -54,46 +53,48 @@ class Parcel:
 class HostStore:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # Autograd owns the parcels, but for those that a copy is still at work on.
-        self._parcels: list[weakref.ref[Parcel]] = []
-        self._leaving: list[Parcel] = []
-        self._arriving: list[Parcel] = []
+        # Autograd owns the copies, but for those that a copy is still at work on.
+        self._copies: list[weakref.ref[HostCopy]] = []
+        self._leaving: list[HostCopy] = []
+        self._arriving: list[HostCopy] = []
 
     @cached_property
     def streams(self) -> Streams:
         return Streams(torch.get_device_module(self._device.type), self._device)
 
-    def add(self, parcel: Parcel) -> None:
-        self._parcels = [*(each for each in self._parcels if each()), weakref.ref(parcel)]
+    def add(self, unit: str, tensors: Sequence[Tensor]) -> HostCopy:
+        copy = HostCopy(unit, tensors)
+        self._copies = [*(each for each in self._copies if each()), weakref.ref(copy)]
+        return copy
 
     def send(self) -> None:
-        """Start to copy the newest parcel out. The one before it gives up its device memory."""
-        parcel = self._parcels[-1]() if self._parcels else None
-        if parcel is None or parcel.on_host:
+        """Start to copy the newest copy out. The one before it gives up its device memory."""
+        copy = self._copies[-1]() if self._copies else None
+        if copy is None or copy.on_host:
             return
         self._finish_sending()
         pinned = self._device.type != "cpu"
-        parcel.on_host = [
+        copy.on_host = [
             torch.empty(len(part), dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            for part in parcel.on_device
+            for part in copy.on_device
         ]
-        self._copy(parcel, parcel.on_host, parcel.on_device)
-        self._leaving.append(parcel)
+        self._copy(copy, copy.on_host, copy.on_device)
+        self._leaving.append(copy)
 
     def fetch(self, unit: str) -> None:
-        """Start to bring back the parcel of a unit's latest call."""
-        parcels = (parcel for each in reversed(self._parcels) if (parcel := each()))
-        if parcel := next((each for each in parcels if each.unit == unit), None):
-            self._fetch(parcel)
+        """Start to bring back the copy of a unit's latest call."""
+        copies = (copy for each in reversed(self._copies) if (copy := each()))
+        if copy := next((each for each in copies if each.unit == unit), None):
+            self._fetch(copy)
 
-    def take(self, parcel: Parcel) -> list[Tensor]:
+    def take(self, copy: HostCopy) -> list[Tensor]:
         """Its tensors. The host keeps its copy, since the graph may be retained."""
-        self._fetch(parcel)
-        self.streams.compute_after(parcel.event)
-        tensors = parcel.tensors()
-        parcel.on_device = [] if parcel.on_host else parcel.on_device
+        self._fetch(copy)
+        self.streams.compute_after(copy.event)
+        tensors = copy.tensors()
+        copy.on_device = [] if copy.on_host else copy.on_device
         for underway in (self._leaving, self._arriving):
-            underway[:] = [each for each in underway if each is not parcel]
+            underway[:] = [each for each in underway if each is not copy]
         return tensors
 
     def settle(self) -> None:
@@ -102,19 +103,19 @@ class HostStore:
         self._arriving.clear()
         self._finish_sending()
 
-    def _fetch(self, parcel: Parcel) -> None:
-        if not parcel.on_device:
-            parcel.on_device = [torch.empty_like(p, device=parcel.device) for p in parcel.on_host]
-            self._copy(parcel, parcel.on_device, parcel.on_host)
-            self._arriving.append(parcel)
+    def _fetch(self, copy: HostCopy) -> None:
+        if not copy.on_device:
+            copy.on_device = [torch.empty_like(p, device=copy.device) for p in copy.on_host]
+            self._copy(copy, copy.on_device, copy.on_host)
+            self._arriving.append(copy)
 
     def _finish_sending(self) -> None:
         while self._leaving:
-            parcel = self._leaving.pop()
-            self.streams.compute_after(parcel.event)
-            parcel.on_device = []
+            copy = self._leaving.pop()
+            self.streams.compute_after(copy.event)
+            copy.on_device = []
 
-    def _copy(self, parcel: Parcel, targets: list[Tensor], sources: list[Tensor]) -> None:
-        with self.streams.communicating() as parcel.event:
+    def _copy(self, copy: HostCopy, targets: list[Tensor], sources: list[Tensor]) -> None:
+        with self.streams.communicating() as copy.event:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)

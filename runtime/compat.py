@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.tensor import DTensor
 
@@ -21,6 +24,9 @@ reduce_scatter_single: Any = (
 )
 #: Reading a parameter's flags is five times faster in here, past its `__torch_function__`.
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+#: -1 outside a backward pass.
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+_stock_grad: Any = torch.Tensor.grad
 _dtype = attrgetter("dtype")
 _LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
@@ -45,6 +51,74 @@ def version_of(tensor: torch.Tensor) -> int:
 def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
     with without_subclasses():
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Identifies a storage. Fake tensors have no address to compare."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_exposed(wrapper: Any) -> bool:
+    """Whether anyone else holds what a tensor subclass wraps, or a tensor with the same memory."""
+    for name in wrapper.__tensor_flatten__()[0]:
+        if not isinstance(getattr(wrapper, name), torch.Tensor):
+            continue
+        if _references(wrapper, name) > _references(SimpleNamespace(only=object()), "only"):
+            return True
+        inner = getattr(wrapper, name)
+        if hasattr(inner, "__tensor_flatten__"):
+            if is_exposed(inner):
+                return True
+        # The tensor holds the storage, and so does the storage's Python object.
+        elif torch._C._storage_Use_Count(storage_id(inner)) > 2:
+            return True
+    return False
+
+
+def _references(holder: Any, name: str) -> int:
+    return sys.getrefcount(getattr(holder, name))
+
+
+def grad_of(param: torch.Tensor) -> Any:
+    """Past the property of a sharded parameter, which would end an accumulation."""
+    with without_subclasses():
+        return _stock_grad.__get__(param)
+
+
+def set_grad(param: torch.Tensor, grad: torch.Tensor | None) -> None:
+    with without_subclasses():
+        _stock_grad.__set__(param, grad)
+
+
+def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The live table that `register_hook` fills, or an empty one."""
+    return {} if tensor._backward_hooks is None else tensor._backward_hooks
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    with without_subclasses():
+        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_plain_backward() -> bool:
+    """True under `backward()`, false under `autograd.grad` or `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run a callback when the running backward pass has succeeded."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """`torch.func` would wrap our own buffers and messages in tensors that have no memory."""
+    with temporarily_clear_interpreter_stack():
+        yield
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

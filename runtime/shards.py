@@ -3,20 +3,42 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from shardpass.passes.ir import experts
-from shardpass.passes.ir.plan import padded_shape
-
 from .compat import local_of, version_of, versions_of
 
 Version = tuple[int, int]
+_PART = re.compile(r"(.*)\[1/(\d+)\]")
+
+
+def padded_shape(shape: tuple[int, ...], dim: int, world_size: int) -> tuple[int, ...]:
+    """The first rank's shard. As `torch.chunk` and DTensor split, the last get less, or nothing."""
+    return tuple(-(-size // world_size) if at == dim else size for at, size in enumerate(shape))
+
+
+def part_name(name: str, parts: int) -> str:
+    """A rank's experts of a stacked weight have a name of their own, and travel like any weight."""
+    return f"{name}[1/{parts}]"
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """The parameter that a name stands for, and into how many parts its experts are divided."""
+    match = _PART.fullmatch(name) if name[-1:] == "]" else None
+    return (match[1], int(match[2])) if match else (name, 1)
+
+
+@cache
+def holders(parts: int, world_size: int) -> tuple[int, ...]:
+    """For each rank, its part. Neighbours have the same, whose shards on dimension 0 are theirs."""
+    return tuple(rank * parts // world_size for rank in range(world_size))
 
 
 def own_slice(whole: Tensor, dim: int, rank: int, world_size: int) -> Tensor:
@@ -63,10 +85,10 @@ class Shard:
         stored, cast = local_of(self.param).dtype, self.precision.param_dtype
         return cast if cast and stored.is_floating_point else stored
 
-    @property
-    def reduce_dtype(self) -> torch.dtype:
-        dtype = self.dtype
-        return (self.precision.reduce_dtype or dtype) if dtype.is_floating_point else dtype
+    def on_the_wire(self, dtype: torch.dtype | None) -> torch.dtype:
+        """In a gather that casts to `dtype`. Only floating-point weights are ever cast."""
+        stored = local_of(self.param).dtype
+        return dtype if dtype and stored.is_floating_point else stored
 
     @property
     def is_packed(self) -> bool:
@@ -93,9 +115,9 @@ class Shard:
         """The same shard, for a graph that sends its tokens to the other experts."""
         return replace(
             self,
-            name=experts.part_name(self.name, parts),
+            name=part_name(self.name, parts),
             part_shape=padded_shape(self.shape, 0, parts),
-            holders=experts.holders(parts, self.world_size),
+            holders=holders(parts, self.world_size),
         )
 
     def whole_in(self, padded: Tensor) -> Tensor:

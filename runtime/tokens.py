@@ -6,25 +6,21 @@ A route is a table on the host. For each rank of the group and each of that rank
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from shardpass.passes.ir import experts
-
 from .collectives.link import Link
 
+#: Of those that a rank's experts get. Not every operator takes an empty tensor.
+FEWEST_ROWS = 1
 _SENT, _RECEIVED = 0, 1
 
 
 class Tokens:
     def __init__(self, link: Link, timeout: float) -> None:
         self._link, self._timeout = link, timeout
-
-    def run(self, target: Callable[..., Any], args: Sequence[Any]) -> Sequence[Tensor]:
-        return getattr(self, target.__name__)(*args)
 
     def count_tokens(self, offsets: Tensor, parts: int, count: int) -> tuple[Tensor, ...]:
         each = -(-len(offsets) // parts)
@@ -34,7 +30,7 @@ class Tokens:
         route = counts.cpu()  # the one place where the host waits for the device
         # Rows of zeros make up the fewest that the graph was traced for. They get no gradient.
         arriving, total = counts[_RECEIVED].clone(), int(route[_RECEIVED].sum())
-        arriving[-1, -1] += (rows := max(total, experts.FEWEST_ROWS)) - total
+        arriving[-1, -1] += (rows := max(total, FEWEST_ROWS)) - total
         ids = torch.arange(each, device=offsets.device).repeat(parts)
         ids, order = ids.repeat_interleave(arriving.view(-1), output_size=rows).sort(stable=True)
         return route, order, arriving.sum(0).cumsum(0).to(offsets.dtype), ids

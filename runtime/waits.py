@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardpass.passes.ir.plan import unit_label
+from shardpass.errors import unit_label
 
 from .compat import is_profiling
 

@@ -55,7 +55,7 @@ def _changes(
     link: Link, shard: Shard, whole: Tensor | None, kinds: list[int], like: Tensor, timeout: float
 ) -> list[tuple[slice, Tensor]]:
     """What the writing ranks have for rows of this rank's shard, in the order of the ranks."""
-    everyone = [Overlap(peer, slice(None), (slice(None),)) for peer in range(link.size)]
+    everyone = [Overlap(peer, slice(None), (slice(None),), 1) for peer in range(link.size)]
     overlaps = overlaps_of(shard, link.rank) if shard.shape else Overlaps(everyone, everyone, 1)
     sends: list[Message] = [
         (each.peer, torch.atleast_1d(whole)[each.in_whole].contiguous())

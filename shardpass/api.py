@@ -19,13 +19,13 @@ from .execution.controls import add_controls
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
 from .execution.quantized_layers import adapt_quantized_layers
-from .execution.session import Session
 from .options import Settings, checked, is_auto, parse_bytes
 from .passes.errors import ShardpassError
 from .passes.ir.plan import Plan, Recompute, UnitOptions, unit_label
 from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
 from .runtime.consensus.rendezvous import Rendezvous
+from .runtime.session import Session
 from .sharding.capacity import automatic_budget
 from .sharding.casts import add_casts
 from .sharding.experts import with_expert_parallel

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import compiled_autograd
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -26,16 +24,31 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .runtime.compat import dtensor_like, without_subclasses
+from .runtime.compat import (
+    accumulation_hooks,
+    after_backward,
+    dtensor_like,
+    graph_task_id,
+    is_plain_backward,
+    outside_transforms,
+    tensor_hooks,
+    without_subclasses,
+)
 
 __all__ = [
     "BatchNorm",
     "FakeTensorMode",
     "OptimizedModule",
     "StridedShard",
+    "accumulation_hooks",
+    "after_backward",
     "compute_local_shape_and_global_offset",
     "dtensor_like",
+    "graph_task_id",
     "is_fake",
+    "is_plain_backward",
+    "outside_transforms",
+    "tensor_hooks",
     "tree_leaves",
     "tree_map_only",
     "without_subclasses",
@@ -43,19 +56,12 @@ __all__ = [
 
 #: What fake tensors raise where code needs their values.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
-#: -1 outside a backward pass.
-graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 #: The method of `nn.Module` that is behind `to`, `float`, `cuda` and the like.
 CONVERT = "_apply"
 #: The attribute of a module that lists what DDP must leave alone.
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
-
-
-def is_plain_backward() -> bool:
-    """True under `backward()`, false under `autograd.grad` or `backward(inputs=...)`."""
-    return torch.autograd._is_checkpoint_valid()
 
 
 def will_execute(node: Any) -> bool:
@@ -67,13 +73,14 @@ def retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run a callback when the running backward pass has succeeded."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def is_autograd_compiled() -> bool:
     return compiled_autograd.in_compiled_autograd_region
+
+
+def accumulator_of(param: Tensor) -> Any:
+    """A parameter's node in autograd. `get_gradient_edge` takes a view, which DTensor refuses."""
+    with without_subclasses(), torch.enable_grad():
+        return torch.ops.aten.alias(param).grad_fn.next_functions[0][0]
 
 
 def zero_tensor_for(node: Any, index: int) -> Tensor:
@@ -89,19 +96,6 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 def run_as_soon_as_ready(node: Any) -> None:
     """Autograd runs the newest ready node first. This moves an old one to the front."""
     node._set_sequence_nr(2**63 - 1)
-
-
-def tensor_hooks(tensor: Tensor) -> dict[int, Any]:
-    """The live table that `register_hook` fills, or an empty one."""
-    return {} if tensor._backward_hooks is None else tensor._backward_hooks
-
-
-def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
-    return tensor._post_accumulate_grad_hooks or {}
-
-
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def register_hooks_again(tensor: Any) -> None:
@@ -171,13 +165,6 @@ def without_autocast() -> AbstractContextManager[Any]:
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work, which graphs have no rules for."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-@contextmanager
-def outside_transforms() -> Iterator[None]:
-    """`torch.func` would wrap our own buffers and messages in tensors that have no memory."""
-    with temporarily_clear_interpreter_stack():
-        yield
 
 
 def is_tracing() -> bool:

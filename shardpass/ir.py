@@ -1,6 +1,9 @@
 """What a pass of your own needs to read and edit a step graph. docs/passes.md has an example."""
 
-from .passes.ir.ops import (
+from .passes.ir.plan import Context
+from .passes.ops import (
+    NodeKind,
+    accumulate_grad,
     all_gather,
     all_reduce,
     all_to_all,
@@ -17,10 +20,11 @@ from .passes.ir.ops import (
     wait,
     weights_of,
 )
-from .passes.ir.plan import Context
 
 __all__ = [
     "Context",
+    "NodeKind",
+    "accumulate_grad",
     "all_gather",
     "all_reduce",
     "all_to_all",

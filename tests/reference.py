@@ -99,7 +99,7 @@ def assert_trains_alike(model, reference, run, steps=3, optimizer=None):
 def assert_no_buffer_is_held(model):
     for module in model.modules():
         if hasattr(module, "_shardpass"):
-            assert not module._shardpass.engine._gathers
+            assert not module._shardpass.engine.weights.roles
 
 
 def operators(graph):

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from shardpass.capture.labels import Labels
 from shardpass.capture.trace import OPERATORS, trace_backward
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 from shardpass.passes.ir.partition import partition
 from shardpass.passes.ir.plan import Plan, Unit, UnitOptions, Weight
 from shardpass.passes.ir.recording import Captured, Conditions, GraphCall, Outside, Recording, Site
@@ -15,6 +15,7 @@ from shardpass.passes.pipeline import run_step_passes
 from shardpass.passes.step import build_step, likely_backward
 
 aten = torch.ops.aten
+COMMUNICATION = (*ops.GATHERS, *ops.RELEASES, ops.wait, ops.reduce_scatter, ops.all_reduce)
 UNITS = "abcd"
 NAMES = {1 + i: f"{UNITS[i // 2]}.{('weight', 'bias')[i % 2]}" for i in range(8)}
 

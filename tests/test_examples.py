@@ -131,3 +131,8 @@ def test_finetune_explains_a_bad_file(contents, message, model_folder, tmp_path,
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "text"), "--model", str(model_folder)])
     with pytest.raises(SystemExit, match=message):
         runpy.run_path(str(EXAMPLES / "finetune.py"), run_name="__main__")
+
+
+def test_the_example_of_a_new_kind_of_node_is_run_and_shown():
+    printed, shown = max(pool(2).run(run_example, script="custom_node.py"))
+    assert "weight_norm    1" in shown and re.search(r"{'0': 4\.\d+, '1': 4", printed)

@@ -1,17 +1,27 @@
-"""The memory model: what one rank holds at each node of a step's graphs."""
+"""The memory model: a ledger of what one rank holds, in which each kind of node enters its own."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
+import torch
 from torch import fx
 
-from shardpass.passes.ir import ops
-from shardpass.passes.ir.experts import split_name
-from shardpass.passes.ir.recording import Collect, GraphCall, Piece, Recording, Site
-from shardpass.passes.step import Step, undone_pieces
+from shardpass.passes.ir.plan import Plan
+from shardpass.passes.ir.recording import (
+    Collect,
+    GraphCall,
+    Piece,
+    Recording,
+    Site,
+    Stop,
+    undone_pieces,
+)
+from shardpass.runtime.shards import split_name
+from shardpass.runtime.transport.buffers import Buffer, BufferPool
 
 from . import traffic
 from .footprint import footprint_of
@@ -46,250 +56,193 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def predict_peak(step: Step, recording: Recording) -> Memory:
-    return peak_of(predict_course(step, recording))
-
-
 def peak_of(course: Sequence[Memory]) -> Memory:
     return max(course, key=lambda memory: memory.total)
 
 
-def predict_course(step: Step, recording: Recording) -> list[Memory]:
-    """The most that is held during each node of the graphs, and last in the optimizer.
+class Ledger:
+    """The running count of bytes outside the buffer pool, and the requests that the pool gets.
 
     The step is like the one before it, with the sizes of `recording`. The caller is taken to hold
     the call's outputs to the end.
     """
-    rank = _Rank(step, recording)
-    for graph in step.graphs:
-        for node in graph.nodes:
-            if node.target in ops.ALL:
-                rank.communicate(node)
-            elif node.target in (ops.to_host, ops.from_host):
-                rank.move(node)
-            elif "compute" in node.meta and node.target is not ops.vote:
-                (rank.forward if graph is step.forward else rank.backward)(node)
-            rank.tick()
-    rank.optimize()
-    pool = traffic.pool_bytes(rank.pool_events)
-    return [Memory(**high, gathered=pool) for high in rank.highs]
 
-
-class _Rank:
-    """The running count of bytes outside the pool, and the requests that the pool gets."""
-
-    def __init__(self, step: Step, recording: Recording) -> None:
-        self._step, self._plan, self._recording = step, step.plan, recording
-        self._conditions = conditions = recording.conditions
+    def __init__(
+        self, plan: Plan, recording: Recording, backward: Sequence[Piece], stops: Sequence[Stop]
+    ) -> None:
+        """`backward` has the pieces of backward, and `stops` the compute of forward."""
+        self.plan, self.conditions = plan, recording.conditions
+        self._recording, self._backward = recording, backward
         shards = {
-            weight.name: traffic.shard_bytes(weight, step.plan.world_size)
-            for unit in step.plan.units
+            weight.name: traffic.shard_bytes(weight, plan.world_size)
+            for unit in plan.units
             for weight in unit.weights
-            if conditions.device_type == "cpu" or not unit.options.offload
+            if self.conditions.device_type == "cpu" or not unit.options.offload
         }
-        self._trainable = {n: size for n, size in shards.items() if n in conditions.trainable}
+        self._trainable = {n: size for n, size in shards.items() if n in self.conditions.trainable}
         self._with_gradient: set[str] = set()
-        self._now = Counter(
+        #: Bytes by the fields of `Memory`.
+        self.now = Counter(
             shards=sum(shards.values()),
-            optimizer=conditions.optimizer_slots * sum(self._trainable.values()),
+            optimizer=self.conditions.optimizer_slots * sum(self._trainable.values()),
         )
-        self._add_gradients(self._trainable if conditions.has_gradients else ())
-        # Under `no_sync` the whole gradients stay to the end of backward, and no shards arrive.
-        self._sums = 0
-        if conditions.has_whole_gradients:
-            self._sums = sum(traffic.summed_bytes(name, step.plan) for name in conditions.trainable)
-            self._now["gradients"] += self._sums
-        self.highs: list[Counter[str]] = []
+        #: Under `no_sync` unsharded gradients stay to the end of backward, and no shards arrive.
+        self.unsharded_sums = 0
+        if self.conditions.has_gradients:
+            self.add_gradients(self._trainable)
+        if self.conditions.has_whole_gradients:
+            trainable = self.conditions.trainable
+            self.unsharded_sums = sum(traffic.summed_bytes(name, plan) for name in trainable)
+            self.now["gradients"] += self.unsharded_sums
+        #: For kinds of node to pass something on from one node to a later one.
+        self.notes: dict[Hashable, Any] = {}
+        #: Unsharded gradients that await their reduce: their bytes, and if they are contiguous.
+        self.unreduced: dict[str, tuple[int, bool]] = {}
+        #: The latest compute of backward, and the bytes that autograd holds until the next.
+        self.running: fx.Node | None = None
+        self.with_autograd = 0
+        self.is_backward = False
+        self._highs: list[Counter[str]] = []
         self._high: Counter[str] = Counter()
-        self.pool_events: list[tuple[object, int]] = []
+        self._pool_events: list[tuple[Hashable, int]] = []
         # What the regions have saved for backward, and what outlasts the step.
         self._saved, self._lasting = 0, recording.outside.lasting
-        #: Whole gradients that await their reduce: their bytes, and whether they are contiguous.
-        self._whole: dict[str, tuple[int, bool]] = {}
-        self._reduces: dict[fx.Node, tuple[traffic.Traffic, int]] = {}
-        self._running, self._with_autograd = step.forward.output_node(), 0
-        self._arrived: dict[tuple[str, ...], int] = {}
-        self._all_reduce: tuple[tuple[str, ...], int] | None = None
-        deferring = [
-            2 * node.meta["piece"] + 1
-            for node in step.forward.find_nodes(op="call_module")
-            if node.meta["program"].defers
-        ]
+        deferring = [2 * s.piece + 1 for s in stops if s.program and s.program.defers]
         self._defers_at = max(deferring, default=0)
-        self._deferred = recording.outside.deferrable if deferring else 0
-        self._deferred *= not recording.is_one_graph
-        pieces = step.backward_pieces
-        self._moments = [2 * at + 1 for at in undone_pieces(recording.pieces, pieces)]
-        self._collected = {n for p in pieces if isinstance(p, Collect) for n in p.weights}
-        #: What each graph could move to the host, the one that is leaving, and all that are there.
-        self._movable: dict[Site, int] = {}
-        self._leaving: Site | None = None
-        self._on_host: dict[Site, int] = {}
+        is_deferred = deferring and not recording.is_one_graph
+        self._deferred = recording.outside.deferrable if is_deferred else 0
+        self._moments = [2 * at + 1 for at in undone_pieces(recording.pieces, backward)]
+        self._collected = {n for p in backward if isinstance(p, Collect) for n in p.weights}
+        #: What each graph could move to the host, and what is there.
+        self.movable: dict[Site, int] = {}
+        self.on_host: dict[Site, int] = {}
         self._sizes = {p.site: p.sizes for p in recording.pieces if isinstance(p, GraphCall)}
+
+    def observe(self, **temporary: int) -> None:
+        """Note a moment at which these bytes are alive beside `now`."""
+        if self.now.total() + sum(temporary.values()) > self._high.total():
+            self._high = self.now.copy()
+            self._high.update(temporary)
+
+    def borrow(self, owner: Hashable, sizes: Iterable[int]) -> None:
+        """Take buffers from the runtime's pool."""
+        self._pool_events += [(owner, size) for size in sizes if size]
+
+    def give_back(self, owner: Hashable) -> None:
+        self._pool_events.append((owner, 0))
+
+    def add_gradients(self, names: Iterable[str]) -> None:
+        """These parameters have a `.grad` from now on."""
+        new = {split_name(name)[0] for name in names} - self._with_gradient
+        self._with_gradient |= new
+        self.now["gradients"] += sum(self._trainable.get(name, 0) for name in new)
+
+    def tick(self) -> None:
+        """A node has run."""
+        self.observe()
+        self._highs.append(self._high)
+        self._high = Counter()
+
+    def close(self) -> list[Memory]:
+        """The most that is held during each node, and last in the optimizer."""
+        self.now["activations"] = self._lasting - self._deferred
+        if self.unsharded_sums:
+            self.now["gradients"] -= self.unsharded_sums
+            self.add_gradients(self._trainable)
+        # Adam's temporaries. On the host it takes one weight at a time, elsewhere all at once.
+        sizes = [self._trainable.get(name, 0) for name in self._with_gradient]
+        if sizes and self.conditions.optimizer_slots > 1:
+            on_host = self.conditions.device_type == "cpu"
+            self.observe(optimizer=2 * max(sizes) if on_host else sum(sizes))
+        self.tick()
+        pool = pool_bytes(self._pool_events)
+        return [Memory(**high, gathered=pool) for high in self._highs]
+
+    def compute(self, node: fx.Node, stop: Stop) -> None:
+        """A region, an eager piece, or the Python between two pieces."""
+        if self.is_backward:
+            self.now["gradients"] -= self.with_autograd
+            self.running, self.with_autograd = node, 0
+            self._in_backward(stop)
+            return
+        moment = 2 * stop.piece + (not stop.is_between)
+        outside = self._recording.outside.peaks[moment]
+        if moment > self._defers_at:
+            outside -= self._deferred
+        if stop.region:
+            self._run_region(stop, self._recording.pieces[stop.piece], outside)
+        else:
+            self.now["activations"] = self._on_device + outside
 
     @property
     def _on_device(self) -> int:
         """Inputs that have moved are counted outside, so this may be negative."""
-        return self._saved - sum(self._on_host.values())
+        return self._saved - sum(self.on_host.values())
 
-    def tick(self) -> None:
-        self._observe()
-        self.highs.append(self._high)
-        self._high = Counter()
-
-    def forward(self, node: fx.Node) -> None:
-        moment = 2 * node.meta["piece"] + (node.meta["compute"].kind != ops.BETWEEN)
-        outside = self._recording.outside.peaks[moment] - self._deferred * (
-            moment > self._defers_at
-        )
-        if "region" in node.meta:
-            self._run_region(node, self._recording.pieces[node.meta["piece"]], outside, True)
-        else:
-            self._now["activations"] = self._on_device + outside
-
-    def backward(self, node: fx.Node) -> None:
-        self._now["gradients"] -= self._with_autograd
-        self._running, self._with_autograd = node, 0
-        outside, pieces = self._recording.outside, self._step.backward_pieces
-        index = node.meta["piece"]
-        if "region" in node.meta:
-            self._run_region(node, pieces[index], self._held(self._moments[index] - 1), False)
+    def _in_backward(self, stop: Stop) -> None:
+        outside, pieces, index = self._recording.outside, self._backward, stop.piece
+        if stop.region:
+            self._run_region(stop, pieces[index], self._held(self._moments[index] - 1))
             return
         # The moments of forward that eager backward may be undoing, until the next piece begins.
-        first = index - (node.meta["compute"].kind == ops.BETWEEN)
+        first = index - stop.is_between
         latest = self._moments[first] if first >= 0 else len(outside.held) - 1
         earliest = self._moments[first + 1] if first + 1 < len(pieces) else 0
-        self._now["activations"] = self._on_device + self._held(latest)
+        self.now["activations"] = self._on_device + self._held(latest)
         if index < len(pieces) and not isinstance(pieces[index], GraphCall):
             for name in self._collected.intersection(pieces[index].weights):
-                self._hold_whole(name, traffic.whole_bytes(name, self._plan), True)
-        self._observe(activations=max(outside.temporary[earliest : latest + 1], default=0))
-
-    def move(self, node: fx.Node) -> None:
-        site = node.meta.get("site")
-        if self._leaving is not None:
-            self._on_host[self._leaving] = self._movable.get(self._leaving, 0)
-        self._leaving = site if node.target is ops.to_host else None
-        self._on_host.pop(site, None)  # type: ignore[arg-type]
+                self._hold_unreduced(name, traffic.whole_bytes(name, self.plan), True)
+        self.observe(activations=max(outside.temporary[earliest : latest + 1], default=0))
 
     def _held(self, moment: int) -> int:
         if self._recording.is_one_graph:
             return self._lasting
         return self._recording.outside.held[moment] - self._deferred
 
-    def _run_region(self, node: fx.Node, call: Piece, outside: int, in_forward: bool) -> None:
-        assert isinstance(call, GraphCall)
-        sizes = call.sizes if in_forward else self._sizes.get(call.site, call.sizes)
-        footprint, number = footprint_of(node.meta["program"], sizes), node.meta["number"]
+    def _run_region(self, stop: Stop, call: Piece, outside: int) -> None:
+        assert isinstance(call, GraphCall) and stop.program is not None
+        sizes = self._sizes.get(call.site, call.sizes) if self.is_backward else call.sizes
+        footprint, number = footprint_of(stop.program, sizes), stop.number
         regions = footprint.backward if call.is_backward else footprint.forward
         if call.is_backward and not number:
-            self._on_host.pop(call.site, None)
+            self.on_host.pop(call.site, None)
             self._saved = max(self._saved - footprint.saved, 0)
         if call.is_backward and footprint.saves_a_result:
-            outside = self._held(self._moments[node.meta["piece"]])
-        self._now["activations"] = self._on_device + outside
-        self._observe(activations=regions[number].activations, gradients=regions[number].gradients)
-        self._now["activations"] += regions[number].left
+            outside = self._held(self._moments[stop.piece])
+        self.now["activations"] = self._on_device + outside
+        self.observe(activations=regions[number].activations, gradients=regions[number].gradients)
+        self.now["activations"] += regions[number].left
         for at, (nbytes, is_contiguous) in regions[number].handed_on.items():
-            self._hold_whole(call.site.names[at], nbytes, is_contiguous)
+            self._hold_unreduced(call.site.names[at], nbytes, is_contiguous)
         if not call.is_backward and number == len(regions) - 1:
-            self._saved += 0 if in_forward and call.is_checkpointed else footprint.saved
-            inputs = self._recording.outside.private_inputs.get(2 * node.meta["piece"] + 1, 0)
-            self._movable[call.site] = footprint.saved + inputs
-            if in_forward and self._recording.is_one_graph:
+            if self.is_backward or not call.is_checkpointed:
+                self._saved += footprint.saved
+            inputs = self._recording.outside.private_inputs.get(2 * stop.piece + 1, 0)
+            self.movable[call.site] = footprint.saved + inputs
+            if self._recording.is_one_graph and not self.is_backward:
                 self._lasting = outside + footprint.results
 
-    def _hold_whole(self, name: str, nbytes: int, is_contiguous: bool) -> None:
-        if name not in self._whole:
-            self._whole[name] = nbytes, is_contiguous
-            self._now["gradients"] += nbytes
+    def _hold_unreduced(self, name: str, nbytes: int, is_contiguous: bool) -> None:
+        if name not in self.unreduced:
+            self.unreduced[name] = nbytes, is_contiguous
+            self.now["gradients"] += nbytes
 
-    def communicate(self, node: fx.Node) -> None:
-        start, unit = ops.start_of(node), ops.unit_of(node)
-        # Backward frees a kept unit under another node than the one that gathered it.
-        is_kept = start.target is ops.reclaim or ops.users(start, ops.keep)
-        owner = unit if is_kept else start
-        if node.target is ops.all_gather:
-            sent = traffic.of_gather(node, self._plan)
-            self.pool_events += [(owner, size) for size in sent.buffers]
-            self.pool_events += [((node, "wire"), sent.wire)] if sent.wire else []
-        elif node.target is ops.wait and start.target is ops.all_gather:
-            self.pool_events.append(((start, "wire"), 0))
-        elif node.target is ops.free:
-            # Carried weights matter to the pool only where a reduce needs a buffer beside them.
-            if not (node.kwargs and self._conditions.has_gradients and not self._sums):
-                self.pool_events.append((owner, 0))
-        elif node.target is ops.reduce_scatter:
-            self._start_reduce(node)
-        elif node.target is ops.wait and start.target is ops.reduce_scatter:
-            self._finish_reduce(start)
-        elif node.target is ops.all_reduce:
-            self._start_all_reduce(ops.weights_of(node))
 
-    def _start_reduce(self, node: fx.Node) -> None:
-        wholes = {name: self._whole.pop(name, (0, True)) for name in ops.weights_of(node)}
-        strided = [name for name, (_, is_contiguous) in wholes.items() if not is_contiguous]
-        sent = traffic.of_reduce(node, self._plan, strided, self._conditions.device_type)
-        self.pool_events += [(node, size) for size in sent.buffers]
-        self._now["gradients"] += sent.chunk
-        self._observe()
-        in_place = sum(wholes[name][0] for name in sent.sent_in_place)
-        self._release(node, sum(nbytes for nbytes, _ in wholes.values()) - in_place)
-        self._reduces[node] = sent, in_place
+def pool_bytes(events: Sequence[tuple[Hashable, int]]) -> int:
+    """The size at which the runtime's pool settles, if every step repeats these events.
 
-    def _finish_reduce(self, node: fx.Node) -> None:
-        sent, in_place = self._reduces.pop(node)
-        self.pool_events.append((node, 0))
-        self._observe(gradients=sent.unpacked)
-        self._release(node, in_place)
-        if self._plan.replicas > 1:
-            self._arrived[ops.weights_of(node)] = sent.chunk
-        else:
-            self._now["gradients"] -= sent.chunk
-            self._add_gradients(() if self._sums else ops.weights_of(node))
-
-    def _release(self, reduce: fx.Node, nbytes: int) -> None:
-        """Autograd holds the gradients that it has summed until the next compute begins."""
-        if self._running in reduce.all_input_nodes and self._running.target is ops.sum_gradients:
-            self._with_autograd += nbytes
-        else:
-            self._now["gradients"] -= nbytes
-
-    def _start_all_reduce(self, names: tuple[str, ...]) -> None:
-        """It holds this replica's shards and their sums, until the next one starts."""
-        self._observe()
-        self._finish_all_reduce()
-        chunk = self._arrived[names]
-        self._all_reduce = names, chunk
-        self._now["gradients"] += chunk
-        received = traffic.received_apart(chunk, self._plan.replicas, self._conditions.device_type)
-        self.pool_events += [(ops.all_reduce, received)] if received else []
-
-    def _finish_all_reduce(self) -> None:
-        if self._all_reduce:
-            (names, chunk), self._all_reduce = self._all_reduce, None
-            self.pool_events.append((ops.all_reduce, 0))
-            self._now["gradients"] -= 2 * chunk
-            self._add_gradients(names)
-
-    def optimize(self) -> None:
-        """Adam's temporaries. On the host it takes one weight at a time, elsewhere all at once."""
-        self._finish_all_reduce()
-        self._now["activations"] = self._lasting - self._deferred
-        self._now["gradients"] -= self._sums
-        self._add_gradients(self._trainable if self._sums else ())
-        sizes = [self._trainable.get(name, 0) for name in self._with_gradient]
-        if sizes and self._conditions.optimizer_slots > 1:
-            on_host = self._conditions.device_type == "cpu"
-            self._observe(optimizer=2 * max(sizes) if on_host else sum(sizes))
-        self.tick()
-
-    def _observe(self, **temporary: int) -> None:
-        if self._now.total() + sum(temporary.values()) > self._high.total():
-            self._high = self._now.copy()
-            self._high.update(temporary)
-
-    def _add_gradients(self, names: Iterable[str]) -> None:
-        new = {split_name(name)[0] for name in names} - self._with_gradient
-        self._with_gradient |= new
-        self._now["gradients"] += sum(self._trainable.get(name, 0) for name in new)
+    An event is an owner with the size that it takes, or with zero when it gives all back.
+    """
+    pool = BufferPool(torch.device("meta"))
+    while True:
+        before, taken = pool.idle_sizes, dict[Hashable, list[Buffer]]()
+        for owner, size in events:
+            if size:
+                taken.setdefault(owner, []).append(pool.take(size))
+            else:
+                for buffer in taken.pop(owner, ()):
+                    pool.give_back(buffer)
+        for buffer in (each for buffers in taken.values() for each in buffers):
+            pool.give_back(buffer)
+        if pool.idle_sizes == before:
+            return sum(before)

@@ -1,45 +1,38 @@
-"""What a collective moves, and the buffers that it takes from the runtime's pool."""
+"""What a collective moves, and the buffers that it takes, by the runtime's own layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import fx
 
-from shardpass.passes.ir import ops
 from shardpass.passes.ir.plan import PackedWeight, Plan, Unit, Weight
+from shardpass.runtime.collectives import experts
+from shardpass.runtime.collectives.gather_reduce import summed_in
+from shardpass.runtime.collectives.layouts import Form, layout_of
+from shardpass.runtime.collectives.overlaps import Overlaps, overlaps_in
+from shardpass.runtime.shards import holders, padded_shape
+from shardpass.runtime.transport.backends import GlooTransport
+from shardpass.runtime.transport.buffers import Piece, aligned_sizes
 
-_SMALL_CHUNK_BYTES = 64 * 1024
-_SMALL_WEIGHT_BYTES = 1024 * 1024
 _SCALE_BYTES = 4
 
 
-def is_small(chunk_bytes: int, world_size: int) -> bool:
-    """Whether to copy a weight into a shared message costs less than a message of its own."""
-    return chunk_bytes < _SMALL_CHUNK_BYTES or chunk_bytes * world_size < _SMALL_WEIGHT_BYTES
-
-
 class Traffic(NamedTuple):
-    #: The bytes of one rank's share.
+    #: The bytes of one rank's share, and those that it receives from the others.
     chunk: int
+    received: int
     #: The sizes of the buffers that it holds: a gather until its free, a reduce until its wait.
     buffers: tuple[int, ...]
-    #: Whole gradients that are sent from where they lie, and so live until the wait.
+    #: Unsharded gradients that are sent from where they lie, and so live until the wait.
     sent_in_place: tuple[str, ...] = ()
     #: The bytes of gradient shards that share a message, and are copied apart when it arrives.
     unpacked: int = 0
     #: For float8 weights: the buffer that they arrive in, which is held only until the wait,
-    #: and the bytes of one rank's scales, which go first in a collective of their own.
+    #: and the bytes of scales that a rank receives first, in a collective of their own.
     wire: int = 0
     scales: int = 0
-    #: For experts that stay in place: their part of `chunk`, and what a rank receives for them.
-    staying: int = 0
-    exchanged: int = 0
-
-    def received(self, world_size: int) -> int:
-        return (self.chunk - self.staying) * (world_size - 1) + self.exchanged
 
 
 def shard_bytes(weight: Weight, world_size: int) -> int:
@@ -47,48 +40,79 @@ def shard_bytes(weight: Weight, world_size: int) -> int:
 
 
 def whole_bytes(name: str, plan: Plan) -> int:
-    unit = plan.home[name]
-    return next(
-        w.gathered_numel * unit.dtype_of(w).itemsize for w in unit.weights if w.name == name
-    )
+    unit, weight = _find(name, plan)
+    return weight.gathered_numel * unit.dtype_of(weight).itemsize
 
 
 def summed_bytes(name: str, plan: Plan) -> int:
-    """Of a whole gradient, in the dtype of its reduce."""
+    """Of an unsharded gradient, in the dtype of its reduce."""
+    unit, weight = _find(name, plan)
+    return weight.gathered_numel * summed_in(unit.dtype_of(weight), unit.sum_in).itemsize
+
+
+def _find(name: str, plan: Plan) -> tuple[Unit, Weight]:
     unit = plan.home[name]
-    weight = next(weight for weight in unit.weights if weight.name == name)
-    return weight.gathered_numel * _reduce_dtype(unit, weight).itemsize
+    return unit, unit.weights[unit.params.index(name)]
 
 
-def _reduce_dtype(unit: Unit, weight: Weight) -> torch.dtype:
-    return getattr(unit.options.mixed_precision, "reduce_dtype", None) or unit.dtype_of(weight)
+def of_gather(
+    unit: Unit, names: Collection[str], ranks: int, cast_to: torch.dtype | None
+) -> Traffic:
+    def form(weight: Weight) -> Form:
+        is_cast = cast_to and weight.dtype.is_floating_point
+        return _form(weight, unit, ranks, cast_to if cast_to and is_cast else weight.dtype)
+
+    plain, stacked, float8 = _sorted(unit, names, packs=True)
+    layout = layout_of(tuple(map(form, plain)), ranks)
+    narrow = sum(weight.chunk(ranks) for weight in float8)
+    chunk, received = layout.chunk + narrow, layout.received + narrow * (ranks - 1)
+    parts = 0
+    for weight in stacked:
+        own = form(weight)
+        chunk += weight.chunk(ranks) * own.wire.itemsize
+        received += exchanged(weight, ranks) * own.wire.itemsize
+        is_ready = own.wire == weight.dtype and not unit.options.offload
+        # Where experts do not divide evenly, the last rank pads its own.
+        parts += max(
+            _bytes(experts.gather_pieces(*_of_rank(weight, own, ranks, rank), rank, is_ready))
+            for rank in (0, ranks - 1)
+        )
+    widened = _bytes([(weight.numel, unit.dtype_of(weight)) for weight in float8])
+    buffers = _bytes(layout.gather_pieces), widened, parts
+    scales = _SCALE_BYTES * len(float8) * (ranks - 1)
+    return Traffic(chunk, received, buffers, wire=ranks * narrow, scales=scales)
 
 
-def of_gather(handle: fx.Node, plan: Plan) -> Traffic:
-    return of_weights(plan.by_name[ops.unit_of(handle)], ops.weights_of(handle), plan.world_size)
+def of_reduce(
+    unit: Unit,
+    names: Collection[str],
+    ranks: int,
+    sum_in: torch.dtype | None,
+    strided: Collection[str] = (),
+    device_type: str = "",
+) -> Traffic:
+    """`strided` has the weights whose gradients are not contiguous."""
 
+    def form(weight: Weight) -> Form:
+        return _form(weight, unit, ranks, summed_in(unit.dtype_of(weight), sum_in))
 
-def of_weights(unit: Unit, names: Collection[str], world_size: int) -> Traffic:
-    itemsizes = {w: unit.dtype_of(w).itemsize for w in unit.weights if w.name in names}
-    experts = {w: itemsizes.pop(w) for w in list(itemsizes) if w.parts > 1}
-    staying = sum(w.chunk(world_size) * n for w, n in experts.items())
-    parts = sum(_gather_buffer(w, unit, world_size) * n for w, n in experts.items())
-    float8 = {w for w in itemsizes if isinstance(w, PackedWeight) and w.is_float8}
-    chunks = {w: w.chunk(world_size) * n for w, n in itemsizes.items() if w not in float8}
-    # Small weights, and those split on a later dimension, arrive interleaved by rank. They are
-    # copied apart within the same buffer.
-    small = [w for w, chunk in chunks.items() if is_small(chunk, world_size)]
-    copied = {*(small if len(small) > 1 else ()), *(w for w in chunks if w.dim)}
-    plain = world_size * sum(chunk * (2 if w in copied else 1) for w, chunk in chunks.items())
-    narrow = sum(weight.chunk(world_size) for weight in float8)
-    widened = sum(weight.numel * itemsizes[weight] for weight in float8)
+    plain, stacked, _ = _sorted(unit, names, packs=False)
+    layout = layout_of(tuple(map(form, plain)), ranks)
+    in_place = layout.sent_in_place([weight.name not in strided for weight in plain])
+    tables = [table for table, is_sent in zip(layout.tables, in_place, strict=True) if is_sent]
+    chunk, received, parts = layout.chunk, layout.received, 0
+    for weight in stacked:
+        own = form(weight)
+        chunk += weight.chunk(ranks) * own.wire.itemsize
+        received += exchanged(weight, ranks) * own.wire.itemsize
+        parts += _bytes(experts.reduce_pieces(*_of_rank(weight, own, ranks, 0), 0))
+    scratch = scratch_bytes(layout.chunk, ranks, device_type)
     return Traffic(
-        sum(chunks.values()) + narrow + staying,
-        tuple(size for size in (plain, widened, parts) if size),
-        wire=world_size * narrow,
-        scales=_SCALE_BYTES * len(float8),
-        staying=staying,
-        exchanged=sum(exchanged(w, world_size) * n for w, n in experts.items()),
+        chunk,
+        received,
+        (_bytes(layout.reduce_pieces(in_place)), scratch, parts),
+        tuple(plain[table.columns[0].position].name for table in tables),
+        sum(table.width * table.dtype.itemsize for table in layout.tables if table.is_shared),
     )
 
 
@@ -98,69 +122,42 @@ def exchanged(weight: Weight, world_size: int) -> int:
     return max(weight.gathered_numel - own, 0)
 
 
-def _gather_buffer(weight: Weight, unit: Unit, world_size: int) -> int:
-    """In elements: the rank's experts, the shard cast for sending, and pieces that lie apart."""
-    is_copied = unit.dtype_of(weight) != weight.dtype or unit.options.offload
-    if not weight.dim and weight.parts == world_size and not is_copied:
-        return 0 if weight.shape[0] % world_size == 0 else weight.gathered_numel
-    apart = weight.gathered_numel if weight.dim else 0
-    return weight.gathered_numel + apart + weight.chunk(world_size) * is_copied
+def scratch_bytes(chunk: int, ranks: int, device_type: str) -> int:
+    """What the transport takes for a sum of this many bytes. A device's library has its own."""
+    is_gloo = device_type == "cpu"
+    return _bytes(GlooTransport.scratch([(chunk, torch.uint8)], ranks)) if is_gloo else 0
 
 
-def of_reduce(handle: fx.Node, plan: Plan, strided: Collection[str], device_type: str) -> Traffic:
-    """`strided` has the weights whose gradients are not contiguous."""
-    world_size, unit = plan.world_size, plan.by_name[ops.unit_of(handle)]
-    names = ops.weights_of(handle)
-    total, staged, unpacked, in_place = 0, 0, 0, []
-    staying = pieces = received_parts = 0
-    for weight in (weight for weight in unit.weights if weight.name in names):
-        dtype = _reduce_dtype(unit, weight)
-        numel = weight.chunk(world_size)
-        chunk = numel * dtype.itemsize
-        total += chunk
-        if weight.parts > 1:
-            staying += chunk
-            received_parts += (own := exchanged(weight, world_size) * dtype.itemsize)
-            pieces += 2 * own  # those that it sends, and those that it gets
+def _sorted(
+    unit: Unit, names: Collection[str], packs: bool
+) -> tuple[list[Weight], list[Weight], list[Weight]]:
+    """Those that lie in tables, those of which a rank has some experts, and float8 ones."""
+    plain, stacked, float8, wanted = [], [], list[Weight](), set(names)
+    for weight in unit.weights:
+        if weight.name not in wanted:
             continue
-        is_ready = numel * world_size == weight.numel and weight.name not in strided
-        is_ready &= dtype != torch.float16 or world_size == 1  # which is divided first
-        is_alone = len(names) == 1 or not is_small(chunk, world_size)
-        unpacked += 0 if is_alone else chunk
-        if is_ready and is_alone and not weight.dim and dtype == unit.dtype_of(weight):
-            in_place.append(weight.name)
+        if weight.parts > 1:
+            stacked.append(weight)
+        elif packs and isinstance(weight, PackedWeight) and weight.is_float8:
+            float8.append(weight)
         else:
-            staged += chunk * world_size
-    received = received_apart(total - staying, world_size, device_type)
-    buffers = tuple(size for size in (staged, received, pieces) if size)
-    return Traffic(
-        total, buffers, tuple(in_place), unpacked, staying=staying, exchanged=received_parts
-    )
+            plain.append(weight)
+    return plain, stacked, float8
 
 
-def received_apart(chunk: int, ranks: int, device_type: str) -> int:
-    """The host's transport receives each other rank's term apart, the first into the sum itself."""
-    return chunk * max(ranks - 2, 0) if device_type == "cpu" else 0
+def _form(weight: Weight, unit: Unit, ranks: int, wire: torch.dtype) -> Form:
+    """On the first rank, whose shard is the largest."""
+    shape = weight.shape if weight.parts == 1 else padded_shape(weight.shape, 0, weight.parts)
+    own = padded_shape(weight.shape, weight.dim, ranks)
+    return Form(shape, own, weight.dim, wire, unit.dtype_of(weight))
 
 
-def pool_bytes(events: Iterable[tuple[object, int]]) -> int:
-    """The size at which the runtime's pool settles, if every step repeats these events.
+def _of_rank(weight: Weight, form: Form, ranks: int, rank: int) -> tuple[Form, Overlaps]:
+    dim, own = weight.dim, list(form.own_shape)
+    own[dim] = len(range(weight.shape[dim])[rank * own[dim] : (rank + 1) * own[dim]])
+    overlaps = overlaps_in(weight.shape, dim, holders(weight.parts, ranks), rank)
+    return form._replace(own_shape=tuple(own)), overlaps
 
-    An event is an owner with the size that it takes, or with zero when it gives all back. The pool
-    hands out its smallest idle buffer that fits, or else outgrows its largest, and never shrinks.
-    """
-    events = list(events)
-    idle: list[int] = []
-    while True:
-        before, taken = sorted(idle), dict[object, list[int]]()
-        for owner, size in events:
-            if not size:
-                idle += taken.pop(owner, ())
-                continue
-            found = min((b for b in idle if b >= size), default=max(idle, default=0))
-            if idle:
-                idle.remove(found)
-            taken.setdefault(owner, []).append(max(found, size))
-        idle += [size for sizes in taken.values() for size in sizes]
-        if sorted(idle) == before:
-            return sum(idle)
+
+def _bytes(pieces: Sequence[Piece]) -> int:
+    return sum(aligned_sizes(pieces))

@@ -6,32 +6,14 @@ of its own, so the passes gather and reduce it as they do any weight.
 
 from __future__ import annotations
 
-import re
-from functools import cache
 from typing import Any
 
 from torch import fx
 
-#: Of those that a rank's experts get. Not every operator takes an empty tensor.
-FEWEST_ROWS = 1
-_PART = re.compile(r"(.*)\[1/(\d+)\]")
+from shardpass.runtime.shards import part_name, split_name
+from shardpass.runtime.tokens import FEWEST_ROWS
 
-
-def part_name(name: str, parts: int) -> str:
-    return f"{name}[1/{parts}]"
-
-
-def split_name(name: str) -> tuple[str, int]:
-    """The parameter that a name stands for, and into how many parts its experts are divided."""
-    match = _PART.fullmatch(name) if name[-1:] == "]" else None
-    return (match[1], int(match[2])) if match else (name, 1)
-
-
-@cache
-def holders(parts: int, world_size: int) -> tuple[int, ...]:
-    """For each rank, its part. Neighbours have the same, whose shards on dimension 0 are theirs."""
-    return tuple(rank * parts // world_size for rank in range(world_size))
-
+__all__ = ["FEWEST_ROWS", "part_name", "split_name"]
 
 # The nodes of a region graph. The functions only name them: `runtime/tokens.py` runs them.
 

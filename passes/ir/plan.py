@@ -10,7 +10,9 @@ from typing import Any, Final, Literal
 
 import torch
 
-from .experts import part_name
+from shardpass.errors import unit_label as unit_label
+from shardpass.runtime.shards import padded_shape, part_name
+
 from .modules import modules_around
 
 CHEAP: Final = "cheap"
@@ -46,11 +48,6 @@ class Weight:
     def chunk(self, world_size: int) -> int:
         """The elements that the first rank keeps. No rank keeps more, and each sends that many."""
         return math.prod(padded_shape(self.shape, self.dim, world_size))
-
-
-def padded_shape(shape: tuple[int, ...], dim: int, world_size: int) -> tuple[int, ...]:
-    """The first rank's shard. As `torch.chunk` and DTensor split, the last get less, or nothing."""
-    return tuple(-(-size // world_size) if at == dim else size for at, size in enumerate(shape))
 
 
 @dataclass(frozen=True)
@@ -120,6 +117,12 @@ class Unit:
         dtype = getattr(self.options.mixed_precision, "param_dtype", None)
         return dtype if dtype and weight.dtype.is_floating_point else weight.dtype
 
+    @property
+    def sum_in(self) -> torch.dtype | None:
+        """The dtype in which gradients are summed, if the user has named one."""
+        precision = self.options.mixed_precision
+        return precision and (precision.reduce_dtype or precision.param_dtype)
+
     @cached_property
     def params(self) -> tuple[str, ...]:
         return tuple(weight.name for weight in self.weights)
@@ -161,6 +164,8 @@ class Plan:
     accumulates: bool = False
     #: How many ranks divide a layer's experts among them.
     expert_parallel: int | Literal["auto"] = 1
+    #: The rewrites that the user has turned off, by name.
+    disabled: frozenset[str] = frozenset()
 
     def parts_for(self, experts: int) -> int:
         """Bytes only rise or only fall with the parts, so "auto" weighs just the most even ones."""
@@ -250,8 +255,7 @@ class Context:
     phase: str = "forward"
     #: Units that stay gathered from this forward graph to its backward graph.
     kept: frozenset[str] = frozenset()
-
-
-def unit_label(name: str) -> str:
-    """A unit's name as messages show it."""
-    return name or "(root)"
+    #: False for the graph of a single piece, which runs when the rest of the step is not known.
+    is_planned: bool = True
+    #: In backward: the keywords with which forward gathered the units that it kept.
+    kept_as: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from .modules import traced_module, units_around
 from .partition import Halves
 from .plan import Plan
-from .region import Operators, Program, RegionContext
+from .region import Operators, Program, Region
+
+# A budget's search makes a program for each set of units that it tries to recompute.
+_MOST_PROGRAMS = 24
 
 
 @dataclass(eq=False)
@@ -24,7 +29,7 @@ class Captured:
     is_compiled: bool = False
     #: The results that are expected to get no gradient.
     likely_absent: frozenset[int] = frozenset()
-    programs: dict[RegionContext, Program] = field(default_factory=dict)
+    programs: LRUCache[Hashable, Program] = field(default_factory=lambda: LRUCache(_MOST_PROGRAMS))
 
 
 @dataclass(eq=False)
@@ -68,6 +73,7 @@ class GraphCall:
         """A graph that is the whole call has nothing to hide the copies behind."""
         units = (plan.by_name[name] for name in units_around(self.site.module, plan.by_name))
         is_able = self.then and self.site.captured.halves.backward and not self.is_checkpointed
+        is_able = is_able and "move_activations" not in plan.disabled
         return bool(is_able) and any(unit.options.offload_activations for unit in units)
 
 
@@ -88,6 +94,55 @@ class Collect:
 
 
 Piece = GraphCall | EagerRead | Collect
+
+
+def undone_pieces(forward: Sequence[Piece], backward: Sequence[Piece]) -> list[int]:
+    """For each piece of backward, the index of forward's piece that it has come back to."""
+    found, latest = [], len(forward) - 1
+    for piece in backward:
+        weights = set(piece.weights)
+        if not isinstance(piece, Collect):
+            earlier = range(latest, -1, -1)
+            latest = next(
+                (i for i in earlier if not weights.isdisjoint(forward[i].weights)), latest
+            )
+        found.append(latest)
+    return found
+
+
+class Compute(NamedTuple):
+    """What a compute node of a step graph does with weights. The executor knows the node by it."""
+
+    kind: str
+    #: The weights that it reads, and those whose unsharded gradients it hands to a reduce.
+    reads: tuple[str, ...] = ()
+    gradients: tuple[str, ...] = ()
+    #: For an exchange of tokens, and for the vote before them: the unit with the experts.
+    experts: str = ""
+
+
+REGION, EAGER, COLLECT, BETWEEN = "region", "eager", "collect", "between"
+EXCHANGE, VOTE = "exchange", "vote"
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A compute node's place in the call."""
+
+    compute: Compute
+    #: The index of its piece, and the unit under which it is shown.
+    piece: int
+    unit: str
+    #: For a part of a captured graph: that graph, and the region with its number.
+    call: GraphCall | None = None
+    program: Program | None = None
+    number: int = 0
+    region: Region | None = None
+
+    @property
+    def is_between(self) -> bool:
+        """Whether it is only the Python between two pieces, which announces nothing."""
+        return self.compute.kind == BETWEEN
 
 
 def path_of(pieces: Sequence[Piece]) -> tuple[Any, ...]:

@@ -73,4 +73,5 @@ def _small_bytes(hardware: Hardware) -> float:
 
 
 def _received(unit: Unit, plan: Plan) -> int:
-    return traffic.of_weights(unit, unit.params, plan.world_size).received(plan.world_size)
+    cast_to = getattr(unit.options.mixed_precision, "param_dtype", None)
+    return traffic.of_gather(unit, unit.params, plan.world_size, cast_to).received

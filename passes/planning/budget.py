@@ -11,11 +11,10 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from shardpass.passes import ops
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.hardware import Hardware
-from shardpass.passes.estimates.memory import Memory, format_bytes, predict_peak
-from shardpass.passes.estimates.timeline import simulate
-from shardpass.passes.ir import ops
+from shardpass.passes.estimates.memory import Memory, format_bytes
 from shardpass.passes.ir.plan import Plan, Unit
 from shardpass.passes.ir.recording import Recording
 from shardpass.passes.step import Step
@@ -150,7 +149,7 @@ class Search:
             later = replace(
                 self._recording.conditions, has_gradients=True, has_whole_gradients=accumulates
             )
-            peak = predict_peak(self._build(carrying), replace(self._recording, conditions=later))
+            peak = self._build(carrying).peak(replace(self._recording, conditions=later))
             if required(peak) <= budget:
                 return carrying
         return plan
@@ -163,8 +162,8 @@ class Search:
             plan = split_units(plan) if candidate.is_split else plan
             plan = fill_buckets(plan, self._neighbours, candidate.bucket_size)
             step = self._build(plan)
-            timeline = simulate(step, self._recording, self._hardware)
-            memory = predict_peak(step, self._recording)
+            timeline = step.timeline(self._recording, self._hardware)
+            memory = step.peak(self._recording)
             self._outcomes[candidate] = _Outcome(
                 plan, memory, timeline.seconds - timeline.optimizer_seconds
             )

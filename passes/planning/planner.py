@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+
+from cachetools import LRUCache
 
 from shardpass.passes.estimates.footprint import footprint_of
 from shardpass.passes.estimates.hardware import Hardware
-from shardpass.passes.estimates.memory import predict_peak
 from shardpass.passes.estimates.traffic import shard_bytes
-from shardpass.passes.ir.plan import Plan
+from shardpass.passes.ir.plan import Context, Plan
 from shardpass.passes.ir.recording import Conditions, GraphCall, Piece, Recording, covers, path_of
 from shardpass.passes.pipeline import bind
-from shardpass.passes.step import Schedule, Step, build_step, draft, likely_backward
+from shardpass.passes.step import Schedule, Step, build_step, draft, likely_backward, piece_graph
+from shardpass.runtime.executor import Executable
 
 from .buckets import default_buckets
 from .budget import BudgetTooSmall, Search, leanest, required
@@ -22,6 +23,9 @@ from .savings import offloads, with_savings
 
 # Of paths and plans, for a model that takes ever new ones.
 _MOST_REMEMBERED = 32
+_MOST_PIECES = 2**14
+#: The backward that last followed a forward, and whether that is to be expected again.
+_Backward = tuple[tuple[Piece, ...], bool | None]
 
 
 @dataclass
@@ -56,19 +60,29 @@ class Planner:
         self._schedule, self._has_passes = schedule, has_passes
         #: The decisions for a step that is not known yet.
         self.lean = plan if budget is None else leanest(plan, budget)
-        self.may_bucket = True
+        self._in_effect, self.may_bucket = self.lean, True
         #: For training and for evaluation, whose graphs a pass of the user's may each fail on.
         self._has_tried_passes: set[bool] = set()
-        self._histories: dict[Hashable, _History] = {}
-        #: For each forward: the backward that followed it last, and whether that is to be expected.
-        self._backwards: dict[Hashable, tuple[tuple[Piece, ...], bool | None]] = {}
-        self._planned: dict[Hashable, _Planned] = {}
-        self._offloading: dict[Hashable, tuple[int, Plan]] = {}
-        self._plan_for_path: dict[Hashable, Plan] = {}
+        self._histories: LRUCache[Hashable, _History] = LRUCache(_MOST_REMEMBERED)
+        self._backwards: LRUCache[Hashable, _Backward] = LRUCache(_MOST_REMEMBERED)
+        self._planned: LRUCache[Hashable, _Planned] = LRUCache(_MOST_REMEMBERED)
+        self._offloading: LRUCache[Hashable, tuple[int, Plan]] = LRUCache(_MOST_REMEMBERED)
+        self._plan_for_path: LRUCache[Hashable, Plan] = LRUCache(_MOST_REMEMBERED)
+        self._piece_graphs: LRUCache[Hashable, tuple[Plan, Executable]] = LRUCache(_MOST_PIECES)
+        self._one_graph: set[Hashable] = set()
+        #: The latest forward call, and whether it ran by its plan.
+        self.latest: Recording | None = None
+        self.was_planned = False
+        #: The latest one that a backward may come for, with the step that it kept to.
+        self.trained: tuple[Recording, Step | None] | None = None
 
     def start_over(self, plan: Plan) -> None:
+        """Between calls, with other options for the same units. Traces stay."""
+        if plan == self.plan:
+            return
         self.plan, self.lean = plan, plan if self.budget is None else leanest(plan, self.budget)
-        for table in (self._planned, self._offloading, self._plan_for_path):
+        self.trained = None
+        for table in (self._planned, self._offloading, self._plan_for_path, self._piece_graphs):
             table.clear()
 
     def half_the_room(self, conditions: Conditions) -> int:
@@ -84,11 +98,35 @@ class Planner:
 
     def lean_for(self, conditions: Conditions, activations: int) -> Plan:
         """With activations moved to the host, once they take half of the room."""
+        if self.budget is None:
+            return self.lean
         if conditions not in self._offloading:
             moving = with_savings(self.lean, offloads(self.lean, conditions.device_type))
-            _remember(self._offloading, conditions, (self.half_the_room(conditions), moving))
+            self._offloading[conditions] = self.half_the_room(conditions), moving
         room, moving = self._offloading[conditions]
         return moving if activations > room else self.lean
+
+    def piece_graph(self, piece: Piece, plan: Plan, phase: str, may_keep: bool) -> Executable:
+        """For a piece that no step graph expects. A captured one keeps the regions of `plan`."""
+        key = piece, id(plan), phase, may_keep  # to compare plans would take longer than the piece
+        if key not in self._piece_graphs:
+            is_moving = any(plan is moving for _, moving in self._offloading.values())
+            used, kept = plan if is_moving else self.lean, []
+            if may_keep:
+                units = map(used.by_name.__getitem__, used.group(piece.weights))
+                kept = [unit.name for unit in units if unit.options.reshard_after_forward is False]
+            context = Context(used, phase, frozenset(kept), is_planned=False)
+            self._piece_graphs[key] = plan, piece_graph(piece, plan, context, self._schedule)
+        return self._piece_graphs[key][1]
+
+    def switch_to(self, plan: Plan) -> bool:
+        """A forward is about to run by this plan. Returns whether the last one had another."""
+        earlier, self._in_effect = self._in_effect, plan
+        return plan is not earlier and plan != earlier
+
+    def is_known(self, call: Recording) -> bool:
+        """Whether a call's way through the model can be told before it has run."""
+        return call.kind in self._one_graph or self.expected(call) is not None
 
     def expected(self, call: Recording) -> Recording | None:
         """An earlier call that one with this kind and these shapes is likely to repeat."""
@@ -98,12 +136,23 @@ class Planner:
                 return earlier
         return None
 
-    def learn(self, call: Recording, was_planned: bool) -> None:
-        """Take note of a finished forward. Raises if the budget or a pass is bound to fail."""
+    def learn(self, call: Recording, step: Step | None) -> None:
+        """Take note of a finished forward, and of the step graph that it kept to, if any.
+
+        Raises if the budget or a pass is bound to fail.
+        """
         if call.is_one_graph:
-            return
+            self._one_graph.add(call.kind)
+        else:
+            self._one_graph.discard(call.kind)
+            self._learn_path(call, was_planned=step is not None)
+        self.latest, self.was_planned = call, step is not None
+        if call.is_training:
+            self.trained = call, step
+
+    def _learn_path(self, call: Recording, was_planned: bool) -> None:
         path, expected = path_of(call.pieces), self.expected(call)
-        history = _remember(self._histories, call.kind, self._histories.get(call.kind, _History()))
+        history = self._histories.setdefault(call.kind, _History())
         is_steady = (history.path == path or history.was_captured) and not call.has_backward_inside
         if history.path != path or not is_steady:
             history.expected.clear()
@@ -117,7 +166,7 @@ class Planner:
             self._has_tried_passes.add(call.is_training)
         elif self.budget is not None:
             lean = build_step(call, self._backward_of(call), self.lean)
-            if required(predict_peak(lean, call)) > self.budget:
+            if required(lean.peak(call)) > self.budget:
                 self.step_for(call)
         others = [earlier for earlier in history.expected if earlier is not expected]
         if is_steady and (self.budget is None or call.outside.has_eager):
@@ -135,7 +184,7 @@ class Planner:
     def learn_backward(self, call: Recording, pieces: Sequence[Piece]) -> None:
         earlier, was_seen = self._backwards.get(tuple(call.pieces), ((), None))
         is_steady = was_seen is None or path_of(earlier) == path_of(pieces)
-        _remember(self._backwards, tuple(call.pieces), (tuple(pieces), is_steady))
+        self._backwards[tuple(call.pieces)] = tuple(pieces), is_steady
 
     def expects_backward(self, call: Recording) -> bool:
         return self._backwards.get(tuple(call.pieces), ((), None))[1] is not False
@@ -147,19 +196,20 @@ class Planner:
         planned = self._planned.get(key)
         if planned is None or not self._fits(planned, call):
             planned = _Planned(self._plan(call, backward), [(call.conditions, call.sizes)])
-        return _remember(self._planned, key, planned).step
+            self._planned[key] = planned
+        return planned.step
 
     def _backward_of(self, call: Recording) -> tuple[Piece, ...]:
         key = tuple(call.pieces)
         if key not in self._backwards:
-            _remember(self._backwards, key, (likely_backward(call, self.plan), None))
+            self._backwards[key] = likely_backward(call, self.plan), None
         return self._backwards[key][0]
 
     def _fits(self, planned: _Planned, call: Recording) -> bool:
         known = (sizes for conditions, sizes in planned.fitting if conditions == call.conditions)
         if self.budget is None or any(covers(sizes, call.sizes) for sizes in known):
             return True
-        if required(predict_peak(planned.step, call)) > self.budget:
+        if required(planned.step.peak(call)) > self.budget:
             return False
         planned.fitting.insert(0, (call.conditions, call.sizes))
         return True
@@ -178,7 +228,7 @@ class Planner:
         path = path_of(call.pieces), call.is_training, self.may_bucket
         if known := self._plan_for_path.get(path):
             step = build(known, self._schedule)
-            if required(predict_peak(step, call)) <= self.budget:
+            if required(step.peak(call)) <= self.budget:
                 return step
         for schedule in (draft, self._schedule):
             search = Search(call, self.plan, self.hardware, partial(build, schedule=schedule))
@@ -188,9 +238,9 @@ class Planner:
                 if schedule is draft and self._has_passes:  # they change what the smallest is
                     continue
                 raise
-            _remember(self._plan_for_path, path, plan)
+            self._plan_for_path[path] = plan
             step = build(plan, self._schedule)
-            if required(predict_peak(step, call)) <= self.budget:
+            if required(step.peak(call)) <= self.budget:
                 break
         return step
 
@@ -204,11 +254,3 @@ def _bytes_left(piece: Piece, plan: Plan) -> int:
         return 0
     footprint = footprint_of(bind(piece, plan).program, piece.sizes)
     return footprint.saved + footprint.results
-
-
-def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    table.pop(key, None)
-    table[key] = value
-    if len(table) > _MOST_REMEMBERED:
-        del table[next(iter(table))]
-    return value

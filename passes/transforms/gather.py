@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import fx
 
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 from shardpass.passes.ir.modules import is_within
-from shardpass.passes.ir.plan import Context, PackedWeight, Plan, Unit
+from shardpass.passes.ir.plan import Context, Plan
 
 
 def insert_gathers(graph: fx.Graph, context: Context) -> None:
@@ -21,8 +20,10 @@ def insert_gathers(graph: fx.Graph, context: Context) -> None:
         start = ops.reclaim if unit in to_reclaim else ops.all_gather
         to_reclaim.discard(unit)
         with graph.inserting_before(readers[0]):
-            handle = ops.insert(graph, start, unit, unit, names)
-            handle.kwargs = _on_the_way(context.plan.by_name[unit], names)
+            keywords = start.defaults(context.plan.by_name[unit], names)
+            if start is ops.reclaim and unit in context.kept_as:  # a pass may have changed it
+                keywords["cast_to"] = context.kept_as[unit].get("cast_to")
+            handle = ops.insert(graph, start, unit, unit, names, **keywords)
             wholes = ops.insert(graph, ops.wait, unit, handle)
         for reader in readers:
             reader.args = (*reader.args, wholes)
@@ -34,11 +35,20 @@ def insert_frees(graph: fx.Graph, context: Context) -> None:
     for handle in reversed(ops.find(graph, *ops.GATHERS)):
         (wholes,), unit = handle.users, ops.unit_of(handle)
         is_kept = unit in context.kept and context.phase == "forward"
-        with graph.inserting_after(max(wholes.users, key=position.__getitem__)):
+        reader = max(wholes.users, key=position.__getitem__)
+        with graph.inserting_after(reader):
             release = ops.insert(graph, ops.keep if is_kept else ops.free, unit, handle)
         if unit in to_carry:
             to_carry.remove(unit)
             release.kwargs = {"unless_accumulating": True}
+        elif not (context.is_planned or is_kept) and _may_be_read_next(reader):
+            release.kwargs = {"unless_read_next": True}
+
+
+def _may_be_read_next(reader: fx.Node) -> bool:
+    """As by a module that a loop calls. A reduce would rather have the buffer."""
+    is_last = reader is ops.notes_of(reader.graph).order[-1]
+    return is_last and not ops.stop_of(reader).compute.gradients
 
 
 def choose_kept(
@@ -66,7 +76,7 @@ def _runs_of_readers(graph: fx.Graph, context: Context) -> list[tuple[str, list[
     def stays(unit: str, earlier: int, later: int) -> bool:
         """Within one graph, around its own inner units as in FSDP, or across one other unit."""
         is_kept = unit in context.kept and context.phase == "forward"
-        if is_kept or nodes[earlier].meta["piece"] == nodes[later].meta["piece"]:
+        if is_kept or ops.stop_of(nodes[earlier]).piece == ops.stop_of(nodes[later]).piece:
             return True
         others = {other for read in reads[earlier + 1 : later] for other in read}
         return len(others) < 2 or all(is_within(other, unit) for other in others)
@@ -80,16 +90,3 @@ def _runs_of_readers(graph: fx.Graph, context: Context) -> list[tuple[str, list[
             readers.append(node)
             latest[unit] = index, readers
     return runs
-
-
-def _on_the_way(unit: Unit, names: Sequence[str]) -> dict[str, Any]:
-    """A cast, or a copy from the host, is the same copy that fills the collective's buffer."""
-    weights = [weight for weight in unit.weights if weight.name in names]
-    cast = {unit.dtype_of(weight) for weight in weights if unit.dtype_of(weight) != weight.dtype}
-    packers = sorted({w.subclass for w in weights if isinstance(w, PackedWeight)})
-    steps = {
-        "from_host": unit.options.offload,
-        "cast_to": cast and cast.pop(),
-        "packed_by": ", ".join(packers),
-    }
-    return {key: value for key, value in steps.items() if value}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from torch import fx
 
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 from shardpass.passes.ir.plan import Context
 
 
@@ -15,13 +15,13 @@ def insert_reduces(graph: fx.Graph, context: Context) -> None:
     batches: list[tuple[str, dict[str, fx.Node]]] = []
     filling: dict[str, dict[str, fx.Node]] = {}
     for node in ops.compute_nodes(graph):
-        for unit, names in context.plan.group(node.meta["compute"].gradients).items():
+        for unit, names in context.plan.group(ops.stop_of(node).compute.gradients).items():
             if unit not in filling or not filling[unit].keys().isdisjoint(names):
                 filling[unit] = {}
                 batches.append((unit, filling[unit]))
             filling[unit].update(dict.fromkeys(names, node))
     for unit, sources in reversed(batches):
-        options, made_by = context.plan.by_name[unit].options, list(dict.fromkeys(sources.values()))
+        owner, made_by = context.plan.by_name[unit], list(dict.fromkeys(sources.values()))
         following = made_by[-1].next
         # After the frees, so that gradients can be staged in the buffer that the weights had.
         # After the tokens too, which compute waits for.
@@ -29,21 +29,44 @@ def insert_reduces(graph: fx.Graph, context: Context) -> None:
             following = following.next
         with graph.inserting_before(following):
             names = context.plan.group(sources)[unit]
-            handle = ops.insert(graph, ops.reduce_scatter, unit, unit, names, *made_by)
+            keywords = {
+                "sum_in": owner.sum_in,
+                "to_host": owner.options.offload,
+                "unless_accumulating": context.plan.accumulates,
+            }
+            handle = ops.insert(graph, ops.reduce_scatter, unit, unit, names, *made_by, **keywords)
             ops.insert(graph, ops.wait, unit, handle)
-        precision = options.mixed_precision
-        steps = {
-            "sum_in": precision and (precision.reduce_dtype or precision.param_dtype),
-            "to_host": options.offload,
-            "unless_accumulating": context.plan.accumulates,
-        }
-        handle.kwargs = {key: value for key, value in steps.items() if value}
 
 
 def insert_all_reduces(graph: fx.Graph, context: Context) -> None:
     """On a hybrid mesh: each starts when its input has arrived, and the next reduce has begun."""
-    handles = ops.find(graph, ops.reduce_scatter) if context.plan.replicas > 1 else []
-    for handle, following in zip_longest(handles, handles[1:]):
-        unit = ops.unit_of(handle)
-        with graph.inserting_after(following or ops.users(handle, ops.wait)[0]):
-            ops.insert(graph, ops.all_reduce, unit, unit, ops.weights_of(handle))
+    if context.plan.replicas == 1:
+        return
+    reduces, handles = ops.find(graph, ops.reduce_scatter), []
+    for reduce, following in zip_longest(reduces, reduces[1:]):
+        unit = ops.unit_of(reduce)
+        with graph.inserting_after(following or ops.users(reduce, ops.wait)[0]):
+            handles.append(ops.insert(graph, ops.all_reduce, unit, unit, ops.weights_of(reduce)))
+    for handle, following in pairwise([*handles, graph.output_node()]):
+        with graph.inserting_before(following):
+            ops.insert(graph, ops.wait, ops.unit_of(handle), handle)
+
+
+def insert_accumulates(graph: fx.Graph, context: Context) -> None:
+    """Hand gradients over when they have arrived. A hook may then change the weights.
+
+    So this also waits for the last reader of those in the piece that made the gradients.
+    """
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    last_readers = {
+        (name, ops.stop_of(node).piece): node
+        for node in ops.compute_nodes(graph)
+        for name in ops.weights_of(node)
+    }
+    reduces = ops.find(graph, ops.reduce_scatter)
+    for reduce, last in zip(reduces, ops.find(graph, ops.all_reduce) or reduces, strict=True):
+        unit, names = ops.unit_of(reduce), ops.weights_of(reduce)
+        piece = ops.stop_of(reduce.all_input_nodes[-1]).piece
+        readers = filter(None, (last_readers.get((name, piece)) for name in names))
+        with graph.inserting_after(max([*last.users, *readers], key=position.__getitem__)):
+            ops.insert(graph, ops.accumulate_grad, unit, unit, names)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import fx
 
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 from shardpass.passes.ir.plan import Context
 
 # A final norm beside a block, say. Its compute hides nothing, and its memory is next to none.
@@ -15,6 +15,8 @@ _TIMES_SMALLER = 100
 
 def prefetch_gathers(graph: fx.Graph, context: Context) -> None:
     """Start each gather when the one that is `prefetch` places before it has arrived."""
+    if not context.is_planned:  # another rank may be waiting in a collective of the model's own
+        return
     handles = ops.find(graph, *ops.GATHERS)
     # The last node placed behind each wait, so that gathers that move there keep their order.
     anchors = [ops.users(handle, ops.wait)[0] for handle in handles]

@@ -7,48 +7,62 @@ shards and those that hold its experts. Where the two coincide, nothing moves an
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.backends import Message
-from shardpass.runtime.transport.buffers import Arena
+from shardpass.runtime.transport.buffers import Arena, Piece
 
+from .layouts import Form
 from .link import Link
-from .overlaps import Overlap, overlaps_of
+from .overlaps import Overlaps, overlaps_of
+
+
+def gather_pieces(form: Form, overlaps: Overlaps, rank: int, is_ready: bool) -> list[Piece]:
+    """For the rank's experts, the shard as it is sent, and the parts that arrive apart from them.
+
+    `is_ready` says whether the shard can be sent as it is stored.
+    """
+    is_alone = all(each.peer == rank for each in (*overlaps.as_owner, *overlaps.as_holder))
+    if is_ready and is_alone and (form.own_shape, form.wire) == (form.shape, form.dtype):
+        return []
+    numel, sent = math.prod(form.shape), 0 if is_ready else math.prod(form.own_shape)
+    apart = numel if form.dim or form.wire != form.dtype else 0
+    return [(numel, form.dtype), (sent, form.wire), (apart, form.wire)]
+
+
+def reduce_pieces(form: Form, overlaps: Overlaps, rank: int) -> list[Piece]:
+    """For the parts of the gradient that go to other ranks, and then for those that they send."""
+    others = [each for each in (*overlaps.as_holder, *overlaps.as_owner) if each.peer != rank]
+    return [(each.numel, form.wire) for each in others]
 
 
 class ExpertGather:
-    def __init__(self, link: Link, shards: Sequence[Shard]) -> None:
+    def __init__(self, link: Link, forms: Mapping[Shard, Form]) -> None:
         self._link, self.wholes = link, dict[str, Tensor]()
-        self._is_offloaded = any(shard.local.device != link.pool.device for shard in shards)
-        sizes = {shard: self._sizes(shard) for shard in shards}
-        self._arena = Arena(link.pool, [(n, s.dtype) for s in shards for n in sizes[s]])
+        needed = {shard: self._pieces(shard, form) for shard, form in forms.items()}
+        self._arena = Arena(link.pool, [piece for each in needed.values() for piece in each])
         pieces = iter(self._arena.pieces)
         self._casts: list[tuple[Tensor, Tensor]] = []
         self._unpack: list[tuple[Tensor, Tensor]] = []
         self._sends: list[Message] = []
         self._receives: list[Message] = []
-        for shard in shards:
-            self._add(shard, *[next(pieces) for _ in sizes[shard]])
-        with link.streams.communicating() as self._done:
+        for shard in forms:
+            self._add(shard, *[next(pieces) for _ in needed[shard]])
+        with link.streams.communicating() as self.done:
             for target, source in self._casts:
                 target.copy_(source, non_blocking=True)
             self._finish = link.exchange(self._sends, self._receives)
         link.bytes_gathered += link.bytes_from_others(self._receives)
 
-    def _sizes(self, shard: Shard) -> tuple[int, ...]:
-        """Of the whole, of the shard as it is sent, and of the pieces that arrive apart."""
-        local, rank = shard.local, self._link.rank
-        is_ready = (local.dtype, local.device) == (shard.dtype, self._link.pool.device)
-        as_owner, as_holder, _ = overlaps_of(shard, rank)
-        is_alone = all(each.peer == rank for each in (*as_owner, *as_holder))
-        if is_ready and is_alone and local.shape == shard.shape:
-            return ()
-        apart = shard.numel if shard.dim else 0
-        return shard.numel, 0 if is_ready and local.is_contiguous() else local.numel(), apart
+    def _pieces(self, shard: Shard, form: Form) -> list[Piece]:
+        local, link = shard.local, self._link
+        is_ready = (local.dtype, local.device) == (form.wire, link.pool.device)
+        overlaps = overlaps_of(shard, link.rank)
+        return gather_pieces(form, overlaps, link.rank, is_ready and local.is_contiguous())
 
     def _add(self, shard: Shard, *memory: Tensor) -> None:
         local = shard.local.detach()
@@ -61,65 +75,58 @@ class ExpertGather:
             local = cast.view(local.shape)
         as_owner, as_holder, rows = overlaps_of(shard, self._link.rank)
         whole[rows:].zero_()
-        targets = [whole[each.in_whole] for each in as_holder]
-        arrivals = _cut(apart, targets) if shard.dim else targets
-        self._unpack += zip(targets, arrivals, strict=True) if shard.dim else ()
+        arrivals = targets = [whole[each.in_whole] for each in as_holder]
+        if apart.numel() and targets:
+            sizes = [each.numel for each in as_holder]
+            parts = zip(apart[: sum(sizes)].split(sizes), targets, strict=True)
+            arrivals = [part.view(target.shape) for part, target in parts]
+            self._unpack += zip(targets, arrivals, strict=True)
         self._sends += [(each.peer, local[each.in_shard]) for each in as_owner]
-        self._receives += _addressed(as_holder, arrivals)
+        self._receives += [(each.peer, t) for each, t in zip(as_holder, arrivals, strict=True)]
         self.wholes[shard.name] = whole
 
     def wait(self, timeout: float) -> None:
         self._finish(timeout)
-        self._link.streams.compute_after(self._done)
+        self._link.streams.compute_after(self.done)
         for target, source in self._unpack:
             target.copy_(source)
+        self._casts, self._sends = [], []  # or their views would count as aliases of the shards
 
     def release(self) -> None:
-        if self._is_offloaded:
-            self._link.streams.host_after(self._done)
         self._arena.release()
 
 
 class ExpertReduce:
     """Each gradient is already a sum over the tokens of several ranks."""
 
-    def __init__(self, link: Link, shards: Sequence[Shard], grads: Mapping[str, Tensor]) -> None:
-        self._link, device = link, link.pool.device
-        self._sums = {
-            shard: torch.zeros(shard.own_shape, dtype=shard.reduce_dtype, device=device)
-            for shard in shards
-        }
-        # For other ranks: the pieces of gradients that go to them, and where theirs are added.
-        given: list[Message] = []
-        places: list[Message] = []
-        dtypes = []
-        for shard, total in self._sums.items():
-            as_owner, as_holder, _ = overlaps_of(shard, link.rank)
-            grad = (
-                grads[shard.name]
-                if shard.name in grads
-                else total.new_zeros(()).expand(shard.shape)
-            )
-            for each in as_holder:
-                if each.peer != link.rank:
-                    given.append((each.peer, grad[each.in_whole]))
-                    dtypes.append(total.dtype)
-            for each in as_owner:
-                if each.peer != link.rank:
-                    places.append((each.peer, total[each.in_shard]))
+    def __init__(
+        self, link: Link, forms: Mapping[Shard, Form], grads: Mapping[str, Tensor]
+    ) -> None:
+        self._link, rank = link, link.rank
+        overlaps = {shard: overlaps_of(shard, rank) for shard in forms}
+        needed = [p for s, form in forms.items() for p in reduce_pieces(form, overlaps[s], rank)]
+        self._arena = Arena(link.pool, needed)
+        pieces = iter(self._arena.pieces)
+        self._sums: dict[Shard, Tensor] = {}
+        #: Each place in a sum, with the term that another rank sends for it.
+        self._terms: list[tuple[Tensor, Tensor]] = []
+        sends: list[Message] = []
+        receives: list[Message] = []
+        for shard, form in forms.items():
+            total = torch.zeros(form.own_shape, dtype=form.wire, device=link.pool.device)
+            self._sums[shard] = total
+            grad = grads.get(shard.name, total.new_zeros(()).expand(form.shape))
+            places = {each.peer: total[each.in_shard] for each in overlaps[shard].as_owner}
+            for each in overlaps[shard].as_holder:
+                part = grad[each.in_whole]
+                if each.peer == rank:
+                    link.before_sum(places.pop(rank).copy_(part))
                 else:
-                    (own,) = (other for other in as_holder if other.peer == link.rank)
-                    link.before_sum(total[each.in_shard].copy_(grad[own.in_whole]))
-        dtypes += [place.dtype for _, place in places]
-        likes = [*given, *places]
-        self._arena = Arena(
-            link.pool, [(t.numel(), d) for (_, t), d in zip(likes, dtypes, strict=True)]
-        )
-        staged = [(p, m.view(t.shape)) for (p, t), m in zip(likes, self._arena.pieces, strict=True)]
-        sends, receives = staged[: len(given)], staged[len(given) :]
-        for (_, target), (_, source) in zip(sends, given, strict=True):
-            link.before_sum(target.copy_(source))
-        self._terms = list(zip(places, receives, strict=True))
+                    staged = next(pieces).view(part.shape).copy_(part)
+                    sends.append((each.peer, link.before_sum(staged)))
+            for peer, place in places.items():
+                receives.append((peer, term := next(pieces).view(place.shape)))
+                self._terms.append((place, term))
         with link.streams.communicating() as self._done:
             self._finish = link.exchange(sends, receives)
         link.bytes_reduced += link.bytes_from_others(receives)
@@ -127,17 +134,7 @@ class ExpertReduce:
     def wait(self, timeout: float) -> dict[Shard, Tensor]:
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
-        for (_, place), (_, term) in self._terms:
+        for place, term in self._terms:
             place.add_(term)
         self._arena.release()
         return {shard: self._link.after_sum(total) for shard, total in self._sums.items()}
-
-
-def _cut(memory: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
-    sizes = [math.prod(like.shape) for like in likes]
-    parts = memory[: sum(sizes)].split(sizes) if likes else ()
-    return [part.view(like.shape) for part, like in zip(parts, likes, strict=True)]
-
-
-def _addressed(overlaps: Sequence[Overlap], tensors: Sequence[Tensor]) -> list[Message]:
-    return [(each.peer, tensor) for each, tensor in zip(overlaps, tensors, strict=True)]

@@ -6,44 +6,44 @@ Small models leave a GPU waiting for the host, so each step here is one call for
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardpass.runtime import compat
-from shardpass.runtime.shards import Shard, versions
+from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.buffers import Arena
 
 from .experts import ExpertGather, ExpertReduce
-from .layouts import Column, Table, layout_of
-from .link import Link
+from .layouts import Column, Form, Table, layout_of
+from .link import Link, divisors
 
 
 class Gather:
-    """Whole weights of one unit, in flight until `wait`, and valid until `release`."""
+    """Unsharded weights of one unit, in flight until `wait`, and valid until `release`."""
 
     @torch.no_grad()
-    def __init__(self, link: Link, unit: str, shards: Sequence[Shard]) -> None:
-        self.unit = unit
-        self._link = link
-        self.versions = dict(zip([s.name for s in shards], versions(shards), strict=True))
-        experts, shards = _experts_apart(shards)
-        layout = layout_of(shards, [shard.dtype for shard in shards], link.size)
+    def __init__(
+        self, link: Link, unit: str, shards: Sequence[Shard], cast_to: torch.dtype | None = None
+    ) -> None:
+        self.unit, self.cast_to, self._link = unit, cast_to, link
+        self._is_offloaded = any(shard.local.device != link.pool.device for shard in shards)
+        experts, forms = _forms(shards, [shard.on_the_wire(cast_to) for shard in shards])
+        layout = layout_of(tuple(forms.values()), link.size)
         self._arena = Arena(link.pool, layout.gather_pieces)
         views = self._arena.views(
             (layout, link.rank), lambda: layout.gather_views(self._arena.pieces, link.rank)
         )
-        ours = [shard.local for shard in shards]
         with link.streams.communicating() as self._done:
-            compat.copy_all(views.own, ours)
+            compat.copy_all(views.own, [shard.local for shard in forms])
             self._finish = link.transport.all_gather(views.tables)
         link.bytes_gathered += layout.received
         self._unpack = views.unpacked, views.columns
-        self._is_offloaded = any(local.device != link.pool.device for local in ours)
-        self.wholes = {shard.name: whole for shard, whole in zip(shards, views.wholes, strict=True)}
-        self._experts = [ExpertGather(link, experts)] if experts else []
-        for gather in self._experts:
-            self.wholes |= gather.wholes
+        self.wholes = {shard.name: whole for shard, whole in zip(forms, views.wholes, strict=True)}
+        self._experts = ExpertGather(link, experts) if experts else None
+        if self._experts:
+            self.wholes |= self._experts.wholes
         self.has_arrived = False
 
     def wait(self, timeout: float) -> None:
@@ -51,57 +51,52 @@ class Gather:
             self._finish(timeout)
             self._link.streams.compute_after(self._done)
             compat.copy_all(*self._unpack)
-            for gather in self._experts:
-                gather.wait(timeout)
+            if self._experts:
+                self._experts.wait(timeout)
             self.has_arrived = True
 
     def release(self) -> None:
         assert self.has_arrived, "a buffer that the transport still writes to cannot be reused"
         if self._is_offloaded:  # no stream orders what the host writes to the shards next
-            self._link.streams.host_after(self._done)
+            self._link.streams.host_after(self._experts.done if self._experts else self._done)
         self._arena.release()
-        while self._experts:
-            self._experts.pop().release()
-        self.wholes, self._unpack = {}, ([], [])
+        if self._experts:
+            self._experts.release()
+        self.wholes, self._unpack, self._experts = {}, ([], []), None
 
 
 class Reduce:
-    """Whole gradients of one unit on their way to their owners. A missing one counts as zero."""
+    """Unsharded gradients of a unit on their way to their owners. A missing one counts as zero."""
 
     @torch.no_grad()
     def __init__(
-        self, link: Link, unit: str, shards: Sequence[Shard], grads: Mapping[str, Tensor]
+        self,
+        link: Link,
+        unit: str,
+        shards: Sequence[Shard],
+        grads: Mapping[str, Tensor],
+        sum_in: torch.dtype | None = None,
     ) -> None:
-        self.unit = unit
-        experts, shards = _experts_apart(shards)
+        self.unit, self._link = unit, link
+        experts, forms = _forms(shards, [summed_in(shard.dtype, sum_in) for shard in shards])
         self._experts = ExpertReduce(link, experts, grads) if experts else None
-        self._link, self._shards = link, shards
-        self._layout = layout_of(shards, [shard.reduce_dtype for shard in shards], link.size)
-        tables, wholes = self._layout.tables, [grads.get(shard.name) for shard in shards]
-        as_is = [self._as_it_lies(table, wholes) for table in tables]
-        staged = [table for table, source in zip(tables, as_is, strict=True) if source is None]
-        self._arena = Arena(link.pool, [(link.size * table.width, table.dtype) for table in staged])
+        self._shards, wholes = list(forms), [grads.get(shard.name) for shard in forms]
+        self._layout = layout = layout_of(tuple(forms.values()), link.size)
+        in_place = layout.sent_in_place(list(map(_is_as_sent, wholes, forms.values())))
+        self._arena = Arena(link.pool, layout.reduce_pieces(in_place))
         pieces = iter(self._arena.pieces)
         # Held until `wait`: the transport reads the gradients where they lie.
         self._tables = []
-        for table, source in zip(tables, as_is, strict=True):
-            rows = (next(pieces) if source is None else source).view(link.size, table.width)
-            if source is None:
+        for table, is_in_place in zip(layout.tables, in_place, strict=True):
+            memory: Any = wholes[table.columns[0].position] if is_in_place else next(pieces)
+            self._tables.append(rows := memory.view(link.size, table.width))
+            if not is_in_place:
                 self._stage_table(table, wholes, rows)
                 link.before_sum(rows)
-            self._tables.append(rows)
         self._sums = [table.new_empty(table.shape[1]) for table in self._tables]
         with link.streams.communicating() as self._done:
             self._finish = link.transport.reduce_scatter(self._tables, self._sums)
-        link.bytes_reduced += self._layout.received
-
-    def _as_it_lies(self, table: Table, grads: Sequence[Tensor | None]) -> Tensor | None:
-        """The gradient that can itself serve as this table, if there is one."""
-        grad = grads[table.columns[0].position]
-        if not table.is_the_weight or grad is None or grad.numel() != table.width * self._link.size:
-            return None
-        is_ready = grad.dtype == table.dtype and self._link.divisors(table.dtype)[0] == 1
-        return grad if is_ready and grad.is_contiguous() else None
+        link.bytes_reduced += layout.received
 
     def _stage_table(self, table: Table, grads: Sequence[Tensor | None], rows: Tensor) -> None:
         size = self._link.size
@@ -109,10 +104,9 @@ class Reduce:
             grad.view(size, column.width)
             for column in table.columns
             if (grad := grads[column.position]) is not None
-            and not column.dim
+            and not column.form.dim
             and grad.numel() == size * column.width
-            and grad.dtype == table.dtype
-            and grad.is_contiguous()
+            and _is_as_sent(grad, column.form)
         ]
         if len(even) == len(table.columns):
             torch.cat(even, dim=1, out=rows)
@@ -126,7 +120,7 @@ class Reduce:
         self._finish(timeout)
         self._link.streams.compute_after(self._done)
         tables = list(zip(self._layout.tables, self._sums, strict=True))
-        after = {table.dtype: self._link.divisors(table.dtype)[1] for table, _ in tables}
+        after = {table.dtype: divisors(self._link.size, table.dtype)[1] for table, _ in tables}
         for dtype, divisor in after.items():
             apart = [total for t, total in tables if t.dtype == dtype and not t.is_shared]
             compat.divide_all(apart, divisor)
@@ -169,19 +163,34 @@ class AllReduce:
         return {shard: self._link.after_sum(total) for shard, total in self._sums.items()}
 
 
-def _experts_apart(shards: Sequence[Shard]) -> tuple[Sequence[Shard], Sequence[Shard]]:
-    experts = [shard for shard in shards if shard.holders]
-    return experts, [shard for shard in shards if not shard.holders] if experts else shards
+def summed_in(dtype: torch.dtype, sum_in: torch.dtype | None) -> torch.dtype:
+    """The dtype in which a gradient travels. A complex one is never cast."""
+    return sum_in if sum_in and dtype.is_floating_point else dtype
+
+
+def _forms(
+    shards: Sequence[Shard], wires: Sequence[torch.dtype]
+) -> tuple[dict[Shard, Form], dict[Shard, Form]]:
+    """Of the weights of which a rank holds only some experts, and of the others."""
+    experts, others = dict[Shard, Form](), dict[Shard, Form]()
+    for shard, wire in zip(shards, wires, strict=True):
+        form = Form(shard.shape, shard.own_shape, shard.dim, wire, shard.dtype)
+        (experts if shard.holders else others)[shard] = form
+    return experts, others
+
+
+def _is_as_sent(grad: Tensor | None, form: Form) -> bool:
+    return grad is not None and grad.dtype == form.wire and grad.is_contiguous()
 
 
 def _stage(grad: Tensor | None, column: Column, table: Tensor) -> None:
     """Copy a whole gradient into its column, padded with zeros."""
     if grad is None:
         column.of(table).zero_()
-    elif not column.shape:
+    elif not column.form.shape:
         column.of(table).copy_(grad)
     elif column.width:
-        full = column.shape[column.dim] // column.padded_shape[column.dim]
+        full = column.form.shape[column.form.dim] // column.padded_shape[column.form.dim]
         column.of(table)[full:].zero_()
         for target, source in column.matching_views(table, grad):
             target.copy_(source)

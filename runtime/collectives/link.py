@@ -12,6 +12,17 @@ from shardpass.runtime.transport.buffers import BufferPool
 from shardpass.runtime.transport.streams import Streams
 
 
+def divisors(ranks: int, dtype: torch.dtype) -> tuple[int, float]:
+    """What a mean over the ranks divides by before its sum, and after it.
+
+    A sum in fp16 overflows, and dividing by many ranks first would underflow. So the first is a
+    power of two near their root, but for up to 8 ranks large enough that nothing overflows.
+    """
+    bits = (ranks - 1).bit_length() if dtype == torch.float16 else 0
+    before = 2 ** max(min(bits, 3), -(-bits // 2))
+    return before, ranks / before
+
+
 @dataclass
 class Link:
     rank: int
@@ -24,23 +35,13 @@ class Link:
     bytes_reduced: int = 0
     bytes_of_tokens: int = 0
 
-    def divisors(self, dtype: torch.dtype) -> tuple[int, float]:
-        """What a mean over the ranks divides by before its sum, and after it.
-
-        A sum in fp16 overflows, and dividing by many ranks first would underflow. So the first is
-        a power of two near their root, but for up to 8 ranks large enough that nothing overflows.
-        """
-        bits = (self.size - 1).bit_length() if dtype == torch.float16 else 0
-        before = 2 ** max(min(bits, 3), -(-bits // 2))
-        return before, self.size / before
-
     def before_sum(self, term: torch.Tensor) -> torch.Tensor:
         """In place, as is `after_sum`."""
-        before = self.divisors(term.dtype)[0]
+        before = divisors(self.size, term.dtype)[0]
         return term.div_(before) if before > 1 else term
 
     def after_sum(self, total: torch.Tensor) -> torch.Tensor:
-        return total.div_(self.divisors(total.dtype)[1])
+        return total.div_(divisors(self.size, total.dtype)[1])
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Finish:
         """Start an all-to-all. A rank's messages to itself are copies, and may change the dtype."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardpass.passes.ir.plan import padded_shape
-from shardpass.runtime.shards import Shard
+from shardpass.runtime.shards import Shard, padded_shape
 
 
 class Overlap(NamedTuple):
@@ -14,6 +14,7 @@ class Overlap(NamedTuple):
     #: The same elements, as an index into the owner's shard and into the holder's whole.
     in_shard: slice
     in_whole: tuple[slice, ...]
+    numel: int
 
 
 class Overlaps(NamedTuple):
@@ -28,12 +29,12 @@ class Overlaps(NamedTuple):
 
 def overlaps_of(shard: Shard, rank: int) -> Overlaps:
     if shard.holders:
-        return _overlaps(tuple(shard.param.shape), shard.dim, shard.holders, rank)
-    return _overlaps(shard.shape, shard.dim, (0,) * shard.world_size, rank)
+        return overlaps_in(tuple(shard.param.shape), shard.dim, shard.holders, rank)
+    return overlaps_in(shard.shape, shard.dim, (0,) * shard.world_size, rank)
 
 
 @lru_cache(maxsize=256)
-def _overlaps(shape: tuple[int, ...], dim: int, holders: tuple[int, ...], rank: int) -> Overlaps:
+def overlaps_in(shape: tuple[int, ...], dim: int, holders: tuple[int, ...], rank: int) -> Overlaps:
     def span(axis: int, index: int, parts: int) -> range:
         size = padded_shape(shape, axis, parts)[axis]
         return range(shape[axis])[index * size : (index + 1) * size]
@@ -42,10 +43,12 @@ def _overlaps(shape: tuple[int, ...], dim: int, holders: tuple[int, ...], rank: 
         held, owned = span(0, holders[holder], parts), span(dim, owner, len(holders))
         if dim:
             across = (slice(len(held)), *[slice(None)] * (dim - 1), slice(owned.start, owned.stop))
-            return [Overlap(peer, slice(held.start, held.stop), across)] * bool(held and owned)
+            numel = len(held) * len(owned) * math.prod(shape[1:dim] + shape[dim + 1 :])
+            return [Overlap(peer, slice(held.start, held.stop), across, numel)] if numel else []
         start, stop = max(held.start, owned.start), min(held.stop, owned.stop)
         in_shard, in_whole = (slice(start - r.start, stop - r.start) for r in (owned, held))
-        return [Overlap(peer, in_shard, (in_whole,))] * (start < stop)
+        numel = (stop - start) * math.prod(shape[1:])
+        return [Overlap(peer, in_shard, (in_whole,), numel)] if start < stop else []
 
     parts, peers = max(holders) + 1, range(len(holders))
     return Overlaps(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.buffers import Arena
 
@@ -36,7 +36,7 @@ def pack(local: Any, shard: Shard) -> tuple[Sequence[Tensor], Any]:
 
 
 @dataclass
-class _Parcel:
+class _PackedShard:
     shard: Shard
     local: Any
     shapes: list[torch.Size]
@@ -59,9 +59,16 @@ class PackedGather(Gather):
     """A gather of a unit that has such weights, and maybe plain ones too."""
 
     @torch.no_grad()
-    def __init__(self, link: Link, unit: str, shards: Sequence[Shard], timeout: float) -> None:
+    def __init__(
+        self,
+        link: Link,
+        unit: str,
+        shards: Sequence[Shard],
+        cast_to: torch.dtype | None,
+        timeout: float,
+    ) -> None:
         packed = [shard for shard in shards if shard.is_packed]
-        self._parcels: list[_Parcel] = []
+        self._packed: list[_PackedShard] = []
         rows: list[Tensor] = []
         # Here, or compute would wait for the scales, and so for every collective ahead of them.
         with link.streams.communicating():
@@ -70,10 +77,12 @@ class PackedGather(Gather):
                 float8.set_scales(link, scaled, timeout)
             for shard, local in zip(packed, padded, strict=True):
                 tensors, metadata = pack(local, shard)
-                self._parcels.append(_Parcel(shard, local, [t.shape for t in tensors], metadata))
+                self._packed.append(
+                    _PackedShard(shard, local, [t.shape for t in tensors], metadata)
+                )
                 rows += tensors
 
-        super().__init__(link, unit, [shard for shard in shards if not shard.is_packed])
+        super().__init__(link, unit, [shard for shard in shards if not shard.is_packed], cast_to)
         self._is_offloaded |= any(shard.local.device != link.pool.device for shard in packed)
         self._wire = Arena(link.pool, [(link.size * row.numel(), row.dtype) for row in rows])
         tables = [piece.view(link.size, -1) for piece in self._wire.pieces]
@@ -85,21 +94,20 @@ class PackedGather(Gather):
         self._unpacked = Arena(link.pool, [(shard.numel, shard.dtype) for shard in packed])
         for shard, piece in zip(packed, self._unpacked.pieces, strict=True):
             self.wholes[shard.name] = shard.whole_in(piece)
-            self.versions[shard.name] = shard.version
 
     @torch.no_grad()
     def wait(self, timeout: float) -> None:
         super().wait(timeout)
-        if not self._parcels:
+        if not self._packed:
             return
         self._finish_packed(timeout)
         self._link.streams.compute_after(self._packed_done)
-        parcels, self._parcels = self._parcels, []
+        pending, self._packed = self._packed, []
         tables = iter(self._wire.pieces)
         try:
-            for parcel in parcels:
-                whole = parcel.unpack([next(tables) for _ in parcel.shapes])
-                self.wholes[parcel.shard.name].copy_(whole)
+            for each in pending:
+                whole = each.unpack([next(tables) for _ in each.shapes])
+                self.wholes[each.shard.name].copy_(whole)
         finally:
             self._wire.release()
 

@@ -10,15 +10,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shardpass.passes.ir.plan import unit_label
+import torch
 
-# Requests that move a unit's data, in the order in which a step needs them.
+from shardpass.errors import unit_label
+
+# Requests that move a unit's data. A kind of node may bring one of its own.
 GATHER, WRITE, REDUCE = "gather", "write", "reduce"
 ALL_REDUCE = "all-reduce"
 #: A gather of the values as they are stored, whatever the dtype that modules compute in.
 COPY = "copy"
-#: "Are all ranks here?", before tokens travel. It waits for all requests that move a unit's data.
-VOTE = "all-to-all"
+#: "Are all ranks here?", as before tokens travel. It waits for all requests that move data.
+VOTE = "vote"
 #: "May I run this whole step graph without asking again?" Granted only if all ask the same.
 SCHEDULE = "schedule"
 #: "I have all of a model's gradients on their way." Granted when no rank has work left.
@@ -26,7 +28,9 @@ SETTLE = "settle"
 #: "My call is over", with the exception in `note` if it failed. Granted when all are there.
 END = "end"
 
-_MOVES_DATA = (GATHER, COPY, WRITE, REDUCE, ALL_REDUCE)
+_MEETINGS = (VOTE, SETTLE, END)
+# Within one unit, a step needs these after all other requests.
+_LATE = (REDUCE, ALL_REDUCE)
 
 
 class Request(NamedTuple):
@@ -40,6 +44,12 @@ class Request(NamedTuple):
     #: Lower goes first, so that a rank that skipped a unit waits for the others to catch up.
     order: int = 0
     note: str = ""
+    #: The dtype on the wire, as `str` gives it, if the tensors are cast for it.
+    wire: str = ""
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.wire.removeprefix("torch.")) if self.wire else None
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Request:
@@ -48,12 +58,14 @@ class Request(NamedTuple):
 
     def is_like(self, other: Request) -> bool:
         """Whether one collective can serve both."""
-        return (self.kind, self.model, self.unit) == (other.kind, other.model, other.unit)
+        ours, theirs = ((r.kind, r.model, r.unit, r.wire) for r in (self, other))
+        return ours == theirs
 
     def describe(self) -> str:
         if self.kind in (END, SETTLE):
             return f"the end of {self.phase}"
-        action = "graph that starts with" if self.kind == SCHEDULE else f"{self.kind} of"
+        phrases = {SCHEDULE: "graph that starts with", VOTE: "all-to-all or the hooks of"}
+        action = phrases.get(self.kind, f"{self.kind} of")
         return f"the {action} unit {unit_label(self.unit)!r} in {self.phase}"
 
 
@@ -74,13 +86,13 @@ def choose(proposals: Sequence[Request]) -> Request | None:
         return proposals[0]
     if any(proposal.kind == SCHEDULE for proposal in proposals):
         return None
-    work = [proposal for proposal in proposals if proposal.kind in _MOVES_DATA]
+    work = [proposal for proposal in proposals if proposal.kind not in _MEETINGS]
     if work:
-        first = min(work, key=lambda p: (p.order, _MOVES_DATA.index(p.kind), p.model, p.unit))
+        first = min(work, key=lambda p: (p.order, p.kind in _LATE, p.kind, p.model, p.unit, p.wire))
         names = {name for p in work if p.is_like(first) for name in p.names}
-        return first._replace(names=tuple(sorted(names)))
-    if votes := [proposal for proposal in proposals if proposal.kind == VOTE]:
-        first = min(votes, key=lambda p: (p.order, p.model, p.unit))
-        return first._replace(note=max(proposal.note for proposal in proposals))
-    settling = [proposal for proposal in proposals if proposal.kind == SETTLE]
-    return min(settling) if settling else max(proposals, key=lambda p: p.note)
+        is_shared = all(p.is_like(first) and p.note == first.note for p in proposals)
+        return first._replace(names=tuple(sorted(names)), note=first.note if is_shared else "")
+    first = min(proposals, key=lambda p: (_MEETINGS.index(p.kind), p.order, p.model, p.unit))
+    # A vote that fails tells why: another rank's call has ended with an error.
+    telling = [p for p in proposals if p.is_like(first) or (first.kind, p.kind) == (VOTE, END)]
+    return first._replace(note=max(proposal.note for proposal in telling))

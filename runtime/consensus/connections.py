@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime import compat
 from shardpass.runtime.transport.backends import Messages, PeerLost
 from shardpass.runtime.transport.shared_memory import Exchange

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 
 def unused_part(store: dist.Store, ranks: Sequence[int], rank: int, timeout: float) -> dist.Store:

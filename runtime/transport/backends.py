@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardpass.runtime import compat
 
-from .buffers import Arena, BufferPool
+from .buffers import Arena, BufferPool, Piece
 
 #: Completes a collective, waiting at most the given seconds.
 Finish = Callable[[float], None]
@@ -128,6 +128,11 @@ class GlooTransport:
         self._rank, self._size = group.rank(), group.size()
         self._peers = [peer for peer in range(self._size) if peer != self._rank]
 
+    @staticmethod
+    def scratch(sums: Sequence[Piece], ranks: int) -> list[Piece]:
+        """A reduce receives each other rank's term apart, but the first into the sum itself."""
+        return [piece for piece in sums for _ in range(ranks - 2)]
+
     def all_gather(self, tables: Sequence[Tensor]) -> Finish:
         messages = Messages(self._group)
         for table in tables:
@@ -139,7 +144,7 @@ class GlooTransport:
     def reduce_scatter(self, tables: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         messages = Messages(self._group)
         first, *later = self._peers
-        scratch = Arena(self._pool, [(total.numel(), total.dtype) for total in sums for _ in later])
+        scratch = Arena(self._pool, self.scratch([(t.numel(), t.dtype) for t in sums], self._size))
         spare = iter(scratch.pieces)
         terms = []
         for table, total in zip(tables, sums, strict=True):

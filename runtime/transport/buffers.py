@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 # Each piece starts on a cache line, which also suits every dtype.
@@ -18,6 +19,8 @@ _MOST_VIEWS = 256
 _numbers = itertools.count()
 
 Views = TypeVar("Views")
+#: A number of elements, and their dtype.
+Piece = tuple[int, torch.dtype]
 
 
 class Buffer:
@@ -27,7 +30,7 @@ class Buffer:
         with torch.inference_mode(False):
             self.memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
         self.nbytes, self.number = nbytes, next(_numbers)
-        self.views: dict[Hashable, Any] = {}
+        self.views: LRUCache[Hashable, Any] = LRUCache(_MOST_VIEWS)
 
 
 class BufferPool:
@@ -51,21 +54,29 @@ class BufferPool:
         return Buffer(nbytes, self.device)
 
     def give_back(self, buffer: Buffer) -> None:
-        if self.poison:
+        if self.poison and not buffer.memory.is_meta:
             buffer.memory.fill_(0xFF)
         self._idle.append(buffer)
+
+    @property
+    def idle_sizes(self) -> list[int]:
+        return sorted(buffer.nbytes for buffer in self._idle)
 
     def trim(self) -> None:
         """Let go of the buffers that are not in use."""
         self._idle.clear()
 
 
+def aligned_sizes(pieces: Sequence[Piece]) -> list[int]:
+    return [-(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for count, dtype in pieces]
+
+
 class Arena:
     """Several typed pieces in one pooled buffer."""
 
-    def __init__(self, pool: BufferPool, pieces: Sequence[tuple[int, torch.dtype]]) -> None:
+    def __init__(self, pool: BufferPool, pieces: Sequence[Piece]) -> None:
         self._pool = pool
-        padded = [-(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for count, dtype in pieces]
+        padded = aligned_sizes(pieces)
         self._buffer = buffer = pool.take(sum(padded)) if pieces else None
 
         def cut() -> list[Tensor]:
@@ -77,10 +88,8 @@ class Arena:
 
     def views(self, key: Hashable, make: Callable[[], Views]) -> Views:
         """What `make` cuts from the pieces, made once for each buffer and key."""
-        known = self._buffer.views if self._buffer else {}
+        known: Any = self._buffer.views if self._buffer else {}
         if key not in known:
-            if len(known) >= _MOST_VIEWS:
-                known.clear()
             with torch.inference_mode(False), torch.no_grad():
                 known[key] = make()
         return known[key]

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 from .backends import CollectiveTransport, Finish, PeerLost, Transport
 

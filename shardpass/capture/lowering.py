@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 
+from shardpass.passes import ops
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import Context
 from shardpass.passes.ir.region import Region
@@ -44,8 +45,8 @@ class Lowered:
 class Lowering:
     """The modules of one model. Regions with the same code share theirs, and so compile once."""
 
-    def __init__(self, passes: Sequence[StepPass], may_compile: bool = True) -> None:
-        self._passes, self._may_compile = passes, may_compile
+    def __init__(self, passes: Sequence[StepPass]) -> None:
+        self._passes, self.may_compile = passes, True
         self._of_region: WeakKeyDictionary[Region, Lowered] = WeakKeyDictionary()
         self._regions: dict[str, Lowered] = {}
         self._compiled: dict[str, tuple[str, Compiled]] = {}
@@ -54,11 +55,17 @@ class Lowering:
         """Run the passes on a step graph, which becomes that of a module with its regions."""
         regions = {}
         for node in graph.find_nodes(op="call_module"):
-            lowered = self.lower(node.meta["region"], node.meta["call"].site.captured.constants)
+            stop = ops.stop_of(node)
+            assert stop.region is not None and stop.call is not None
+            lowered = self.lower(stop.region, stop.call.site.captured.constants)
             node.target, regions[lowered.name] = lowered.name, lowered.module
-        step = fx.GraphModule(regions, graph, context.phase.capitalize())
-        run_step_passes(graph, context, self._passes, _dump_observer(context.phase, regions))
-        step.recompile()
+        # Only a pass of the user's, and reports, look at the module, which takes long to make.
+        has_module = context.is_planned or self._passes
+        step = fx.GraphModule(regions, graph, context.phase.capitalize()) if has_module else None
+        name = context.phase if context.is_planned else f"{context.phase}_piece"
+        run_step_passes(graph, context, self._passes, _dump_observer(name, regions))
+        if step:
+            step.recompile()
 
     def lower(self, region: Region, constants: nn.Module) -> Lowered:
         if region not in self._of_region:
@@ -78,7 +85,7 @@ class Lowering:
     def _outline(self, graph: fx.Graph, attributes: dict[str, Any]) -> None:
         """Replace each group that `group_for_fusion` made with a call of a compiled module."""
         groups: dict[int, list[fx.Node]] = {}
-        for node in graph.nodes if self._may_compile else ():
+        for node in graph.nodes if self.may_compile else ():
             if "group" in node.meta and node.op != "placeholder":
                 groups.setdefault(node.meta["group"], []).append(node)
         for nodes in groups.values():

@@ -9,11 +9,10 @@ reused buffer never reaches the user.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -27,15 +26,6 @@ from shardpass.runtime.shards import Shard, Version
 from shardpass.torch_patches.parametrizations import keep_when_parametrized
 
 aten = torch.ops.aten
-
-
-class Supplier(Protocol):
-    """The sharded model, as its stand-ins see it."""
-
-    def scope(self) -> AbstractContextManager[None]: ...
-    def read(self, sources: Sequence[Source]) -> dict[str, Tensor]: ...
-    def write(self, source: Source, whole: Tensor) -> None: ...
-    def set_trainable(self, shard: Shard, is_trainable: bool) -> Tensor: ...
 
 
 @dataclass
@@ -53,12 +43,17 @@ class Uses:
 class Source:
     """A parameter, as one forward call saw it."""
 
-    model: Supplier
+    runner: Any
     shard: Shard
     uses: Uses
     version: Version
-    #: In a dry run, nothing that the model sets may reach the parameter.
-    is_dry: bool = False
+    #: Sets `requires_grad` during a call, and returns what the model finds from then on.
+    set_trainable: Callable[[Shard, bool], Tensor] | None = None
+
+    @property
+    def is_dry(self) -> bool:
+        """In a dry run, nothing that the model sets may reach the parameter."""
+        return self.set_trainable is None
 
     @cached_property
     def views(self) -> WeakSet[ViewOp]:
@@ -143,7 +138,7 @@ class StandIn(Tensor):
             # One that was kept from an earlier call follows the parameter, as it does unsharded.
             if view.steps and view.source and view.source.version != view.source.shard.version:
                 vars(view)["source"] = replace(view.source, version=view.source.shard.version)
-        with source.model.scope():
+        with source.runner.scope():
             return _compute(op, args, kwargs, [s.source for s in stand_ins if s.source])
 
     # A stand-in lasts for one call, so what the model sets on it has to reach the parameter.
@@ -151,7 +146,7 @@ class StandIn(Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         source = _parameter_behind(self)
         if source and name == "requires_grad":
-            source.model.set_trainable(source.shard, value)
+            source.set_trainable(source.shard, value)  # type: ignore[misc]
             return
         if source and not hasattr(Tensor, name) and not compat.is_tracing():
             setattr(source.shard.param, name, value)
@@ -160,7 +155,7 @@ class StandIn(Tensor):
     @torch.compiler.disable
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if source := _parameter_behind(self):
-            return source.model.set_trainable(source.shard, requires_grad)
+            return source.set_trainable(source.shard, requires_grad)  # type: ignore[misc]
         return super().requires_grad_(requires_grad)
 
     @torch.compiler.disable
@@ -281,9 +276,9 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
         )
     # All of a model's at once: the next read may free what this one has gathered.
     wholes: dict[Source, Tensor] = {}
-    for model in dict.fromkeys(source.model for source in sources):
-        own_sources = [source for source in sources if source.model is model]
-        by_name = model.read(own_sources)
+    for runner in dict.fromkeys(source.runner for source in sources):
+        own_sources = [source for source in sources if source.runner is runner]
+        by_name = runner.read(own_sources)
         wholes.update((source, by_name[source.shard.name]) for source in own_sources)
     fetched: dict[int, StandIn] = {}
     written = [w for w in aliased_arguments(op, args, kwargs, True) if isinstance(w, StandIn)]
@@ -305,7 +300,7 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
     result = op(*plain_args, **plain_kwargs)
     for stand_in in written:
         if stand_in.source and all(step.written is None for step in stand_in.steps):
-            stand_in.source.model.write(stand_in.source, wholes[stand_in.source])
+            stand_in.source.runner.write({stand_in.source.shard.name: wholes[stand_in.source]})
     buffers = {storage_id(whole) for whole in wholes.values()}
 
     def own(tensor: Tensor) -> Tensor:
@@ -323,6 +318,6 @@ def _keep_old_values(target: Tensor) -> None:
     if isinstance(target, StandIn) and (source := target.source):
         views = [v for v in source.views if v.written is None and v not in target.steps]
         if views:
-            old = source.model.read([source])[source.shard.name].clone()
+            old = source.runner.read([source])[source.shard.name].clone()
             for view in views:
                 view.written = view.apply(old)

@@ -23,12 +23,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardpass.execution.model import ShardedModel, state_of
-from shardpass.execution.session import Session
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import store_of
 from shardpass.runtime.consensus.connections import connect
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.consensus.stores import exchange, unused_part
+from shardpass.runtime.session import Session
 from shardpass.runtime.transport.backends import Messages, PeerLost
 
 Ranks = tuple[int, ...]
@@ -194,7 +194,7 @@ def operation(model: nn.Module, caller: str, aftermath: str = "") -> Iterator[Co
     wait([c.pending for each in _coordinators.values() for c in each.values() if c.pending])
     coordinators = _coordinators.setdefault(state.session, {})
     # On the model's own connections, which notice at once a rank that is dead or elsewhere.
-    with state.session.phase(f"the start of {caller}", state):
+    with state.phase(f"the start of {caller}"):
         pass
     ranks, timeout = _ranks_of(model, state), state.session.group.timeout
     if ranks not in coordinators:

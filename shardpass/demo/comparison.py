@@ -11,8 +11,8 @@ from tqdm import tqdm
 from shardpass.api import shard_compile
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir.listing import lines_of
 from shardpass.reporting.explain import explain
+from shardpass.reporting.lines import lines_of
 from shardpass.reporting.summary import unit_table
 
 from .baseline import fsdp2

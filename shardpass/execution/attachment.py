@@ -2,15 +2,17 @@
 
     parameters -> Deliver -> Collect (one for each unit and forward call) -> stand-ins
 
-In backward, `Collect` gets the sum of a unit's whole gradients from all eager code and all graphs
-that left them unreduced, and starts their reduce. `Deliver` runs last and hands autograd the
-shards. It has an edge to every parameter, so a rank gets gradients for units that it skipped, and
-hooks and `autograd.grad` see ordinary gradients.
+In backward, `Collect` gets the sum of a unit's unsharded gradients from all eager code and all
+graphs that left them unreduced, and starts their reduce. `Deliver` runs last. It has an edge to
+every parameter, through which `autograd.grad` gets its results, and hooks that could not run at an
+`accumulate_grad` node get theirs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,98 +20,129 @@ from torch import Tensor
 
 from shardpass import compat
 from shardpass.capture.stand_in import Source, StandIn, Uses
+from shardpass.errors import ShardpassError
 from shardpass.runtime.collectives.gather_reduce import Gather
+from shardpass.runtime.compat import has_hooks
 from shardpass.runtime.consensus.agreement import SETTLE, Request
+from shardpass.runtime.gradients import Mode
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees, distribute
+from shardpass.torch_patches.anomaly import allow_nan_checks
 from shardpass.torch_patches.owners import Tracing
 from shardpass.torch_patches.whole_values import watch_gradient
 
-from .gradients import as_gradient, own_backward
-from .session import Participant
+from .runner import Runner
 
-Attachment = dict[Shard, Tensor]
 _TRAINABLE = "_shardpass_trainable"
 
 
 class Attacher:
-    """Makes a model's stand-ins, afresh for each forward call."""
+    """Puts stand-ins in place of a model's parameters, afresh for each forward call."""
 
-    def __init__(self, model: Participant) -> None:
-        self._model = model
-        self._anchor = torch.empty(0, device=model.engine.group.link.pool.device)
-        # Forward calls share one `Deliver` until it has run, so that it runs once for them all.
-        self._link: tuple[list[int], Tensor] | None = None
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._anchor = torch.empty(0, device=runner.engine.group.link.pool.device)
 
-    def attach(self) -> Attachment:
-        model, uses = self._model, Uses()
-        shards = model.engine.shards
-        attachment: Attachment = {}
+    @compat.outside_transforms()
+    def attach(self) -> None:
+        runner, uses = self._runner, Uses()
+        runner.slots.rescan()
+        shards, stand_ins = runner.engine.shards, dict[Shard, Tensor]()
 
         def make(shard: Shard) -> StandIn:
-            return StandIn.of(Source(model, shard, uses, shard.version), self._anchor)
+            source = Source(runner, shard, uses, shard.version, self._set_trainable)
+            return StandIn.of(source, self._anchor)
 
         # Also under no_grad: the model may switch gradients on, as reentrant checkpointing does.
         with torch.inference_mode(False), torch.enable_grad():
             with compat.without_subclasses():
                 trainable = {shard: None for shard in shards.values() if shard.param.requires_grad}
                 link = self._link_to(list(trainable))
-            for unit, names in model.engine.units.items():
+            for unit, names in runner.engine.units.items():
                 if members := [shards[name] for name in names if shards[name] in trainable]:
-                    stand_ins = _Collect.apply(link, model, unit, members, make)
-                    compat.run_as_soon_as_ready(stand_ins[0].grad_fn)
-                    attachment.update(zip(members, stand_ins, strict=True))
-            attachment.update({s: make(s) for s in shards.values() if s not in attachment})
-            attachment = {shard: as_module_sees(shard, each) for shard, each in attachment.items()}
-        for shard, stand_in in attachment.items():
+                    made = _Collect.apply(link, runner, unit, members, make)
+                    compat.run_as_soon_as_ready(made[0].grad_fn)
+                    stand_ins.update(zip(members, made, strict=True))
+            stand_ins.update({s: make(s) for s in shards.values() if s not in stand_ins})
+            stand_ins = {shard: as_module_sees(shard, each) for shard, each in stand_ins.items()}
+        for shard, stand_in in stand_ins.items():
             # What users attached, and the mark that makes `isinstance(_, nn.Parameter)` true.
             for key, value in vars(shard.param).items():
                 vars(stand_in).setdefault(key, value)
-        return attachment
+        runner.slots.install(stand_ins)
 
-    @staticmethod
-    def toggled(stand_in: Any) -> Tensor | None:
-        """A stand-in for the same call with the other `requires_grad`, if it needs no new node."""
-        if not stand_in.requires_grad:
-            return vars(stand_in).get(_TRAINABLE)
-        frozen = StandIn.make(stand_in, stand_in.anchor, stand_in.source)
-        vars(frozen).update({**vars(stand_in), _TRAINABLE: stand_in})
-        return frozen
-
-    def unlink(self) -> None:
-        self._link = None
+    def _set_trainable(self, shard: Shard, is_trainable: bool) -> Tensor:
+        """The model has set `requires_grad` during a call. Returns what it finds from now on."""
+        slots = self._runner.slots
+        shard.param.requires_grad_(is_trainable)
+        if slots.installed and slots.installed[shard].requires_grad != is_trainable:
+            if (toggled := _toggled(slots.installed[shard])) is None:
+                self.attach()
+            else:
+                slots.installed[shard] = toggled
+                slots.fill(slots.installed)
+        return slots.installed[shard] if slots.installed else shard.param
 
     def _link_to(self, trainable: list[Shard]) -> Tensor:
         key = [compat.impl_id(shard.param) for shard in trainable]
-        if self._link is None or self._link[0] != key:
+        if self._runner.link is None or self._runner.link[0] != key:
             params = [shard.param for shard in trainable]
-            self._link = key, _Deliver.apply(self._model, trainable, self._anchor, *params)
-        return self._link[1]
+            self._runner.link = key, _Deliver.apply(self._runner, trainable, self._anchor, *params)
+        return self._runner.link[1]
+
+
+def _toggled(stand_in: Any) -> Tensor | None:
+    """A stand-in for the same call with the other `requires_grad`, if it needs no new node."""
+    if not stand_in.requires_grad:
+        return vars(stand_in).get(_TRAINABLE)
+    frozen = StandIn.make(stand_in, stand_in.anchor, stand_in.source)
+    vars(frozen).update({**vars(stand_in), _TRAINABLE: stand_in})
+    return frozen
+
+
+def own_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For our autograd nodes. Compiled autograd cannot add `None`, so it gets symbolic zeros."""
+
+    @torch.compiler.disable
+    def run(ctx: Any, *grads: Tensor | None) -> Any:
+        if not compat.is_autograd_compiled():
+            return backward(ctx, *grads)
+        given = (None if grad is None or compat.is_zero_tensor(grad) else grad for grad in grads)
+        results = list(backward(ctx, *given))
+        needed = (at for at, is_needed in enumerate(ctx.needs_input_grad) if is_needed)
+        for at, edge in zip(needed, (e for e in ctx.next_functions if e[0]), strict=True):
+            if results[at] is None:
+                results[at] = compat.zero_tensor_for(*edge)
+        return tuple(results)
+
+    return run
 
 
 class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, link: Tensor, model: Participant, unit: str, shards: list[Shard], make: Any
+        ctx: Any, link: Tensor, runner: Runner, unit: str, shards: list[Shard], make: Any
     ) -> tuple[StandIn, ...]:
-        ctx.model, ctx.unit, ctx.shards = model, unit, shards
+        ctx.runner, ctx.unit, ctx.shards = runner, unit, shards
         ctx.set_materialize_grads(False)
+        runner.collectors.add(ctx)
         return tuple(map(make, shards))
 
     @staticmethod
     @own_backward
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        model: Participant = ctx.model
-        wholes = {s: _plain(g) for s, g in zip(ctx.shards, grads, strict=True) if g is not None}
-        if wholes:
-            backward = model.session.join_backward(model)
+        runner: Runner = ctx.runner
+        given = ((s, grad) for s, grad in zip(ctx.shards, grads, strict=True) if grad is not None)
+        # Autograd gives nothing to a parameter that was frozen after forward.
+        if wholes := {s: plain_gradient(grad) for s, grad in given if s.param.requires_grad}:
+            call = runner.join_backward()
             if torch.is_grad_enabled():
-                backward.differentiable += wholes.items()
-            model.steps.collect(ctx.unit, {s.name: grad.detach() for s, grad in wholes.items()})
+                call.differentiable += wholes.items()
+            runner.collect(ctx.unit, {s.name: grad.detach() for s, grad in wholes.items()})
         return (None,) * 5
 
 
-def _plain(grad: Tensor) -> Tensor:
+def plain_gradient(grad: Tensor) -> Tensor:
     if isinstance(grad, StandIn):
         return grad.clone()
     return grad.to_dense() if grad.is_sparse else grad
@@ -117,53 +150,76 @@ def _plain(grad: Tensor) -> Tensor:
 
 class _Deliver(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, model: Participant, shards: list[Shard], anchor: Tensor, *_: Any) -> Any:
-        ctx.model, ctx.shards = model, shards
+    def forward(ctx: Any, runner: Runner, shards: list[Shard], anchor: Tensor, *_: Any) -> Any:
+        ctx.runner, ctx.shards = runner, shards
         ctx.set_materialize_grads(False)
         return anchor.new_empty(0)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        model: Participant = ctx.model
-        backward = model.session.join_backward(model)
-        grads: dict[Shard, Tensor] = {}
+        runner: Runner = ctx.runner
+        runner.join_backward()
         # Reentrant checkpointing runs passes inside the pass, and ranks may differ in how many.
-        if backward.is_outermost():
-            model.steps.executor.finish()
-            model.engine.settle()
-            model.detach()
-            pending = model.engine.gradients
-            parts = {shard: pending.pop(shard) for shard in ctx.shards if shard in pending}
-            if torch.is_grad_enabled() and parts:
-                grads = _differentiable(model, parts, backward.differentiable)
-            else:
-                grads = {shard: as_gradient(shard, part) for shard, part in parts.items()}
-        is_eager = not compat.is_autograd_compiled()
+        is_outermost = compat.graph_task_id() == runner.session.backward_task
+        grads = _last_gradients(runner, ctx.shards) if is_outermost else {}
         with compat.without_subclasses():
-            backward.mute_hooks([shard for shard in ctx.shards if shard not in grads])
-            for shard in ctx.shards if Tracing.has_seen_a_shard and is_eager else ():
+            _mute_hooks(runner, [shard for shard in ctx.shards if shard not in grads])
+            if Tracing.has_seen_a_shard and not compat.is_autograd_compiled():
                 with torch.enable_grad():  # a compiled penalty's gradient may have any layout
-                    watch_gradient(shard.param)
-            # Autograd would do the same through DTensor's dispatch, in ten times as long.
-            for shard in model.engine.accumulating if is_eager else ():
-                if (
-                    shard in grads
-                    and shard.param.grad is None
-                    and not compat.has_hooks(shard.param)
-                ):
-                    shard.param.grad = grads.pop(shard)
+                    for shard in ctx.shards:
+                        watch_gradient(shard.param)
         return None, None, None, *(grads.get(shard) for shard in ctx.shards)
 
 
+def _last_gradients(runner: Runner, shards: list[Shard]) -> dict[Shard, Tensor]:
+    """Wait for all ranks' gradients, and return those that autograd is to have."""
+    call, gradients = runner.call, runner.engine.gradients
+    call.finish()
+    runner.session.settle(runner.engine)
+    runner.uninstall()
+    allow_nan_checks()
+    due = gradients.due(shards)
+    if torch.is_grad_enabled() and due:
+        parts = {shard: gradients.sums.averages.pop(shard) for shard in due}
+        return _differentiable(runner, parts, call.differentiable)
+    if gradients.mode is not Mode.RETURN:
+        gradients.accumulate([shard for shard in due if not has_hooks(shard.param)])
+    return {shard: gradients.take(shard) for shard in gradients.due(due)}
+
+
+def _mute_hooks(runner: Runner, shards: list[Shard]) -> None:
+    """Autograd would call these parameters' hooks without a gradient, or a second time."""
+    undo, early = ExitStack(), set(runner.engine.gradients.hooked_early)
+    for shard in shards:
+        for hooks in (compat.tensor_hooks(shard.param), compat.accumulation_hooks(shard.param)):
+            if hooks:
+                undo.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        if shard in early:
+            node = compat.accumulator_of(shard.param)
+            undo.enter_context(node.register_prehook(partial(_refuse_more, shard.name)))
+    assert runner.session.backward is not None
+    runner.session.backward.enter_context(undo)
+    compat.after_backward(torch.compiler.disable(undo.close))  # this pass may be an inner one
+
+
+def _refuse_more(name: str, grads: tuple[Tensor | None]) -> None:
+    if grads[0] is not None:
+        raise ShardpassError(
+            f"The hooks of {name!r} have run, and now it gets a second gradient, from a custom "
+            "autograd.Function outside the model. Pass shardpass.unshard(param) to that Function."
+        )
+
+
 def _differentiable(
-    model: Participant, parts: dict[Shard, Tensor], wholes: Sequence[tuple[Shard, Tensor]]
+    runner: Runner, parts: dict[Shard, Tensor], wholes: Sequence[tuple[Shard, Tensor]]
 ) -> dict[Shard, Tensor]:
-    """Under `create_graph`, gradient shards that remember the whole gradients they came from."""
+    """Under `create_graph`, gradient shards that remember the unsharded ones they came from."""
     wholes = [(shard, whole) for shard, whole in wholes if shard in parts]
     # Any parameter will do as an edge: a rank with no gradient of its own must still take part.
     edge = next(iter(parts)).param
-    linked = _Averaged.apply(model, parts, [s for s, _ in wholes], edge, *(w for _, w in wholes))
+    linked = _Averaged.apply(runner, parts, [s for s, _ in wholes], edge, *(w for _, w in wholes))
     return {s: distribute(p, compat.spec_of(s.param)) for s, p in zip(parts, linked, strict=True)}
 
 
@@ -172,21 +228,21 @@ class _Averaged(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, model: Participant, parts: dict[Shard, Tensor], sources: list[Shard], *_: Any
+        ctx: Any, runner: Runner, parts: dict[Shard, Tensor], sources: list[Shard], *_: Any
     ) -> tuple[Tensor, ...]:
-        ctx.model, ctx.shards, ctx.sources = model, list(parts), sources
+        ctx.runner, ctx.shards, ctx.sources = runner, list(parts), sources
         return tuple(part.to(shard.local) for shard, part in parts.items())
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
-        model: Participant = ctx.model
-        model.session.join_backward(model)
-        group = model.engine.group
-        request = group.agree(Request(SETTLE, model=f"{model.engine.model} tangents"))
-        wholes = {}
+        runner: Runner = ctx.runner
+        runner.join_backward()
+        group, wholes = runner.session.group, {}
+        request = runner.session.agree(Request(SETTLE, model=f"{runner.engine.model} tangents"))
         for shard, tangent in zip(ctx.shards, tangents, strict=True):
-            part = shard.with_values(as_gradient(shard, tangent.contiguous()))
+            local = tangent.contiguous().to(shard.local)
+            part = shard.with_values(compat.dtensor_like(local, shard.param))
             with group.awaiting(request) as timeout:
                 gather = Gather(group.link, shard.unit, [part])
                 gather.wait(timeout)

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,21 +13,24 @@ from torch import Tensor, fx
 
 from shardpass import compat
 from shardpass.capture.compat import checkpoint_region
-from shardpass.capture.compiler import Graph, not_one_graph
+from shardpass.capture.compiler import Compiler, Graph, not_one_graph
 from shardpass.capture.stand_in import Source, StandIn
 from shardpass.capture.trace import Trace
 from shardpass.passes.compat import storage_id
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.experts import part_name
 from shardpass.passes.ir.recording import GraphCall, Site
+from shardpass.passes.ir.region import Region
+from shardpass.passes.ops.compute import Frame
 from shardpass.passes.pipeline import bind
-from shardpass.runtime.activations import Parcel
+from shardpass.runtime.activations import HostCopy
 from shardpass.runtime.compat import version_of
 from shardpass.runtime.shards import versions
 
-from .gradients import own_backward
+from .attachment import own_backward
 from .replay import Replay, Snapshot
-from .session import Participant
+from .runner import Runner
+from .tracker import Tracker
 
 # For each eager checkpoint: whether the graphs in its forward got to send their tokens.
 _VOTES: weakref.WeakKeyDictionary[Any, dict[Site, bool]] = weakref.WeakKeyDictionary()
@@ -37,38 +39,38 @@ _VOTES: weakref.WeakKeyDictionary[Any, dict[Site, bool]] = weakref.WeakKeyDictio
 class GraphRunner:
     """What Dynamo calls in place of one graph, for any block whose guards pass."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, compiler: Compiler) -> None:
+        self._graph, self._compiler = graph, compiler
         self._sites: dict[tuple[str, ...], Site] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         graph, trace = self._graph, self._graph.trace
         weights = {i: value for i, value in enumerate(inputs) if isinstance(value, StandIn)}
         sources = {i: weight.source for i, weight in weights.items() if weight.source}
-        model = cast(Participant, next(iter(sources.values())).model)
+        runner = cast(Runner, next(iter(sources.values())).runner)
         names = {i: source.shard.name for i, source in sources.items()}
 
         def eagerly(obstacle: str) -> Any:
-            if model.settings.fullgraph:
+            if runner.settings.fullgraph:
                 raise not_one_graph(obstacle)
-            model.steps.note_eager(names.values(), f"its graph runs eagerly, since {obstacle}")
+            runner.note_eager(names.values(), f"its graph runs eagerly, since {obstacle}")
             return graph.module.forward(*inputs)
 
-        if (obstacle := self._obstacle(model, list(weights.values()))) or trace is None:
+        if (obstacle := self._obstacle(list(weights.values()))) or trace is None:
             return eagerly(obstacle)
         if (key := tuple(names.values())) not in self._sites:
             parts = {at: part_name(names[at], count) for at, count in trace.parts.items()}
-            if not model.steps.planner.plan.home.keys() >= set(parts.values()):
+            if not runner.planner.plan.home.keys() >= set(parts.values()):
                 return eagerly("it was traced for experts that can be divided")
             self._sites[key] = Site(trace.captured, names | parts)
-        with model.scope():
+        with runner.scope():
             piece = GraphCall(
                 self._sites[key],
-                is_checkpointed=model.join() or checkpoint_region()[0] is not None,
+                is_checkpointed=runner.join() or checkpoint_region()[0] is not None,
                 sizes=tuple((at, int(inputs[at])) for at in trace.size_inputs),
-                then=model.compiler.why_python_runs(after=graph),
+                then=self._compiler.why_python_runs(after=graph),
             )
-            call = _Call(model, trace, piece, sources)
+            call = _Run(runner, trace, piece, sources)
             if trace.captured.halves.backward is not None:
                 call.prepare_backward(graph.module, inputs)
             if not call.begin(inputs):
@@ -82,8 +84,8 @@ class GraphRunner:
                     call.expose(results)
             return trace.layout.assemble(inputs, results)
 
-    def _obstacle(self, model: Participant, weights: list[StandIn]) -> str:
-        if model.compiler.is_under_inner_checkpoint():
+    def _obstacle(self, weights: list[StandIn]) -> str:
+        if self._compiler.is_under_inner_checkpoint():
             return "a hook has put it under a checkpoint"
         sources = [weight.source for weight in weights if weight.source]
         if any(weight.steps for weight in weights):
@@ -97,13 +99,13 @@ class GraphRunner:
         return self._graph.obstacle
 
 
-class _Call:
+class _Run:
     """One run of a captured graph, from its forward to its last backward."""
 
     def __init__(
-        self, model: Participant, trace: Trace, piece: GraphCall, sources: Mapping[int, Source]
+        self, runner: Runner, trace: Trace, piece: GraphCall, sources: Mapping[int, Source]
     ) -> None:
-        self.model, self.trace, self._piece, self._sources = model, trace, piece, sources
+        self._runner, self.trace, self._piece, self._sources = runner, trace, piece, sources
         self._uses = next(iter(sources.values())).uses
         self._snapshot: Snapshot | None = None
         self._collectors: dict[int, Any] = {}
@@ -112,21 +114,19 @@ class _Call:
         self._replayed: dict[int, Tensor] = {}
         #: The saved values that wait on the host, by index.
         self.moved: dict[int, None] = {}
-        self.parcel: Parcel | None = None
+        self.host_copy: HostCopy | None = None
 
     def begin(self, inputs: Sequence[Any]) -> bool:
         """Returns whether the graph may run. One that sends tokens needs all ranks."""
         with torch.no_grad():
-            self._plan = self.model.steps.begin_graph(self._piece, inputs)
+            self._plan = self._runner.call.begin(self._piece, inputs)
         if not self.trace.parts:
             return True
         # A checkpoint's recompute has to save what its forward did.
         region, is_recompute = checkpoint_region()
         earlier = _VOTES.setdefault(region, {}) if region else {}
         expected = earlier.get(self._piece.site) if is_recompute else None
-        is_granted = self.model.steps.vote(
-            self._piece, self._plan, is_willing=expected is not False
-        )
+        is_granted = self._vote(self._piece, is_willing=expected is not False)
         if expected and not is_granted:
             raise ShardpassError(
                 f"A checkpoint recomputes {self._piece.site.module!r}, whose tokens travel, and "
@@ -134,18 +134,43 @@ class _Call:
                 "checkpointed layer returned. Or replace the checkpoint with recompute=True."
             )
         earlier[self._piece.site] = is_granted
-        self._number = self.model.steps.votes
+        self._number = self._runner.votes
         return is_granted
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
         half = bind(self._piece, self._plan).half
         values = {node: inputs[node.meta["input"]] for node in half.inputs}
-        is_offloading = self._snapshot and self.model.steps.is_offloading(self._piece, self._plan)
-        on_outputs = partial(self._offload, inputs) if is_offloading else None
-        with compat.without_autocast():
-            return self.model.steps.run_graph(self._piece, self._plan, values, on_outputs)
+        outputs, call = self._run(self._piece, values), self._runner.call
+        if call.tracker:
+            call.tracker.note(outputs[: self.trace.result_count])
+            if self._snapshot and call.may_offload and self._piece.is_offloaded_by(self._plan):
+                self._offload(inputs, outputs, call.tracker)
+        call.end_piece()
+        return outputs
 
-    def _offload(self, inputs: Sequence[Any], outputs: list[Any]) -> None:
+    def _run(self, piece: GraphCall, values: dict[fx.Node, Any]) -> list[Any]:
+        program, half, *_ = bind(piece, self._plan)
+        is_repeating = piece.is_backward and program.repeats
+
+        def run_region(region: Region, arguments: list[Any]) -> Any:
+            with self._numerics.restored() if is_repeating else nullcontext():
+                return self._runner.run_region(piece, region, arguments)
+
+        frame = Frame(piece, half, values, run_region)
+        with compat.without_autocast():
+            self._runner.call.run(len(half.regions), frame)
+        return frame.outputs()
+
+    def _vote(self, piece: GraphCall, is_willing: bool = True, undoing: int = 0) -> bool:
+        """Whether all ranks have begun this graph. A backward names the vote of its forward."""
+        call = self._runner.call
+        is_granted = is_willing and call.run(1, f"{bind(piece, self._plan).claim} {undoing}")
+        self._runner.votes += is_granted
+        if not is_granted:
+            call.cancel_piece()
+        return is_granted
+
+    def _offload(self, inputs: Sequence[Any], outputs: list[Any], tracker: Tracker) -> None:
         """Results, and inputs without a gradient such as masks, would stay on the device anyway."""
         count = self.trace.result_count
         others = (*outputs[:count], *(v for v in inputs if not getattr(v, "requires_grad", False)))
@@ -158,7 +183,8 @@ class _Call:
         }
         if self.moved:
             tensors = [outputs[count + index] for index in self.moved]
-            self.parcel = self.model.steps.offload(self._piece.site.module, tensors)
+            tracker.note_moved(tensors)
+            self.host_copy = self._runner.engine.activations.add(self._piece.site.module, tensors)
             self._snapshot = None
 
     def prepare_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -169,7 +195,7 @@ class _Call:
 
     def backward(self, ctx: Any, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
         """The gradients of the inputs. Those of weights are here only if they are not reduced."""
-        self.model.session.join_backward(self.model)
+        self._runner.join_backward()
         grads, self._replayed, self._watch = self._replayed, {}, (-1, None)
         absent = frozenset(self.trace.upstream.keys() - tangents.keys())
         if tangents and (torch.is_grad_enabled() or not self.trace.is_exact_without(absent)):
@@ -177,7 +203,7 @@ class _Call:
         elif tangents:
             grads = self._run_backward(ctx, tangents, absent)
         if not compat.retains_graph():
-            self._snapshot = self.parcel = None
+            self._snapshot = self.host_copy = None
         return grads
 
     def _run_backward(
@@ -191,33 +217,37 @@ class _Call:
             unwanted=self._unwanted(),
             shared=frozenset(shard.name for shard in shards if self._uses.is_shared(shard.unit)),
         )
-        program, half, *_ = bind(piece, self._plan)
+        half = bind(piece, self._plan).half
         read = [self._sources[index] for region in half.regions for index in region.reads]
         if [source.version for source in read] != versions(source.shard for source in read):
             for source in read:
                 source.check_unchanged()
-        if self.moved and not self.parcel:
+        if self.moved and not self.host_copy:
             self._live_snapshot()  # raises: this is a second backward
-        moved = self.model.steps.executor.host.take(self.parcel) if self.parcel else []
+        moved = self._runner.engine.activations.take(self.host_copy) if self.host_copy else []
         values = _backward_arguments(
             ctx, half.inputs, tangents, dict(zip(self.moved, moved, strict=True))
         )
         del moved
-        self.model.steps.begin_graph(piece, (), self._plan)
-        if self.trace.parts and not self.model.steps.vote(piece, self._plan, undoing=self._number):
+        self._runner.call.begin(piece, (), self._plan)
+        if self.trace.parts and not self._vote(piece, undoing=self._number):
             return Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
-        numerics = self._numerics.restored() if program.repeats else nullcontext()
-        with compat.without_autocast(), numerics:
-            returned = self.model.steps.run_graph(piece, self._plan, values)
+        returned = self._run(piece, values)
+        self._runner.call.end_piece()
         return {index: grad for index, grad in enumerate(returned) if grad is not None}
 
     def _unwanted(self) -> frozenset[int]:
-        if compat.is_plain_backward():
-            return frozenset()
-        return frozenset(i for i, node in self._collectors.items() if not compat.will_execute(node))
+        """The weights that were frozen after forward, or that `autograd.grad` does not ask for."""
+        with compat.without_subclasses():
+            found = [
+                at for at in self._collectors if not self._sources[at].shard.param.requires_grad
+            ]
+        if not compat.is_plain_backward():
+            found += [at for at, node in self._collectors.items() if not compat.will_execute(node)]
+        return frozenset(found)
 
     def _live_snapshot(self) -> Snapshot:
-        if self._snapshot is None and self.parcel:
+        if self._snapshot is None and self.host_copy:
             raise ShardpassError(
                 "This backward has to run forward again, as for create_graph=True, but the budget "
                 "has moved its inputs to the host. Raise memory_budget."
@@ -248,7 +278,7 @@ class _Call:
         """If the user watches an interior result: the gradients of those upstream of this one."""
         if self._watch[0] != compat.graph_task_id():
             cuts = self._watched()
-            self.model.session.join_backward(self.model)
+            self._runner.join_backward()
             self._replayed = {}
             self._watch = (
                 compat.graph_task_id(),
@@ -302,7 +332,7 @@ def _backward_arguments(
 
 class _Graph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, call: _Run, *inputs: Any) -> tuple[Any, ...]:
         trace = call.trace
         values = call.forward(inputs)
         saved = [
@@ -333,7 +363,7 @@ class _Exposed(torch.autograd.Function):
     """A result, with edges to the results that it came from. They are idle unless watched."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, position: int, result: Tensor, *upstream: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _Run, position: int, result: Tensor, *upstream: Tensor) -> Tensor:
         ctx.call, ctx.position = call, position
         ctx.set_materialize_grads(False)
         return result.detach()

@@ -71,7 +71,7 @@ class Controls:
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
         """While off, the weights that backward gathers serve the next forward, unless changed."""
-        self.model.engine.keeps_after_backward = not reshard_after_backward
+        self.model.runner.keeps_after_backward = not reshard_after_backward
         if not reshard_after_backward:
             self.model.hold_between_microbatches(weights=True)
 

@@ -10,40 +10,34 @@ from torch.autograd.graph import increment_version
 
 from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import version_of
-from shardpass.runtime.engine import Engine
+from shardpass.runtime.consensus.agreement import GATHER
 from shardpass.runtime.shards import Shard, own_slice
+
+from .runner import Runner
 
 
 class DecodingWeights:
     """Plain copies, so that each token costs what it does unsharded."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.wholes: dict[Shard, Tensor] = {}
-        for unit, names in engine.units.items():
-            gather = engine.gather(unit, names)
-            engine.wait_gather(gather)
-            with torch.inference_mode(False):
-                for shard in map(engine.shards.__getitem__, names):
-                    self.wholes[shard] = _copy_of(shard, gather.wholes[shard.name])
-            engine.release(gather)
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        copies = runner.copies(GATHER, runner.engine.shards.values())
+        with torch.inference_mode(False):
+            self.wholes = {shard: _as_parameter(shard, copy) for shard, copy in copies.items()}
         self._marks = {shard: _mark_of(whole) for shard, whole in self.wholes.items()}
 
     @torch.no_grad()
     def write_back(self) -> None:
         """Carry over whatever the model did to its weights."""
-        engine = self._engine
-        for unit, names in engine.units.items():
-            shards = [engine.shards[name] for name in names]
-            if changed := [shard for shard in shards if self._has_changed(shard)]:
-                engine.write(unit, {shard.name: self.wholes[shard].detach() for shard in changed})
-                increment_version([shard.param for shard in changed])
-            for shard in shards:
-                if shard.param.requires_grad != self.wholes[shard].requires_grad:
-                    shard.param.requires_grad_(self.wholes[shard].requires_grad)
+        changed = list(filter(self._has_changed, self.wholes))
+        self._runner.write({shard.name: self.wholes[shard].detach() for shard in changed})
+        increment_version([shard.param for shard in changed])
+        for shard, whole in self.wholes.items():
+            if shard.param.requires_grad != whole.requires_grad:
+                shard.param.requires_grad_(whole.requires_grad)
 
     def _has_changed(self, shard: Shard) -> bool:
-        whole, link = self.wholes[shard], self._engine.group.link
+        whole, link = self.wholes[shard], self._runner.session.group.link
         if _mark_of(whole) != self._marks[shard]:
             return True
         # A write through `.data` leaves no other trace.
@@ -51,12 +45,17 @@ class DecodingWeights:
         return not torch.equal(rows, shard.local.to(rows))
 
 
-def can_copy(shard: Shard) -> bool:
-    return shard.split_spec is None and not shard.is_packed
+def has_room_for_decoding(runner: Runner) -> bool:
+    """No plan knows the cache and the activations of such calls, so they get half of the room."""
+    shards, planner = runner.engine.shards.values(), runner.planner
+    if planner.budget is None or any(s.split_spec is not None or s.is_packed for s in shards):
+        return False
+    needed = sum(shard.numel * shard.dtype.itemsize for shard in shards)
+    return needed <= planner.half_the_room(runner.conditions())
 
 
-def _copy_of(shard: Shard, whole: Tensor) -> Tensor:
-    copy = nn.Parameter(whole.clone(), shard.param.requires_grad)
+def _as_parameter(shard: Shard, whole: Tensor) -> Tensor:
+    copy = nn.Parameter(whole, shard.param.requires_grad)
     vars(copy).update(vars(shard.param))
     if copy.requires_grad:
         copy.register_hook(partial(_refuse_gradient, shard.name))

@@ -10,33 +10,28 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardpass import compat
-from shardpass.sharding.slots import STATE
 
 #: `__call__` runs `_call_impl`, which unlike a dunder method can be shadowed, and includes hooks.
 CALLS = ("_call_impl", "forward")
 _ABSENT = object()
 
 
-class Callee(Protocol):
-    def enter(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-
 class Entry:
-    def __init__(self, model: Callee, module: nn.Module, name: str) -> None:
-        self.model, self.module, self.name = model, module, name
+    def __init__(self, enter: Callable[..., Any], module: nn.Module, name: str) -> None:
+        self._enter, self.module, self.name = enter, module, name
         #: What the module's `__dict__` held under this name before, if anything.
         self.shadowed: Callable[..., Any] | None = vars(module).get(name)
 
     # A user's own `torch.compile` stops here; the model compiles itself.
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model.enter(self, args, kwargs)
+        return self._enter(self, args, kwargs)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -51,10 +46,10 @@ class Entry:
         raise AttributeError(name)
 
 
-def add_entries(model: Callee, module: nn.Module) -> list[Entry]:
+def add_entries(enter: Callable[..., Any], module: nn.Module) -> list[Entry]:
     cls: type = type(module)
-    entries = [Entry(model, module, name) for name in (*CALLS, *_own_methods(cls))]
-    vars(module).update({entry.name: entry for entry in entries}, **{STATE: model})
+    entries = [Entry(enter, module, name) for name in (*CALLS, *_own_methods(cls))]
+    vars(module).update({entry.name: entry for entry in entries})
     return entries
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -16,30 +16,30 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import compat
 from shardpass.capture.compat import checkpoint_region
-from shardpass.capture.compiler import Compiler, not_one_graph
+from shardpass.capture.compiler import Compiler, Graph
 from shardpass.capture.payoff import DECODING, RARE, Payoff
-from shardpass.capture.stand_in import Source, StandIn
+from shardpass.capture.stand_in import StandIn
+from shardpass.errors import ShardpassError
 from shardpass.options import Settings
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Recording
-from shardpass.runtime.calibration import hardware_of
 from shardpass.runtime.engine import Engine
+from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
-from shardpass.runtime.weight_cache import Role
 from shardpass.sharding.casts import call_from_outside
 from shardpass.sharding.slots import STATE, Slots
-from shardpass.torch_patches.owners import Touches
+from shardpass.torch_patches.owners import OWNERS
 from shardpass.torch_patches.pipelining import notice_pipelines
 
-from .attachment import Attacher, Attachment
+from .attachment import Attacher
 from .boundary import GraphRunner
-from .decoding import DecodingWeights, can_copy
+from .calibration import hardware_of
+from .call import Call, Phase
+from .decoding import DecodingWeights, has_room_for_decoding
 from .entries import CALLS, Entry, add_entries, lifted
 from .experts import require_tokens_travel
 from .outputs import shapes_in, tensors_in
-from .session import FINISHING, Session
-from .steps import Steps
+from .runner import Runner
 
 #: All sharded models that are alive, for functions that are given only a parameter.
 MODELS: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
@@ -57,40 +57,40 @@ class ShardedModel:
         shards: Iterable[Shard],
         ignored: list[Tensor],
     ) -> None:
-        self.root, self.plan, self.settings, self.mesh = root, plan, settings, mesh
+        self.root, self.settings, self.mesh = root, settings, mesh
         self.session, self.ignored = session, ignored
-        self.engine = Engine(session.group, name, shards)
-        self.compiler = Compiler(root, plan, settings, GraphRunner)
-        self.payoff = Payoff(plan, settings)
+        self.engine = session.engines[name] = Engine(session.group, name, shards)
         hardware = hardware_of(session.group, plan, may_measure=bool(settings.memory_budget))
-        self.steps = Steps(self.engine, plan, settings, hardware)
+        self.runner = Runner(root, ignored, self.engine, session, plan, settings, hardware)
+        self.compiler = Compiler(root, plan, settings, self._runner_for)
+        self.payoff = Payoff(plan, settings)
         self.entries: list[Entry] = []
         #: The units that FSDP2's `unshard` has made whole, each with what ends that.
         self.unsharded: dict[str, ExitStack] = {}
-        self._slots: Slots | None = None
-        self._attacher = Attacher(self)
-        self._attachment: Attachment | None = None
-        self._decoding: DecodingWeights | None = None
-        self._is_generating = False
-        self._scope_depth = 0
-        self._has_begun = False
-        self._is_in_call = False
-        self._copies = self._touches = 0
-        session.add(name, self)
+        self._attacher = Attacher(self.runner)
+        self._copies = 0
+        for shard in self.engine.shards.values():
+            OWNERS[hash(compat.spec_of(shard.param).mesh)] = session
         MODELS.add(self)
 
     @property
+    def plan(self) -> Plan:
+        return self.runner.planner.plan
+
+    @property
     def slots(self) -> Slots:
-        # Made on first use: in the middle of a deepcopy the modules are still empty.
-        if self._slots is None:
-            self._slots = Slots(self.root, self.engine.shards.values(), self.ignored)
-        return self._slots
+        return self.runner.slots
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """A span in which all ranks do the same thing with this model."""
+        return self.session.phase(name, self.settings.timeout)
 
     def take_over(self) -> None:
         """Route the calls of all modules that have shards through `enter`."""
         for module in self.slots.modules:
             if module is self.root or self._holds_shards(module):
-                self.entries += add_entries(self, module)
+                self.entries += add_entries(self.enter, module)
+                vars(module)[STATE] = self
         if not hasattr(self.root, "no_sync"):
             vars(self.root)["no_sync"] = self.no_sync
 
@@ -121,14 +121,12 @@ class ShardedModel:
                 )
 
     def finish_accumulation(self) -> None:
-        with self.session.phase(FINISHING, self):
-            self.engine.finish_accumulation()
+        self.session.finish_microbatches(self.engine)
 
     def replan(self, plan: Plan) -> None:
-        if self._is_in_call or self.session.backward:
+        if self.runner.is_in_module or self.session.backward is not None:
             raise ShardpassError("A model's options cannot change during its forward or backward.")
-        self.plan = plan
-        self.steps.replan(plan)
+        self.runner.planner.start_over(plan)
 
     def reshard(self) -> None:
         while self.unsharded:
@@ -138,116 +136,54 @@ class ShardedModel:
         if entry.name in CALLS:
             self.reshard()
             notice_pipelines()
-        if self._is_in_call or self.slots.is_gathered(entry.module):
+        runner = self.runner
+        if runner.is_in_module or self.slots.is_gathered(entry.module):
             return entry.__wrapped__(*args, **kwargs)
-        with self.scope():
+        is_generate = entry.name == "generate" and not self.settings.fullgraph
+        with runner.scope(), self._generating() if is_generate else nullcontext():
             if entry.name in CALLS:
                 call = partial(self._call, entry)
                 return self._hand_out(call_from_outside(entry.module, call, args, kwargs))
             # A method that is given tensors may compute with weights before it calls any module.
             # Others, such as `save_pretrained`, must go on seeing the parameters themselves.
-            if not self._attachment and any(type(a) is Tensor for a in (*args, *kwargs.values())):
-                self._attach()
-            was_generating = self._is_generating
-            self._is_generating |= entry.name == "generate" and not self.settings.fullgraph
-            try:
-                return self._hand_out(entry.__wrapped__(*args, **kwargs))
-            finally:
-                self._is_generating = was_generating
-                if not was_generating:
-                    self._end_decoding()
+            is_given_tensors = any(type(arg) is Tensor for arg in (*args, *kwargs.values()))
+            if is_given_tensors and not self.slots.installed:
+                if compat.graph_task_id() != -1:
+                    runner.join_backward()  # whose end takes the stand-ins out again
+                self._attacher.attach()
+            return self._hand_out(entry.__wrapped__(*args, **kwargs))
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
-        """The span of an outermost entry. Ranks meet at its end, if it came to need weights."""
-        self._scope_depth += 1
-        error = None
-        try:
+    def whole_weights(self) -> Iterator[None]:
+        """A scope in which eager code sees unsharded weights from the start."""
+        with self.runner.scope():
+            self.runner.join()
+            if not self.slots.installed:
+                self._attacher.attach()
             yield
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            self._scope_depth -= 1
-            if not self._scope_depth:
-                if not self.session.backward:
-                    self._install(None)
-                if self._has_begun:
-                    self._has_begun = False
-                    self.session.end(error)
-            del error  # its traceback refers to this frame
 
-    def read(self, sources: Sequence[Source]) -> dict[str, Tensor]:
-        """Whole weights, for one eager operator."""
-        is_backward = self.join()
-        for source in sources:
-            if is_backward:
-                source.check_unchanged()
-            elif self.settings.fullgraph and self._is_in_call:
-                raise not_one_graph(
-                    f"eager code reads {source.shard.name!r}. Is Dynamo switched off?"
-                )
-            elif source.shard.param.requires_grad:
-                source.uses.eager.add(source.shard.unit)
-        return self.steps.read(list(dict.fromkeys(source.shard.name for source in sources)))
+    def unshard(self, shard: Shard) -> Tensor:
+        with self.whole_weights():
+            assert self.slots.installed is not None
+            return self._hand_out(self.slots.installed[shard])
 
-    def write(self, source: Source, whole: Tensor) -> None:
-        """An eager operator has changed a whole weight in place."""
-        self.engine.outdate(source.shard.name, but=self.steps.executor.in_use)
-        self.engine.write(source.shard.unit, {source.shard.name: whole})
-
-    def set_trainable(self, shard: Shard, is_trainable: bool) -> Tensor:
-        """The model has set `requires_grad` during a call. Returns what it finds from now on."""
-        shard.param.requires_grad_(is_trainable)
-        if self._attachment and self._attachment[shard].requires_grad != is_trainable:
-            toggled = self._attacher.toggled(self._attachment[shard])
-            if toggled is None:
-                self._attach()
-            else:
-                self._attachment[shard] = toggled
-                self.refill()
-        return self._attachment[shard] if self._attachment else shard.param
-
-    def detach(self) -> None:
-        """Backward is done with this model: users' hooks and code see the parameters again."""
-        self._attacher.unlink()
-        if not self._is_in_call:
-            self._install(None)
-
-    def join(self) -> bool:
-        """Make sure that the other ranks are being met. Returns whether this is backward."""
-        if compat.graph_task_id() != -1:
-            self.session.join_backward(self)
-            return True
-        if not self._has_begun:
-            self.session.begin("forward", self)
-            self._has_begun = True
-            self._drop_whole_weights()
-            self.engine.waits.clear()
-        return False
-
-    def _drop_whole_weights(self) -> None:
-        """Writes through `.data` leave no trace, so nothing gathered earlier serves a new forward.
-
-        That is, unless `no_sync` has said that the step is not over, and no shard was touched.
-        """
-        self.steps.executor.in_use = []
-        is_untouched, self._touches = self._touches == Touches.count, Touches.count
-        # A pipeline runs several forwards before their backwards.
-        staying = (Role.CARRIED, Role.KEPT) if self.steps.carries_weights else (Role.CARRIED,)
-        self.steps.executor.cache.drop(*staying * is_untouched)
+    def _runner_for(self, graph: Graph) -> GraphRunner:
+        return GraphRunner(graph, self.compiler)
 
     def _call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        runner = self.runner
         with compat.outside_transforms():
-            is_recompute = self.join()
-            if not is_recompute:
-                self._drop_whole_weights()
-        is_decoding = self._is_generating and not (is_recompute or torch.is_grad_enabled())
-        if is_decoding and (self._decoding or self._begin_decoding()):
-            with self._in_call():
+            is_recompute = runner.join(drops_weights=True)
+        generating = None if is_recompute else self._generate_call
+        is_decoding = generating is not None and not torch.is_grad_enabled()
+        if generating and is_decoding and self._decode_on_copies(generating):
+            with self._in_module():
                 return getattr(entry.module, entry.name)(*args, **kwargs)
-        if not (is_recompute and self._attachment):
-            self._attach()
+        if generating:
+            self._end_decoding(generating)
+        if not (is_recompute and self.slots.installed):
+            self._attacher.attach()
+
         kind, shapes = kind_of(entry.module), shapes_in((args, kwargs))
         obstacle = DECODING if is_decoding else ""
         # A checkpoint's recompute cannot tell the calls under it apart, so all are traced.
@@ -269,92 +205,54 @@ class ShardedModel:
                     require_tokens_travel(self.compiler, self.plan, recording)
             return output
 
-        with self._in_call():
-            if is_recompute:
-                return run(None)
-            return self.steps.forward(kind, (args, kwargs), run, obstacle)
+        with self._in_module():
+            return (
+                run(None) if is_recompute else runner.forward(kind, (args, kwargs), run, obstacle)
+            )
 
     @contextmanager
-    def _in_call(self) -> Iterator[None]:
+    def _in_module(self) -> Iterator[None]:
         # Its entry keeps a decoding loop eager. Dynamo would trace each helper for each length.
         entries = [e for e in self.entries if e.name != "generate" or self.settings.fullgraph]
-        self._is_in_call = True
+        call = self.runner.call
+        call.is_in_module = True
         try:
             with lifted(entries, self.slots.modules):
                 yield
         finally:
-            self._is_in_call = False
+            call.is_in_module = False
 
-    def _begin_decoding(self) -> bool:
-        if self.steps.has_room_for_all_weights() and all(
-            map(can_copy, self.engine.shards.values())
-        ):
-            self._rescan()
+    @property
+    def _generate_call(self) -> Call | None:
+        return next((call for call in self.runner.calls if call.phase is Phase.GENERATE), None)
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        with self.runner.scope(Phase.GENERATE) as call:
+            try:
+                yield
+            finally:
+                if call:
+                    self._end_decoding(call)
+
+    def _decode_on_copies(self, call: Call) -> bool:
+        if call.decoding is None and has_room_for_decoding(self.runner):
+            self.slots.rescan()
             with compat.outside_transforms():
-                self._decoding = DecodingWeights(self.engine)
-            self._install(self._decoding.wholes)
-        return self._decoding is not None
+                call.decoding = DecodingWeights(self.runner)
+            self.slots.install(call.decoding.wholes)
+        return call.decoding is not None
 
-    def _end_decoding(self) -> None:
-        if decoding := self._decoding:
-            self._decoding = None
-            self._install(None)
+    def _end_decoding(self, call: Call) -> None:
+        if decoding := call.decoding:
+            call.decoding = None
+            self.slots.install(None)
             if not self.session.group.failure:
                 decoding.write_back()
 
-    @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        """A scope in which eager code sees whole weights from the start."""
-        with self.scope():
-            self.join()
-            if not self._attachment:
-                self._attach()
-            yield
-
-    def unshard(self, shard: Shard) -> Tensor:
-        with self.whole_weights():
-            assert self._attachment is not None
-            return self._hand_out(self._attachment[shard])
-
-    def refresh(self, is_strict: bool = True) -> None:
-        """Notice changes to the module tree."""
-        if self._attachment:
-            self.slots.fill(None)
-        try:
-            self.slots.scan(is_strict)
-        finally:
-            self.refill()
-
-    def check_materialized(self) -> None:
-        for shard in self.engine.shards.values():
-            if shard.local.is_meta:
-                raise ShardpassError(
-                    f"Parameter {shard.name!r} is still on the meta device. Give the model values "
-                    "first, with shardpass.materialize(model) or shardpass.load(path, model)."
-                )
-
-    def refill(self) -> None:
-        self.slots.fill(self._attachment)
-
-    def _rescan(self) -> None:
-        self._end_decoding()
-        self._install(None)
-        self.slots.scan()
-        self.check_materialized()
-
-    def _attach(self) -> None:
-        self._rescan()
-        with compat.outside_transforms():
-            self._install(self._attacher.attach())
-
-    def _install(self, attachment: Attachment | None) -> None:
-        if attachment is not self._attachment:
-            self._attachment = attachment
-            self.slots.fill(attachment)
-
     def _hand_out(self, output: Any) -> Any:
-        attachment = self._attachment
-        if attachment is None or self._decoding:
+        stand_ins = self.slots.installed
+        if stand_ins is None or any(call.decoding for call in self.runner.calls):
             return output
         if any(isinstance(tensor, StandIn) for tensor in tensors_in(output)):
             output = compat.tree_map_only(StandIn, Tensor.clone, output)
@@ -362,9 +260,9 @@ class ShardedModel:
         @torch.compiler.disable
         def on_backward(grads: tuple[Any, ...]) -> None:
             # Joins even if this rank used no weight, and lets checkpointed code find stand-ins.
-            self.session.join_backward(self)
-            if self._attachment is None:
-                self._install(attachment)
+            self.runner.join_backward()
+            if self.slots.installed is None:
+                self.slots.install(stand_ins)
 
         for node in {tensor.grad_fn for tensor in tensors_in(output)}:
             if node is not None:
@@ -372,7 +270,7 @@ class ShardedModel:
         return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:
-        if self._attachment or self.slots.whole:
+        if self.slots.installed or self.slots.whole:
             raise ShardpassError(
                 "A sharded model cannot be copied during its own call or inside gathered(). "
                 "Copy it outside, or copy its state_dict() inside."

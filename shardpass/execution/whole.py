@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardpass import compat
 from shardpass.capture.stand_in import StandIn
 from shardpass.passes.errors import ShardpassError
+from shardpass.runtime.consensus.agreement import COPY, REDUCE
+from shardpass.runtime.gradients import Mode
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.casts import without_casts
 from shardpass.sharding.quantized import whole_parameter
@@ -25,10 +29,10 @@ from .model import MODELS, ShardedModel
 def gathered(module: nn.Module, writeback: bool = False) -> Iterator[None]:
     """Give a model, or any submodule, whole plain parameters. No collective runs inside.
 
-    Every rank enters and leaves, but the body may differ. With `writeback`, changes reach the
-    shards, unless the body raises; where ranks changed the same element, the first rank wins.
-    Without it they are dropped, as are gradients. A tensor-parallel weight stays a DTensor over
-    its own mesh, as its module needs it.
+    Every rank enters and leaves, but the body may differ. With `writeback`, changes and gradients
+    reach the shards, unless the body raises; where ranks changed the same element, the first rank
+    wins. Without it they are dropped. A tensor-parallel weight stays a DTensor over its own mesh,
+    as its module needs it.
     """
     if not isinstance(module, nn.Module):
         raise ShardpassError(f"gathered takes an nn.Module, not a {type(module).__name__}.")
@@ -48,29 +52,32 @@ def with_whole(
     model: ShardedModel, find_shards: Callable[[], list[Shard]], writeback: bool
 ) -> Iterator[None]:
     slots = model.slots
-    model.check_materialized()
-    model.refresh()
+    slots.check_materialized()
+    slots.refresh()
     shards = find_shards()
     missing = [shard for shard in shards if shard not in slots.whole]
     if missing:
-        with model.session.phase("the start of gathered", model):
+        with model.phase("the start of gathered"):
             slots.whole.update(_whole_parameters(model, missing))
     wholes = {shard.name: slots.whole[shard] for shard in shards}
-    model.refresh()
+    slots.refresh()
     try:
         yield
     finally:
         # Modules may have moved, as when adapters are merged.
-        model.refresh(is_strict=False)
+        slots.refresh(is_strict=False)
         for shard in missing:
             del slots.whole[shard]
-        model.refill()
-    if writeback:
-        with model.session.phase("the end of gathered", model):
+        slots.fill(slots.installed)
+    with_gradients = [shard.name for shard in missing if wholes[shard.name].grad is not None]
+    if not writeback:
+        model.engine.gradients.dropped.update(with_gradients)
+    else:
+        with model.phase("the end of gathered"):
             for shard in shards:
                 _check_fits(shard, own_part(wholes[shard.name]))
-            for unit, names in model.plan.group(wholes).items():
-                model.engine.write(unit, {name: own_part(wholes[name]).detach() for name in names})
+            model.runner.write({name: own_part(whole).detach() for name, whole in wholes.items()})
+            _carry_gradients_over(model, {name: wholes[name] for name in with_gradients})
         torch.autograd.graph.increment_version([shard.param for shard in shards])
         for shard in shards:
             shard.param.requires_grad_(wholes[shard.name].requires_grad)
@@ -90,19 +97,31 @@ def _check_fits(shard: Shard, whole: Tensor) -> None:
 
 
 def _whole_parameters(model: ShardedModel, shards: list[Shard]) -> dict[Shard, nn.Parameter]:
-    engine, wholes = model.engine, {}
-    for unit, names in model.plan.group(shard.name for shard in shards).items():
-        gather = engine.gather_stored(unit, names)
-        engine.wait_gather(gather)
-        for name in names:
-            shard = engine.shards[name]
-            with torch.inference_mode(False):
-                whole = gather.wholes[name].clone()
-                if shard.split_spec is not None:
-                    whole = compat.dtensor_with(whole, shard.split_spec)
-                wholes[shard] = whole_parameter(whole, shard.param)
-        engine.release(gather)
+    wholes = {}
+    for shard, whole in model.runner.copies(COPY, shards).items():
+        with torch.inference_mode(False):
+            if shard.split_spec is not None:
+                whole = compat.dtensor_with(whole, shard.split_spec)
+            wholes[shard] = whole_parameter(whole, shard.param)
     return wholes
+
+
+def _carry_gradients_over(model: ShardedModel, wholes: Mapping[str, Any]) -> None:
+    """They count as those of one more microbatch. A rank that has none takes part with zeros."""
+    engine = model.engine
+    for unit, names in engine.by_unit(wholes).items():
+        request = engine.request(REDUCE, unit, names, wholes[names[0]].dtype)
+        engine.gradients.add_unsharded(request, {n: _gradient_of(wholes[n]) for n in names})
+    if engine.gradients.mode is Mode.IDLE:  # or else the backward that is running takes them
+        engine.gradients.needs_collectives = True
+        model.finish_accumulation()
+
+
+def _gradient_of(whole: Any) -> Tensor:
+    grad: Any = whole.grad
+    if isinstance(whole, DTensor):
+        return own_part(grad.redistribute(placements=whole.placements))
+    return grad.to_dense()
 
 
 def unshard(param: Tensor) -> Tensor:

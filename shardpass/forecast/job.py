@@ -105,9 +105,9 @@ class Job:
             state = state_of(model, "plan")
             if not state.plan.units:
                 raise ShardpassError(f"{self.blueprint.spec} has no parameter left to shard.")
-            state.steps.planner.hardware = self.hardware
+            state.runner.planner.hardware = self.hardware
             device_type = "cuda" if self.machine else "cpu"
-            state.steps.assumed = {"device_type": device_type, "has_gradients": self.accumulates}
+            state.runner.assumed = {"device_type": device_type, "has_gradients": self.accumulates}
             try:
                 return explain(model, args, kwargs)
             except ModelRaised as error:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,17 +18,18 @@ from shardpass.capture.compat import without_dispatch_modes
 from shardpass.capture.compiler import Compiler
 from shardpass.capture.stand_in import Source, StandIn, Uses
 from shardpass.execution.boundary import GraphRunner
+from shardpass.execution.call import Call, Phase
 from shardpass.execution.entries import lifted
 from shardpass.execution.model import ShardedModel, kind_of
 from shardpass.execution.outputs import shapes_in
-from shardpass.execution.steps import Steps
+from shardpass.execution.runner import Runner
 from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir import experts
-from shardpass.passes.ir.ops import Compute
 from shardpass.passes.ir.plan import Plan
-from shardpass.passes.ir.recording import Recording
-from shardpass.runtime.engine import Engine
-from shardpass.runtime.executor import Executor
+from shardpass.passes.ir.recording import GraphCall, Piece, Recording
+from shardpass.passes.ir.region import Region
+from shardpass.passes.ops.compute import Frame, run_exchange
+from shardpass.passes.pipeline import bind
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees
 
@@ -40,31 +42,34 @@ class ModelRaised(ShardpassError):
     """The model's own code failed on the example inputs, with the error that is the cause."""
 
 
-class _DryExecutor(Executor):
-    """Hands out fake weights, and follows no graph."""
+class _DryCall(Call):
+    """Hands out fake weights, and runs no step graph."""
 
-    def __init__(self, engine: Engine, lean: Plan, mode: MostlyFakeMode) -> None:
-        super().__init__(engine, lean, spare=0)
-        self._mode, self._wholes = mode, dict[str, Tensor]()
+    may_offload = False
+    mode: MostlyFakeMode
 
-    def follow(self, *args: Any) -> bool:
-        return False
+    def run(self, stops: int, payload: Any = None) -> Any:
+        piece = self.pieces[-1]
+        if not isinstance(piece, GraphCall):
+            return self._weights(piece.weights)
+        if not isinstance(payload, Frame):
+            return True  # a vote
+        for region, compute in bind(piece, self.planner.lean).regions:
+            exchange = partial(run_exchange, self._exchange) if region.exchange else None
+            payload.run_next(self._weights(compute.reads), exchange)
 
-    def switch_to(self, plan: Plan) -> None:
-        """The buffers are the real model's."""
+    def _follow_plan(self, first: Piece, plan: Plan | None) -> None:
+        if self.recording and self.recording.is_one_graph:
+            self.planner.step_for(self.recording)  # which raises if the budget is too small
 
-    def reach(self, compute: Compute, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        shards = map(self.engine.as_it_travels, compute.reads)
-        self._wholes = {shard.name: self._hollow(shard.shape, shard.dtype) for shard in shards}
-        return self._wholes
+    def _fall_back(self, piece: Piece, plan: Plan) -> None:
+        """No collective runs."""
 
-    def current(self, names: Collection[str]) -> dict[str, Tensor] | None:
-        return self._wholes if self._wholes.keys() >= set(names) else None
+    def _weights(self, names: Sequence[str]) -> dict[str, Tensor]:
+        shards = map(self.engine.as_it_travels, names)
+        return {shard.name: self._hollow(shard.shape, shard.dtype) for shard in shards}
 
-    def vote(self, *args: Any) -> bool:
-        return True
-
-    def all_to_all(self, unit: str, weights: Collection[str], node: fx.Node, args: Any) -> Any:
+    def _exchange(self, node: fx.Node, args: Any) -> Any:
         """As if each rank got as many rows as it sent."""
         if node.target is experts.count_tokens:
             offsets, parts, count = args
@@ -77,34 +82,40 @@ class _DryExecutor(Executor):
 
     def _hollow(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         with without_dispatch_modes():
-            return self._mode.hollow(torch.empty(tuple(shape), dtype=dtype, device="meta"))
-
-    def complete(self, *args: Any) -> None:
-        self._wholes = {}
+            return self.mode.hollow(torch.empty(tuple(shape), dtype=dtype, device="meta"))
 
 
-class _DryModel:
-    """Plays the sharded model for stand-ins and graphs."""
-
-    scope = nullcontext
+class _DryRunner(Runner):
+    """Has a planner of its own, and meets no other rank."""
 
     def __init__(self, model: ShardedModel) -> None:
-        self.settings, hardware = model.settings, model.steps.planner.hardware
-        self.mode = MostlyFakeMode(model.engine.group.link.pool.device)
-        self.compiler = Compiler(model.root, model.plan, model.settings, GraphRunner)
-        self.steps = Steps(model.engine, model.plan, model.settings, hardware, is_dry=True)
-        self.steps.run_region = RegionShapes(self.mode).run
-        self.steps.assumed = model.steps.assumed
-        self.steps.executor = _DryExecutor(model.engine, self.steps.planner.lean, self.mode)
+        real, settings = model.runner, model.settings
+        engine, hardware = model.engine, real.planner.hardware
+        super().__init__(model.root, [], engine, model.session, model.plan, settings, hardware)
+        self.assumed, self.lowering.may_compile = real.assumed, False
+        self.mode = MostlyFakeMode(engine.group.link.pool.device)
+        self._shapes = RegionShapes(self.mode)
 
-    def join(self) -> bool:
+    def new_call(self, phase: Phase) -> Call:
+        call = _DryCall(phase, self.planner, self.session, self.engine, nullcontext)
+        call.mode = self.mode
+        return call
+
+    def join(self, drops_weights: bool = False) -> bool:
         return False
 
-    def read(self, sources: Sequence[Source]) -> dict[str, Tensor]:
-        return self.steps.read([source.shard.name for source in sources])
+    def measures_eager_code(self, recording: Recording) -> bool:
+        return True
 
-    def write(self, *args: Any) -> None:
+    def run_region(self, call: GraphCall, region: Region, arguments: list[Any]) -> Any:
+        lowered = self.lowering.lower(region, call.site.captured.constants)
+        return self._shapes.run(lowered, arguments, call.is_backward)
+
+    def write(self, wholes: dict[str, Tensor]) -> None:
         """There are no values to carry over."""
+
+    def uninstall(self) -> None:
+        """`dry_run` puts back what it has changed."""
 
 
 def _hollow(shard: Shard) -> Tensor:
@@ -113,17 +124,19 @@ def _hollow(shard: Shard) -> Tensor:
 
 def dry_run(
     model: ShardedModel, module: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
-) -> tuple[Steps, Compiler, list[Break]]:
+) -> tuple[Runner, Compiler, list[Break]]:
     args = () if args is None else tuple(args) if isinstance(args, (tuple, list)) else (args,)
-    dry: Any = _DryModel(model)
-    compiler, uses = dry.compiler, Uses()
+    dry, uses = _DryRunner(model), Uses()
+    compiler: Compiler = Compiler(
+        model.root, model.plan, model.settings, lambda graph: GraphRunner(graph, compiler)
+    )
     anchor = torch.empty(0, device=model.engine.group.link.pool.device)
     stand_ins = {}
     for shard in model.engine.shards.values():
-        source = Source(dry, shard, uses, shard.version, is_dry=True)
+        source = Source(dry, shard, uses, shard.version)
         stand_in = StandIn.make(_hollow(shard), anchor, source)
         stand_ins[shard] = stand_in.requires_grad_(shard.param.requires_grad)
-    model.refresh()
+    model.slots.refresh()
     inputs, stopped = (args, dict(kwargs or {})), []
     modules = model.slots.modules
     model.payoff.promise(kind_of(module), shapes_in(inputs), torch.is_grad_enabled())
@@ -146,7 +159,7 @@ def dry_run(
                 inputs = compat.tree_map_only(Tensor, mode.copy_of, inputs)
                 _copy_inside_objects(inputs, mode.copy_of)
                 _make_state_fake(modules, mode.fake_of)
-                dry.steps.forward(None, inputs, run)
+                dry.forward(None, inputs, run)
         except ShardpassError:
             raise
         except Exception as error:
@@ -155,8 +168,8 @@ def dry_run(
                 "what a real call takes, as explain(model, args=(x,), kwargs={...})."
             ) from error
         finally:
-            model.refill()
-    return dry.steps, compiler, [*compiler.log.breaks.values(), *stopped]
+            model.slots.fill(model.slots.installed)
+    return dry, compiler, [*compiler.log.breaks.values(), *stopped]
 
 
 def _place_of(error: Exception) -> tuple[str, int]:

@@ -14,10 +14,9 @@ from shardpass.capture.breaks import Break
 from shardpass.capture.compiler import Compiler
 from shardpass.execution.experts import gathered_experts, require_tokens_travel
 from shardpass.execution.model import ShardedModel, state_of
-from shardpass.execution.steps import UNCAPTURED, Steps
+from shardpass.execution.runner import UNCAPTURED, Runner
 from shardpass.passes.estimates.cost import model_flops
-from shardpass.passes.estimates.memory import peak_of, predict_course
-from shardpass.passes.estimates.timeline import simulate
+from shardpass.passes.estimates.memory import peak_of
 from shardpass.passes.ir.experts import split_name
 from shardpass.passes.ir.plan import Plan, Unit
 from shardpass.passes.ir.recording import GraphCall, Recording
@@ -39,25 +38,28 @@ def explain(
     """
     state = state_of(model, "explain")
     if args is not None or kwargs is not None:
-        steps, compiler, found = dry_run(state, model, args, kwargs)
-        if steps.latest:
-            require_tokens_travel(compiler, state.plan, steps.latest)
-        return _report_on(state, steps, compiler, found, {})
+        runner, compiler, found = dry_run(state, model, args, kwargs)
+        if runner.planner.latest:
+            require_tokens_travel(compiler, state.plan, runner.planner.latest)
+        return _report_on(state, runner, compiler, found, {})
     breaks = list(state.compiler.log.breaks.values())
-    report = _report_on(state, state.steps, state.compiler, breaks, state.engine.waits.seconds())
-    return replace(report, ran_as_planned=state.steps.was_planned or not report.graphs)
+    report = _report_on(state, state.runner, state.compiler, breaks, state.engine.waits.seconds())
+    return replace(report, ran_as_planned=state.runner.planner.was_planned or not report.graphs)
 
 
 def _report_on(
     state: ShardedModel,
-    steps: Steps,
+    runner: Runner,
     compiler: Compiler,
     breaks: Sequence[Break],
     measured: Mapping[str, float],
 ) -> Report:
-    call, hardware = steps.latest or Recording(steps.conditions()), steps.planner.hardware
-    step = steps.planner.step_for(call) if call.pieces else build_step(call, (), state.plan)
-    plan, course, timeline = step.plan, predict_course(step, call), simulate(step, call, hardware)
+    call, hardware = (
+        runner.planner.latest or Recording(runner.conditions()),
+        runner.planner.hardware,
+    )
+    step = runner.planner.step_for(call) if call.pieces else build_step(call, (), state.plan)
+    plan, course, timeline = step.plan, step.memory_course(call), step.timeline(call, hardware)
     waits, timed = _waits_by_unit(plan, timeline.waits), _waits_by_unit(plan, measured)
     units = [
         _unit_report(unit, step, waits[unit.name], timed[unit.name] if measured else None)

@@ -7,12 +7,11 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from shardpass.passes.ir.dot import to_dot
-from shardpass.passes.ir.listing import lines_of
-
 from . import summary
+from .dot import to_dot
 from .files import write_text
 from .findings import Findings
+from .lines import lines_of
 from .page.document import in_frame, render
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from torch import fx
 
+from shardpass.passes import ops
 from shardpass.passes.estimates.footprint import footprint_of
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir import ops
 from shardpass.passes.ir.aliasing import aliased_input, memory_roots
-from shardpass.passes.ir.listing import op_name
+from shardpass.passes.ir.listing import counted, op_name
 from shardpass.passes.ir.plan import unit_label
 from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.ir.region import Program
@@ -74,6 +73,4 @@ def _maker(node: fx.Node) -> fx.Node:
 
 
 def _counted(nodes: Iterable[fx.Node]) -> str:
-    counts = Counter(map(op_name, dict.fromkeys(nodes)))
-    shown = [f"{name} x{n}" if n > 1 else name for name, n in counts.most_common(_OPERATORS_SHOWN)]
-    return ", ".join(shown + ["..."] * (len(counts) > _OPERATORS_SHOWN))
+    return counted(nodes, _OPERATORS_SHOWN)

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir.folding import folded
-from shardpass.passes.ir.listing import Line, lines_of, printable
+from shardpass.passes.ir.listing import printable
 from shardpass.passes.ir.plan import CHEAP, unit_label
 
 from .findings import Findings, UnitReport
+from .folding import folded
+from .lines import Line, lines_of
 
 _BUDGET_NOTE = (
     "The budget holds for one forward and its backward. With several forwards before a backward, "

@@ -27,6 +27,8 @@ class Slots:
         self.modules: list[nn.Module] = []
         #: Whole parameters that `gathered` has put in; they stay through `fill`.
         self.whole: dict[Shard, nn.Parameter] = {}
+        #: What stands in for the parameters during a call.
+        self.installed: dict[Shard, Tensor] | None = None
         #: What the last scan saw, unless it saw something that may change without a trace here.
         self._scanned: list[Any] = []
         self.scan()
@@ -75,6 +77,34 @@ class Slots:
                 holder[key] = self.whole[shard]
             else:
                 holder[key] = shard.param if values is None else values[shard]
+
+    def install(self, values: dict[Shard, Tensor] | None) -> None:
+        if values is not self.installed:
+            self.installed = values
+            self.fill(values)
+
+    def refresh(self, is_strict: bool = True) -> None:
+        """Notice changes to the module tree, and leave in place what is installed."""
+        if self.installed:
+            self.fill(None)
+        try:
+            self.scan(is_strict)
+        finally:
+            self.fill(self.installed)
+
+    def rescan(self) -> None:
+        """Before a call gets other stand-ins."""
+        self.install(None)
+        self.scan()
+        self.check_materialized()
+
+    def check_materialized(self) -> None:
+        for shard in self._shards:
+            if shard.local.is_meta:
+                raise ShardpassError(
+                    f"Parameter {shard.name!r} is still on the meta device. Give the model values "
+                    "first, with shardpass.materialize(model) or shardpass.load(path, model)."
+                )
 
     def is_gathered(self, module: nn.Module) -> bool:
         if len(self.whole) in (0, len(self._shards)):

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass import compat
 from shardpass.passes.errors import ShardpassError
-from shardpass.runtime.compat import local_of
+from shardpass.runtime.compat import is_exposed, local_of
 from shardpass.sharding.tensor_parallel import own_part
 
 from . import whole_values as values
@@ -41,7 +41,8 @@ def dispatch(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
         return _SPECIAL[traits.name](func, *args, **kwargs)
     if traits.is_metadata:
         return func(*args, **kwargs)
-    Touches.count += 1
+    if _may_write_a_weight(traits, args, kwargs):
+        Touches.count += 1
     if args and not torch.is_grad_enabled():  # short cuts for optimizers and clipping
         first, is_step = args[0], traits.is_in_place and traits.is_elementwise
         if is_step and write_rows(func, args, kwargs, first):
@@ -52,6 +53,19 @@ def dispatch(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
             return tuple(map(with_rows, func(list(map(own_part, first))), first))
     with with_python_dispatch() if traits.gives_numbers else nullcontext():
         return _run(func, traits, args, kwargs)
+
+
+def _may_write_a_weight(traits: Traits, args: Any, kwargs: Kwargs) -> bool:
+    """Not so a function that is known only to read, or to write to a gradient or the like."""
+    if "out" in kwargs or "inplace" in kwargs:
+        return True
+    if not (traits.is_in_place and traits.is_elementwise and args):
+        return traits.is_in_place or not (traits.is_simple or traits.is_reduction)
+    return any(
+        isinstance(each, torch.nn.Parameter) or is_gathered_view(each) or is_exposed(each)
+        for each in tensors_in(args[0])
+        if isinstance(each, DTensor)
+    )
 
 
 def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:

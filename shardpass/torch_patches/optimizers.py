@@ -21,7 +21,7 @@ from shardpass.runtime.shards import Shard
 
 from .compat import is_last_step_hook
 from .local_steps import ELEMENTWISE, with_twin
-from .owners import Touches
+from .owners import OWNERS, Touches
 from .shard_tensor import ShardTensor
 from .whole_steps import known_base, with_whole_steps
 
@@ -70,12 +70,24 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             "ZeroRedundancyOptimizer steps each parameter on one rank, which has only a part of "
             "it. Use its optimizer_class directly: that state is already sharded."
         )
+    _refuse_dropped_gradients(params)
     if known_base(type(optimizer)):
         return with_whole_steps(optimizer, args, kwargs)
     # A later hook could change what the twin has already copied.
     if type(optimizer) in ELEMENTWISE and is_last_step_hook(_before_step, optimizer):
         return with_twin(optimizer, args, kwargs)
     return None
+
+
+def _refuse_dropped_gradients(params: list[Tensor]) -> None:
+    for session in OWNERS.values():
+        for engine in session.engines.values():
+            for name in engine.gradients.dropped:
+                if any(param is engine.shards[name].param for param in params):
+                    raise ShardpassError(
+                        f"The gradient of {name!r} was made inside gathered(), which dropped it. "
+                        "Use gathered(model, writeback=True), and step after its end."
+                    )
 
 
 def _refuse_gradient(name: str, grad: Tensor) -> None:

@@ -130,6 +130,8 @@ def _shards_of(params: list[Tensor]) -> dict[Owner, list[Shard]]:
     meshes = dict.fromkeys(p.device_mesh for p in params if isinstance(p, ShardTensor))
     found = {}
     for session in dict.fromkeys(filter(None, map(session_on, meshes))):
-        known = {id(s.param): s for engine in session.engines() for s in engine.shards.values()}
+        known = {
+            id(s.param): s for engine in session.engines.values() for s in engine.shards.values()
+        }
         found[session] = [known[id(param)] for param in params if id(param) in known]
     return found

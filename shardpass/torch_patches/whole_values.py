@@ -17,7 +17,6 @@ from shardpass.runtime.compat import local_of
 from shardpass.sharding.boxes import local_box, local_part
 
 from .anomaly import allow_nan_checks
-from .owners import session_on
 
 
 def is_replicated(tensor: DTensor) -> bool:
@@ -99,26 +98,21 @@ def check_shape(tensor: DTensor, value: Tensor) -> None:
 
 
 def watch_gradient(param: DTensor) -> None:
-    """Lay the gradient out as the parameter is. Under `no_sync` it may have to wait."""
+    """Code outside the model gives this parameter a gradient. Lay it out as the parameter is."""
     if not param.requires_grad:
         return
-    # `get_gradient_edge` takes a view, which DTensor refuses for a tensor without rows.
-    node = torch.ops.aten.alias(param).grad_fn.next_functions[0][0]
-    spec, key = compat.spec_of(param), id(param)
+    node, placements = compat.accumulator_of(param), compat.spec_of(param).placements
 
     def arrive(grads: tuple[Any]) -> tuple[Tensor | None]:
-        if not isinstance(grads[0], DTensor):
-            return grads
-        grad, session = grads[0].redistribute(placements=spec.placements), session_on(spec.mesh)
-        for engine in session.engines() if session else ():
-            for shard in engine.shards.values():
-                if id(shard.param) == key and engine.add_to_held(shard, local_part(grad)):
-                    return (None,)
-        return (grad,)
+        is_sharded = isinstance(grads[0], DTensor)
+        return (grads[0].redistribute(placements=placements),) if is_sharded else grads
 
-    notes: Any = node.metadata
-    if __name__ not in notes:
-        notes[__name__] = node.register_prehook(arrive)
+    if __name__ not in node.metadata:
+        node.metadata[__name__] = node.register_prehook(arrive)
+
+
+def is_watched(param: Tensor) -> bool:
+    return param.requires_grad and __name__ in compat.accumulator_of(param).metadata
 
 
 def unscale(func: Any, grads: list[Tensor], found: Tensor, scale: Tensor) -> None:

@@ -5,7 +5,7 @@ from ranks import on_ranks, slow
 from reference import assert_trains_alike, pair
 
 import shardpass
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 
 
 @pytest.mark.parametrize("name", [n if n == "llama" else slow(n) for n in ARCHITECTURES])

@@ -29,7 +29,7 @@ from torch import nn
 
 import shardpass
 from shardpass import ShardpassError
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 
 
 def captures(model):

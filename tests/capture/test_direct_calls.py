@@ -47,15 +47,14 @@ def test_a_write_to_an_input_whose_view_was_saved_is_noticed():
 @on_ranks(2)
 def test_each_step_finds_its_weights_at_the_same_addresses():
     model, steps = shardpass.shard_compile(Stack(5)), []
-    executor = model._shardpass.steps.executor
-    reach = executor.reach
+    run_region = model._shardpass.runner.run_region
 
-    def noting(*args):
-        wholes = reach(*args)
-        steps[-1].append([whole.data_ptr() for whole in wholes.values()])
-        return wholes
+    def noting(call, region, arguments):
+        given = zip(region.inputs, arguments, strict=True)
+        steps[-1] += [value.data_ptr() for node, value in given if "weight" in node.meta]
+        return run_region(call, region, arguments)
 
-    executor.reach = noting
+    model._shardpass.runner.run_region = noting
     for step in range(6):
         steps.append([])
         square_loss(model, step).backward()

@@ -1,15 +1,16 @@
 import torch
 from ranks import on_ranks
 from reference import WIDTH, Stack, assert_trains_alike, data, operators, pair
+from small_graphs import COMMUNICATION
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import shardpass
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 from shardpass.passes.transforms.fuse import find_groups
 
 
 def communication(report):
-    return [[node.name for node in ops.find(g.graph, *ops.ALL)] for g in report.graphs]
+    return [[node.name for node in ops.find(g.graph, *COMMUNICATION)] for g in report.graphs]
 
 
 @on_ranks(2)

@@ -22,7 +22,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardpass
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 
 ACTIVATION = nn.Tanh()  # no part of the model, as transformers' kernels are
 

@@ -187,6 +187,7 @@ def test_parameter_hooks_run_once_and_only_with_a_gradient(mode):
     model.head.weight.register_hook(lambda grad: grad * 0)
     shardpass.shard_compile(model)
     model.other.weight.register_hook(lambda grad: calls.append("unused"))
+    model.other.bias.register_post_accumulate_grad_hook(lambda p: calls.append("unused"))
     model.head.bias.register_post_accumulate_grad_hook(lambda p: calls.append(p is model.head.bias))
     with capture(mode):
         for step in range(2):

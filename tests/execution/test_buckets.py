@@ -29,7 +29,7 @@ class Skipping(Regression):
 
 def sharded_pair(hardware=SLOW_TO_START, depth=4, **options):
     model, reference = pair(Skipping(depth, WIDTH), memory_budget=AMPLE, **options)
-    model._shardpass.steps.planner.hardware = hardware
+    model._shardpass.runner.planner.hardware = hardware
     return model, reference
 
 
@@ -111,7 +111,7 @@ def train_apart(mesh_of, cause):
         return accumulate(each, step, skip=skip)
 
     # Were the ranks slower to notice, they would still have to get it right.
-    with patch("shardpass.runtime.consensus.group.grouped_differently", return_value=set()):
+    with patch("shardpass.runtime.negotiation.grouped_differently", return_value=set()):
         assert_trains_alike(model, reference, run, steps=1)
     assert buckets_of(model) == (set() if has_none else {f"blocks.{len(skip)}..blocks.2"})
     assert_trains_alike(model, reference, run, steps=2)

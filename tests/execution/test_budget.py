@@ -180,7 +180,7 @@ def test_longer_inputs_tighten_the_plan_even_on_one_rank_alone():
 def test_all_ranks_plan_with_the_same_measured_hardware():
     model = shardpass.shard_compile(build(), memory_budget="1GiB")
     everyone = [None, None]
-    dist.all_gather_object(everyone, model._shardpass.steps.planner.hardware)
+    dist.all_gather_object(everyone, model._shardpass.runner.planner.hardware)
     assert everyone[0] == everyone[1] != type(everyone[0])()
 
 

@@ -153,7 +153,7 @@ def test_generate_inside_forward():
 def test_a_dropped_model_leaves_no_trace_behind():
     model = shardpass.shard_compile(Stack())
     square_loss(model, 0).backward()
-    piece = model._shardpass.steps.latest.pieces[0]
+    piece = model._shardpass.runner.planner.latest.pieces[0]
     alive = [weakref.ref(each) for each in (model, model.head.weight, piece.site.captured)]
     del model, piece
     gc.collect()

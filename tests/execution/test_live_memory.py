@@ -71,7 +71,7 @@ def test_the_measurement_sees_weights_that_are_kept(mode):
 def test_eager_code_prefetches():
     model = shardpass.shard_compile(Stack(4, 8, BreakingBlock), policy=BreakingBlock)
     seen = []
-    held = model._shardpass.engine._gathers
+    held = model._shardpass.engine.weights.roles
     model.blocks[1].register_forward_hook(lambda *_: seen.append({g.unit for g in held}))
     with capture("eager"):
         for _ in range(2):

@@ -15,8 +15,10 @@ from reference import (
     Block,
     BreakingBlock,
     Stack,
+    assert_close,
     assert_no_buffer_is_held,
     assert_trains_alike,
+    bytes_moved,
     data,
     link_of,
     pair,
@@ -24,6 +26,7 @@ from reference import (
     square_loss,
 )
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import shardpass
 from shardpass import ShardpassError, ir
@@ -200,3 +203,60 @@ def test_one_rank_may_retrace_around_the_models_own_collectives(budget):
         return each(data(4 + rank() * (step > 1), WIDTH, step=step)).square().mean()
 
     assert_trains_alike(model, reference, run, steps=4)
+
+
+def narrow_the_wire(graph, context):
+    for node in graph.nodes:
+        if node.target is ir.all_gather:
+            node.update_kwarg("cast_to", torch.bfloat16)
+        elif node.target is ir.reduce_scatter:
+            node.update_kwarg("sum_in", torch.bfloat16)
+
+
+@pytest.mark.parametrize("has_breaks", [False, True])
+@on_ranks(2)
+def test_a_pass_sets_the_dtypes_on_the_wire_in_planned_and_unplanned_steps(has_breaks):
+    model, reference = pair(stack(4, has_breaks), passes=[narrow_the_wire], policy=Block)
+    with torch.no_grad():
+        for param in reference.parameters():
+            param.copy_(param.bfloat16())
+    transport, dtypes, planned = link_of(model).transport, set(), set()
+
+    def watch(kind):
+        def start(tables, *rest):
+            dtypes.update((kind, table.dtype) for table in tables)
+            return getattr(type(transport), kind)(transport, tables, *rest)
+
+        return start
+
+    kinds = ("all_gather", "reduce_scatter")
+    for skip in ([], [], [], [rank()]):
+        losses = []
+        for each in (model, reference):
+            each.zero_grad()
+            with mock.patch.multiple(transport, **{kind: watch(kind) for kind in kinds}):
+                losses.append(each(data(4, WIDTH), skip).square().mean())
+                losses[-1].backward()
+        planned.add(shardpass.explain(model).ran_as_planned)
+        assert_close(*losses)
+        halves = [torch.empty_like(reference.head.bias, dtype=torch.bfloat16) for _ in range(2)]
+        torch.distributed.all_gather(halves, reference.head.bias.grad.bfloat16())
+        assert torch.equal(model.head.bias.grad.full_tensor(), (sum(halves) / 2).float())
+    assert dtypes == {(kind, torch.bfloat16) for kind in kinds}
+    assert planned == ({False, True} if has_breaks else {True})
+
+
+@on_ranks(2)
+def test_a_pass_that_drops_a_cast_sends_the_stored_dtype_for_the_same_result():
+    def drop_casts(graph, context):
+        for node in graph.find_nodes(op="call_function", target=ir.all_gather):
+            node.kwargs = {}
+
+    results = []
+    for passes in ([], [drop_casts]):
+        torch.manual_seed(0)
+        precision = MixedPrecisionPolicy(torch.bfloat16)
+        model = shardpass.shard_compile(Stack(), mixed_precision=precision, passes=passes)
+        moved, _ = bytes_moved(model, lambda m=model: results.append(m(data(4, WIDTH))))
+        results.append(moved)
+    assert torch.equal(results[0], results[2]) and results[3] == 2 * results[1]

@@ -8,10 +8,8 @@ import small_graphs
 import torch
 from small_graphs import UNITS, schedule, step_of
 
+from shardpass.passes import ops
 from shardpass.passes.estimates.hardware import Hardware
-from shardpass.passes.estimates.memory import predict_peak
-from shardpass.passes.estimates.timeline import simulate
-from shardpass.passes.ir import ops
 from shardpass.passes.ir.plan import Plan, Unit, Weight
 from shardpass.passes.planning.buckets import fill_buckets
 from shardpass.passes.planning.budget import Search, required
@@ -37,18 +35,20 @@ def fastest(plan, budget=2**30, hardware=SLOW_TO_START):
 
 
 def needed(plan):
-    return required(predict_peak(run_under(plan), recording()))
+    return required(run_under(plan).peak(recording()))
 
 
 def test_a_bucket_is_one_collective_that_takes_less_time_and_more_memory():
     plain = plan_of(reshard_after_forward=True)
     paired = fill_buckets(plain, [UNITS], 2)
     run = run_under(paired)
-    assert schedule(run.forward, *ops.STARTS) == "all_gather:a..b all_gather:c..d"
+    assert (
+        schedule(run.forward, *ops.GATHERS, ops.reduce_scatter) == "all_gather:a..b all_gather:c..d"
+    )
     assert schedule(run.backward, ops.reduce_scatter) == "reduce_scatter:c..d reduce_scatter:a..b"
     gathered = [ops.weights_of(node) for node in ops.find(run.backward, ops.all_gather)]
     assert gathered == [("c.weight", "d.weight"), ("b.weight",)]
-    before, after = (simulate(run_under(p), recording(), SLOW_TO_START) for p in (plain, paired))
+    before, after = (run_under(p).timeline(recording(), SLOW_TO_START) for p in (plain, paired))
     assert after.bytes_moved == before.bytes_moved
     assert after.seconds == pytest.approx(6 * SLOW_TO_START.link_latency, rel=0.05)
     assert before.seconds == pytest.approx(11 * SLOW_TO_START.link_latency, rel=0.05)

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from small_graphs import NAMES, layers, plan_of, recording_of, schedule, step_of
+from small_graphs import COMMUNICATION, NAMES, layers, plan_of, recording_of, schedule, step_of
 
 from shardpass import ShardpassError, ir
+from shardpass.passes import ops
 from shardpass.passes.errors import VerificationError
-from shardpass.passes.ir import ops
 from shardpass.passes.ir.aliasing import memory_roots
-from shardpass.passes.ir.folding import folded
-from shardpass.passes.ir.listing import Line
 from shardpass.passes.ir.recording import EagerRead
 from shardpass.passes.step import likely_backward
+from shardpass.reporting.folding import folded
+from shardpass.reporting.lines import Line
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ def scheduled(function=layers, frozen=(), absent=(), reshard_after_forward=True,
 
 
 def regions(graph):
-    return [node.meta["region"] for node in graph.find_nodes(op="call_module")]
+    return [ops.stop_of(node).region for node in graph.find_nodes(op="call_module")]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def regions(graph):
 def test_gathers_start_as_far_ahead_as_prefetch_says(prefetch, expected):
     for letter, name in {"G": "all_gather:", "W": "wait:", "F": "free:"}.items():
         expected = expected.replace(letter, name)
-    assert schedule(scheduled(prefetch=prefetch)[0], *ops.ALL) == expected
+    assert schedule(scheduled(prefetch=prefetch)[0], *COMMUNICATION) == expected
 
 
 @pytest.mark.parametrize("prefetch", [None, 1])
@@ -51,8 +51,8 @@ def test_a_unit_of_next_to_no_size_does_not_end_the_overlap(prefetch):
         for u in plan.units
     ]
     forward, backward = step_of(recording_of(), replace(plan, units=tuple(units))).graphs
-    assert ("all_gather:c all_gather:d" in schedule(forward, *ops.ALL)) == (prefetch is None)
-    order = schedule(backward, *ops.ALL).split()
+    assert ("all_gather:c all_gather:d" in schedule(forward, *COMMUNICATION)) == (prefetch is None)
+    order = schedule(backward, *COMMUNICATION).split()
     assert (order.index("free:b") < order.index("reduce_scatter:c")) == (prefetch is None)
 
 
@@ -61,7 +61,9 @@ def test_each_region_reads_one_layer_and_says_so():
     assert [ir.units_of(node) for node in forward.find_nodes(op="call_module")] == [
         (u,) for u in "abcd"
     ]
-    assert {ir.units_of(node) for node in ops.find(forward, *ops.ALL)} == {(u,) for u in "abcd"}
+    assert {ir.units_of(node) for node in ops.find(forward, *COMMUNICATION)} == {
+        (u,) for u in "abcd"
+    }
     assert ir.units_of(forward.output_node()) == ()
 
 
@@ -74,10 +76,13 @@ def test_backward_gathers_only_what_it_reads():
 def test_a_reduce_is_waited_for_when_the_next_is_ready():
     _, backward = scheduled()
     nodes = [
-        n for n in ops.find(backward, *ops.ALL) if ops.start_of(n).target is ops.reduce_scatter
+        n
+        for n in ops.find(backward, *COMMUNICATION)
+        if ops.start_of(n).target is ops.reduce_scatter
     ]
     assert [n.target for n in nodes] == [ops.reduce_scatter, ops.wait] * 4
-    assert all(wait.next is start for wait, start in zip(nodes[1::2], nodes[2::2], strict=False))
+    for wait, start in zip(nodes[1::2], nodes[2::2], strict=False):
+        assert wait.next.target is ops.accumulate_grad and wait.next.next is start
 
 
 def test_frozen_units_are_freed_but_not_reduced():
@@ -118,7 +123,11 @@ def two_heads(x, *weights):
 
 def test_an_unused_output_costs_nothing_and_gives_no_gradient():
     _, backward = scheduled(two_heads, absent={1})
-    assert {ops.unit_of(node) for node in ops.find(backward, *ops.STARTS)} == {"a", "b", "c"}
+    assert {ops.unit_of(node) for node in ops.find(backward, *ops.GATHERS, ops.reduce_scatter)} == {
+        "a",
+        "b",
+        "c",
+    }
     assert all(n.meta.get("tangent") != 1 for region in regions(backward) for n in region.inputs)
 
 
@@ -141,7 +150,7 @@ def first(graph, target):
 
 
 def last_wait(graph):
-    return ops.find(graph, ops.wait)[-1]
+    return ops.users(ops.find(graph, ops.reduce_scatter)[-1], ops.wait)[0]
 
 
 def free_before_the_reader(graph):
@@ -209,7 +218,24 @@ def reduce_all_at_once(graph):
 
 
 def skip_the_replicas(graph):
+    graph.erase_node(*first(graph, ops.all_reduce).users)
     graph.erase_node(first(graph, ops.all_reduce))
+
+
+def never_accumulate(graph):
+    graph.erase_node(first(graph, ops.accumulate_grad))
+
+
+def accumulate_before_the_wait(graph):
+    first(graph, ops.all_reduce).append(first(graph, ops.accumulate_grad))
+
+
+def setting(target, **keywords):
+    def damage(graph):
+        node = first(graph, target) if target else graph.find_nodes(op="call_module")[0]
+        node.kwargs = {**node.kwargs, **keywords}
+
+    return damage
 
 
 @pytest.mark.parametrize(
@@ -230,6 +256,15 @@ def skip_the_replicas(graph):
         (never_reduce, "backward", "reduced 0 times"),
         (reduce_all_at_once, "backward", "starts before reduce_scatter_d is waited on"),
         (skip_the_replicas, "backward", "not averaged across replicas"),
+        (never_accumulate, "backward", "does not reach its parameter"),
+        (accumulate_before_the_wait, "backward", "does not follow the wait"),
+        (setting(ops.all_gather, sum_in=torch.half), "forward", "takes only cast_to, from_host"),
+        (setting(ops.all_gather, cast_to="bf16"), "forward", "which is no dtype"),
+        (setting(ops.all_gather, cast_to=torch.int8), "forward", "no floating-point dtype"),
+        (setting(ops.all_gather, from_host=True), "forward", "cannot change from_host"),
+        (setting(ops.reduce_scatter, to_host=True), "backward", "cannot change to_host"),
+        (setting(ops.wait, timeout=3), "forward", "has timeout=, and takes only arguments"),
+        (setting(None, training=False), "forward", "has training="),
     ],
 )
 def test_the_verifier_names_a_faulty_pass_and_the_rule(damage, phase, complaint):

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import shardpass
 from benchmarks.tensor_memory import pooled_bytes
-from shardpass.passes.estimates.traffic import pool_bytes
+from shardpass.passes.estimates.memory import pool_bytes
 
 VOCABULARY = 500
 SIZES = {

@@ -60,16 +60,16 @@ def test_the_unit_that_stalls_has_the_longest_measured_wait():
     model = shardpass.shard_compile(Stack(), policy="blocks.*", prefetch=0)
     step(model)
     engine = model._shardpass.engine
-    start = engine._gather
+    start = engine.gather
 
     def late(request):
         time.sleep(1.0 if request.unit == "blocks.1" and rank() == 1 else 0)
         return start(request)
 
-    engine._gather = late
+    engine.gather = late
     with profile():
         step(model)
-    del engine._gather
+    del engine.gather
     report = shardpass.explain(model)
     if rank() == 0:
         assert max(report.units, key=lambda unit: unit.measured_wait).name == "blocks.1"
@@ -98,7 +98,7 @@ def test_the_timeline_moves_the_bytes_that_the_runtime_moves():
 def test_prefetch_hides_a_link_only_behind_enough_compute():
     def timeline(prefetch, hardware):
         model = shardpass.shard_compile(Regression(3, 64), prefetch=prefetch)
-        model._shardpass.steps.planner.hardware = hardware
+        model._shardpass.runner.planner.hardware = hardware
         return shardpass.explain(model, args=(data(64, 64),)).timeline
 
     slow_compute = Hardware(flops_per_second=1e8)

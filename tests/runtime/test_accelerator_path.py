@@ -172,7 +172,7 @@ def test_compute_does_not_wait_for_float8_scales():
     races = Races(device, link.transport)
     link = replace(link, transport=races, streams=Streams(device, link.pool.device))
     with races:
-        gather = PackedGather(link, "0", list(engine.shards.values()), 1.0)
+        gather = PackedGather(link, "0", list(engine.shards.values()), None, 1.0)
         assert not device.compute.after & {
             w for _, seen in races.accesses.values() for w, name, _ in seen if name == "all_gather"
         }
@@ -194,7 +194,7 @@ def test_offloaded_shards_from_the_meta_device_are_pinned():
 @on_ranks(4)
 def test_calibration_measures_narrow_products_and_the_replica_link():
     model = shardpass.shard_compile(Stack(), mesh=hybrid_mesh(), memory_budget="1GiB")
-    rates, everyones = model._shardpass.steps.planner.hardware, [None] * 4
+    rates, everyones = model._shardpass.runner.planner.hardware, [None] * 4
     dist.all_gather_object(everyones, rates)
     assert everyones == [rates] * 4
     assert rates.narrow_speedup != 1 and rates.replica_bytes_per_second and rates.replica_latency

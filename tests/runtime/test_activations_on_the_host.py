@@ -24,7 +24,7 @@ def loss(model, step=0):
 def as_on_a_gpu(budget):
     torch.manual_seed(0)
     model, reference = pair(Regression(DEPTH, WIDTH), policy=Block, memory_budget=budget)
-    model._shardpass.steps.assumed = {"device_type": "cuda"}
+    model._shardpass.runner.assumed = {"device_type": "cuda"}
     return model, reference
 
 
@@ -56,8 +56,8 @@ def test_the_smallest_budget_moves_them_and_changes_no_number():
 @on_ranks(2)
 def test_device_memory_is_given_up_one_graph_later_and_in_the_first_step_too():
     model, _ = as_on_a_gpu(smallest(as_on_a_gpu(1)[0]))
-    steps = model._shardpass.steps
-    offload = steps.offload
+    store = model._shardpass.engine.activations
+    offload = store.add
     for _ in range(2):
         storages, alive = [], []
 
@@ -66,7 +66,7 @@ def test_device_memory_is_given_up_one_graph_later_and_in_the_first_step_too():
             storages.extend(weakref.ref(tensor.untyped_storage()) for tensor in tensors)
             return offload(module, tensors)
 
-        with mock.patch.object(steps, "offload", watch):
+        with mock.patch.object(store, "add", watch):
             total = loss(model)
         assert len(storages) > DEPTH // 2 and max(alive) <= 2
         with pytest.raises(ShardpassError, match="Raise memory_budget"):
@@ -77,7 +77,7 @@ def races(change):
     model, _ = as_on_a_gpu(smallest(as_on_a_gpu(1)[0]))
     loss(model).backward()
     model.zero_grad()
-    device, host = Device(), model._shardpass.steps.executor.host
+    device, host = Device(), model._shardpass.engine.activations
     streams = Streams(device, torch.device("cpu"))
     change(streams)
     with mock.patch.object(host, "streams", streams), Races(device, None) as found:

@@ -28,7 +28,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import shardpass
-from shardpass.passes.ir import ops
+from shardpass.passes import ops
 
 
 def bytes_across_replicas(model):
@@ -78,11 +78,11 @@ def test_ranks_may_skip_other_blocks_within_and_across_replicas():
 @on_ranks(4)
 def test_no_sync_leaves_the_all_reduce_to_the_last_microbatch():
     model, reference = pair(Stack(2), mesh=hybrid_mesh(), policy=Block)
-    before = bytes_across_replicas(model)
     for set_to_none in (False, True):
         with model.no_sync():
             square_loss(model, 9).backward()
         model.zero_grad(set_to_none)
+    before = bytes_across_replicas(model)
     with model.no_sync():
         for step in range(2):
             square_loss(model, step).backward()

@@ -11,6 +11,7 @@ from reference import WIDTH, Stack, assert_trains_alike, capture, data, pair, ra
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import ShardpassError
+from shardpass.runtime.session import Session
 from shardpass.runtime.transport.backends import Messages
 
 
@@ -53,11 +54,11 @@ def test_a_silent_rank_is_named_though_another_came_late():
     group.timeout = 1 if rank() == 0 else 3
     if rank() != 1:
         with pytest.raises(ShardpassError, match=r"^rank 1 did not answer"):
-            group.end(None)
+            Session(group).meet("a test")
     dist.barrier()
     if rank() == 1:
         with pytest.raises(ShardpassError, match=r"^rank 1 did not answer"):
-            group.end(None)
+            Session(group).meet("a test")
 
 
 def die_between_steps():
@@ -87,11 +88,11 @@ def die_and_leave(folder):
     dist.barrier()
     if rank() == 3:  # dies after the first hop, so some ranks finish the round and others do not
         del group._channel._hops[1:]
-        group.end(None)
+        Session(group).meet("a test")
         os._exit(1)
     with pytest.raises(ShardpassError) as error:
-        group.end(None)
-        group.end(None)
+        Session(group).meet("a test")
+        Session(group).meet("a test")
     (folder / str(rank())).write_text(str(error.value))
     os._exit(0)
 
@@ -115,5 +116,5 @@ def test_without_a_store_the_error_says_that_it_is_unsure():
     group.timeout = 0.3
     if rank() != 1:
         with pytest.raises(ShardpassError, match="may only have lost another rank"):
-            group.end(None)
+            Session(group).meet("a test")
     dist.barrier()

@@ -342,6 +342,6 @@ def test_the_casts_leave_no_trace_in_the_names_of_modules():
     names = {
         n.meta["module"]
         for call in forward.graph.find_nodes(op="call_module")
-        for n in call.meta["region"].nodes
+        for n in call.meta["stop"].region.nodes
     }
     assert names - {""} == {"blocks.0", "blocks.0.up", "blocks.0.down", "head"}

@@ -54,14 +54,14 @@ class Spans:
         with self._within(models) as stack:
             for model in models:
                 if not model.slots.whole:
-                    stack.enter_context(model.session.phase("evaluation", model))
+                    stack.enter_context(model.phase("evaluation"))
             yield
 
     @torch.compiler.disable
     def settle(self) -> None:
         """Before a collective of Lightning's, in which this rank could serve nobody."""
-        for group in dict.fromkeys(m.session.group for m in self._open if not m.slots.whole):
-            group.agree(Request(SETTLE, model="~collective"))
+        for session in dict.fromkeys(m.session for m in self._open if not m.slots.whole):
+            session.agree(Request(SETTLE, model="~collective"))
 
     @contextmanager
     def _within(self, models: list[ShardedModel]) -> Iterator[ExitStack]:

@@ -11,11 +11,12 @@ from importlib import resources
 from torch import fx
 
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir.folding import folded
-from shardpass.passes.ir.listing import Line, lines_of, op_name, operators_of, statement
+from shardpass.passes.ir.listing import op_name, operators_of, statement
 from shardpass.passes.ir.plan import unit_label
 from shardpass.reporting import summary
 from shardpass.reporting.findings import Findings, UnitReport
+from shardpass.reporting.folding import folded
+from shardpass.reporting.lines import Line, lines_of
 from shardpass.reporting.summary import format_seconds
 
 from .charts import charts

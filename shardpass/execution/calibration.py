@@ -13,11 +13,10 @@ from torch import Tensor
 
 from shardpass.passes.estimates.hardware import MACHINES, Hardware
 from shardpass.passes.ir.plan import Plan
-
-from .collectives.link import Link
-from .consensus.agreement import GATHER, Request
-from .consensus.group import Group
-from .transport.backends import LocalTransport
+from shardpass.runtime.collectives.link import Link
+from shardpass.runtime.consensus.agreement import GATHER, Request
+from shardpass.runtime.consensus.group import Group
+from shardpass.runtime.transport.backends import LocalTransport
 
 _REPEATS = 4
 _REQUEST = Request(GATHER, unit="(timing the link, for memory_budget)")

@@ -8,8 +8,10 @@ from itertools import pairwise
 
 from torch import fx
 
-from . import ops
-from .listing import Line, lines_of, operators_of, printable, statement
+from shardpass.passes import ops
+from shardpass.passes.ir.listing import operators_of, printable, statement
+
+from .lines import Line, lines_of
 
 _INSERTED = ', style=filled, fillcolor="#cfe3fa"'
 
@@ -31,8 +33,9 @@ def _statements(graph: fx.Graph, prefix: str, full: bool) -> Iterator[str]:
     place: dict[fx.Node | None, int] = {}
     edges = set()
     for index, line in enumerate(lines):
-        is_inserted = line.node is not None and line.node.target in ops.ALL
-        yield f"{prefix}{index} [label={_quoted(line.text)}{_INSERTED * is_inserted}];"
+        is_inserted = line.node and "val" not in line.node.meta and not ops.is_compute(line.node)
+        style = _INSERTED if is_inserted else ""
+        yield f"{prefix}{index} [label={_quoted(line.text)}{style}];"
         place[line.node] = index  # like blocks share their nodes, so the latest is the one meant
         sources = map(_producer, line.node.all_input_nodes if line.node else ())
         edges |= {(place[source], index) for source in sources if place.get(source, index) != index}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from . import ops
-from .listing import Line
+from shardpass.passes import ops
+
+from .lines import Line
 
 # A block's number in a module's name, in a name that is only a number, or in a folded line.
 _NUMBER = re.compile(
@@ -31,7 +32,7 @@ def _without_repeated_reasons(lines: Sequence[Line]) -> Iterator[Line]:
     """Python runs between any two captured graphs. Its reason stands until another is given."""
     reason = None
     for line in lines:
-        is_between = line.node and getattr(line.node.meta.get("compute"), "kind", "") == ops.BETWEEN
+        is_between = line.node and ops.is_compute(line.node) and ops.stop_of(line.node).is_between
         if not is_between or line.text != reason:
             yield line
         reason = line.text if is_between else reason

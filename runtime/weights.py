@@ -1,0 +1,120 @@
+"""The unsharded weights of one model that are alive, and whether they are still current."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
+
+import torch
+
+from .collectives.gather_reduce import Gather
+from .collectives.packed import PackedGather
+from .compat import storage_id
+from .consensus.agreement import GATHER, Request
+from .consensus.group import Group
+from .shards import Shard, split_name
+from .waits import Waits, labelled
+
+
+class ShardWrites:
+    """Counts all that may have written to any shard. Each write outdates all gathered weights."""
+
+    count = 0
+
+
+class Role(Enum):
+    IN_USE = auto()  # by the graph that is running
+    RECENT = auto()  # left by a graph, until another gather needs its room
+    KEPT = auto()  # from forward for backward
+    CARRIED = auto()  # from a backward under `no_sync` for the next microbatch
+
+
+class UnshardedWeights:
+    def __init__(self, group: Group, waits: Waits) -> None:
+        self._group, self._waits = group, waits
+        #: In the order of last use.
+        self.roles: dict[Gather, Role] = {}
+        self._outdated: set[Gather] = set()
+        self._writes = ShardWrites.count
+
+    def start(self, request: Request, shards: Sequence[Shard]) -> Gather:
+        link, unit = self._group.link, request.unit
+        self._notice_writes()
+        with labelled("all_gather", unit), self._group.awaiting(request) as timeout:
+            if any(shard.is_packed for shard in shards):
+                gather: Gather = PackedGather(link, unit, shards, request.dtype, timeout)
+            else:
+                gather = Gather(link, unit, shards, request.dtype)
+        self.roles[gather] = Role.IN_USE
+        return gather
+
+    def wait(self, gather: Gather) -> None:
+        self._group.check()
+        if not gather.has_arrived:
+            waiting = self._waits.at("wait_all_gather", gather.unit)
+            with waiting, self._group.awaiting(Request(GATHER, unit=gather.unit)) as timeout:
+                gather.wait(timeout)
+
+    def release(self, gather: Gather) -> None:
+        self.wait(gather)
+        gather.release()
+        del self.roles[gather]
+        self._outdated.discard(gather)
+
+    def assign(self, gather: Gather, role: Role) -> None:
+        del self.roles[gather]
+        self.roles[gather] = role
+
+    def find(
+        self, names: Collection[str], cast_to: torch.dtype | None, but: Collection[object] = ()
+    ) -> Gather | None:
+        """A gather that has these weights as they now are, and that no graph is using."""
+        self._notice_writes()
+        for gather, role in self.roles.items():
+            is_free = role is not Role.IN_USE and gather not in self._outdated and gather not in but
+            if is_free and gather.cast_to == cast_to and all(n in gather.wholes for n in names):
+                return gather
+        return None
+
+    def are_current(self) -> bool:
+        """Whether no write has outdated the weights that the running graph has gathered."""
+        self._notice_writes()
+        return all(self.roles[gather] is not Role.IN_USE for gather in self._outdated)
+
+    def is_used_in_place(self, shard: Shard) -> bool:
+        """Whether a gather has the shard itself, as for experts that stay where they are."""
+        wholes = (g.wholes[n] for g in self.roles for n in g.wholes if split_name(n)[1] > 1)
+        return any(storage_id(whole) == storage_id(shard.local) for whole in wholes)
+
+    @contextmanager
+    def writing(self, names: Collection[str], but: Collection[Gather] = ()) -> Iterator[None]:
+        """The body writes only to these shards, so the other weights stay current."""
+        self._notice_writes()
+        try:
+            yield
+        finally:
+            self._writes = ShardWrites.count
+            for gather in self.roles:
+                if gather not in but and any(split_name(n)[0] in names for n in gather.wholes):
+                    self._outdated.add(gather)
+
+    def set_aside(self, gathers: Iterable[Gather]) -> None:
+        self.roles.update({gather: Role.RECENT for gather in gathers if gather in self.roles})
+
+    def make_room(self, needed: Collection[str], spare: int) -> None:
+        """Release the recent gathers that have none of these weights, but for the last `spare`."""
+        recent = (gather for gather, role in self.roles.items() if role is Role.RECENT)
+        idle = [g for g in recent if g in self._outdated or g.wholes.keys().isdisjoint(needed)]
+        for gather in idle[: max(len(idle) - spare, 0)]:
+            self.release(gather)
+
+    def drop(self, *but: Role) -> None:
+        self._notice_writes()
+        for gather, role in list(self.roles.items()):
+            if role not in but or gather in self._outdated:
+                self.release(gather)
+
+    def _notice_writes(self) -> None:
+        if self._writes != ShardWrites.count:
+            self._writes, self._outdated = ShardWrites.count, set(self.roles)
