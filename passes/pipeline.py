@@ -10,9 +10,9 @@ from zlib import crc32
 from torch import fx
 
 from shardpass.errors import ShardpassError
+from shardpass.runtime.shards import split_name
 
 from . import verify
-from .ir.experts import split_name
 from .ir.modules import is_within
 from .ir.plan import Context, Plan, Recompute
 from .ir.recording import EXCHANGE, REGION, VOTE, Compute, GraphCall, Site

@@ -17,7 +17,7 @@ from torch import Tensor
 from shardpass.errors import ShardpassError
 
 from . import compat
-from .consensus.agreement import END, SETTLE, Request
+from .consensus.agreement import END, SETTLE, WRITES_DIFFER, Request
 from .consensus.group import Group
 from .engine import Engine
 from .gradients import Mode
@@ -188,7 +188,11 @@ class Session(Negotiator):
         rank, succeeded = self.group.ranks[self.group.position], False
         note = f"rank {rank} raised {type(error).__name__}: {str(error)[:500]}" if error else ""
         try:
-            outcome = self.agree(Request(END, note=note))
+            # Hooks may write, and a rank whose loss used no weight runs them after this round.
+            writes = 0 if self.group.phase == "backward" else int(self.group.writes)
+            outcome = self.agree(Request(END, note=note, writes=writes))
+            if outcome.note == WRITES_DIFFER:
+                self.group.writes = 0  # the error has been told
             if outcome.note and not error:
                 raise ShardpassError(f"This {self.group.phase} is void, since {outcome.note}")
             succeeded = error is None

@@ -8,15 +8,15 @@ from .checkpoint.gathering import full_state_dict
 from .checkpoint.initialize import materialize
 from .checkpoint.loading import load
 from .checkpoint.saving import async_save, save
+from .errors import ShardpassError
 from .execution.whole import gathered, unshard
 from .integrations import unswitched  # noqa: F401
-from .passes.errors import ShardpassError
 from .reporting.explain import explain
 from .reporting.report import Report
 from .runtime.transport.backends import PeerLost, Transport
 from .runtime.transport.vendors import register_transport
-from .sharding.clip import clip_grad_norm_
 from .sharding.policy import by_size
+from .torch_patches.clip import clip_grad_norm_
 
 __all__ = [
     "PeerLost",

@@ -15,13 +15,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .checkpoint.pretrained import gather_on_save
+from .errors import ShardpassError, unit_label
 from .execution.controls import add_controls
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
 from .execution.quantized_layers import adapt_quantized_layers
 from .options import Settings, checked, is_auto, parse_bytes
-from .passes.errors import ShardpassError
-from .passes.ir.plan import Plan, Recompute, UnitOptions, unit_label
+from .passes.ir.plan import Plan, Recompute, UnitOptions
 from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
 from .runtime.consensus.rendezvous import Rendezvous
@@ -34,6 +34,7 @@ from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.placement import PlacementFn
 from .sharding.quantized import check_four_bit, taken_apart
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
+from .torch_patches.digests import label
 from .torch_patches.optimizers import retire
 from .torch_patches.process_groups import named_group
 from .torch_patches.shard_tensor import mark
@@ -172,7 +173,7 @@ def shard_compile(
     for adapt in AFTER_SHARDING:
         adapt()
     for shard in shards.values():
-        mark(shard.param)
+        label(mark(shard.param), shard.name)
     return model
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .passes.errors import ShardpassError
+from .errors import ShardpassError
 from .passes.ir.plan import CHEAP, UnitOptions
 
 

@@ -10,11 +10,6 @@ from typing import Any
 
 from torch import fx
 
-from shardpass.runtime.shards import part_name, split_name
-from shardpass.runtime.tokens import FEWEST_ROWS
-
-__all__ = ["FEWEST_ROWS", "part_name", "split_name"]
-
 # The nodes of a region graph. The functions only name them: `runtime/tokens.py` runs them.
 
 

@@ -10,7 +10,6 @@ from typing import Any, Final, Literal
 
 import torch
 
-from shardpass.errors import unit_label as unit_label
 from shardpass.runtime.shards import padded_shape, part_name
 
 from .modules import modules_around

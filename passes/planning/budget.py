@@ -11,8 +11,8 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from shardpass.errors import ShardpassError
 from shardpass.passes import ops
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.estimates.memory import Memory, format_bytes
 from shardpass.passes.ir.plan import Plan, Unit

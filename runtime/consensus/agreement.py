@@ -32,6 +32,14 @@ _MEETINGS = (VOTE, SETTLE, END)
 # Within one unit, a step needs these after all other requests.
 _LATE = (REDUCE, ALL_REDUCE)
 
+WRITES_DIFFER = (
+    "the ranks have put different values into a sharded tensor, so its rows no longer belong "
+    "together. A write to a parameter, a gradient or an optimizer's state must be the same on all "
+    "ranks: look for a write or a step that only some ranks make, and for a learning rate, a "
+    "factor, an index, a plain tensor or a choice of parameter that differs by rank. Make it "
+    "equal first, or edit weights inside shardpass.gathered(model, writeback=True)."
+)
+
 
 class Request(NamedTuple):
     kind: str
@@ -46,6 +54,8 @@ class Request(NamedTuple):
     note: str = ""
     #: The dtype on the wire, as `str` gives it, if the tensors are cast for it.
     wire: str = ""
+    #: With END, a digest of all that the user's code has written to shards.
+    writes: int = 0
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -95,4 +105,7 @@ def choose(proposals: Sequence[Request]) -> Request | None:
     first = min(proposals, key=lambda p: (_MEETINGS.index(p.kind), p.order, p.model, p.unit))
     # A vote that fails tells why: another rank's call has ended with an error.
     telling = [p for p in proposals if p.is_like(first) or (first.kind, p.kind) == (VOTE, END)]
-    return first._replace(note=max(proposal.note for proposal in telling))
+    note = max(proposal.note for proposal in telling)
+    if first.kind == END and not note and any(p.writes != first.writes for p in proposals):
+        note = WRITES_DIFFER
+    return first._replace(note=note)

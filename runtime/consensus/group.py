@@ -56,6 +56,8 @@ class Group:
         self.rounds = 0
         #: The unit that this rank asked for last, for messages.
         self.last_unit: str | None = None
+        #: The sum of the digests of the user's writes to shards: an int, or a scalar on the device.
+        self.writes: Any = 0
         self._channel, self._roll_call = channel, roll_call
 
     def check(self) -> None:

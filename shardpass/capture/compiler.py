@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from shardpass.errors import ShardpassError
 from shardpass.options import Settings
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan
 from shardpass.torch_patches.dynamo import mended, prefer_oldest_graphs
 

@@ -19,8 +19,9 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import is_same_size
 from shardpass.passes.estimates.traffic import exchanged
-from shardpass.passes.ir.experts import is_grouped, part_name
+from shardpass.passes.ir.experts import is_grouped
 from shardpass.passes.ir.plan import Plan, Weight
+from shardpass.runtime.shards import part_name
 
 from .checkpointing import run_checkpointed
 from .expert_tracing import CannotSendTokens, Layer, bring_back, for_all_rows, send_away

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 
+from shardpass.errors import ShardpassError
 from shardpass.passes import ops
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import Context
 from shardpass.passes.ir.region import Region
 from shardpass.passes.pipeline import Observer, StepPass, run_step_passes

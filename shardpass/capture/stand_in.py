@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
+from shardpass.errors import ShardpassError
 from shardpass.passes.compat import storage_id
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.aliasing import aliased_arguments
 from shardpass.runtime.shards import Shard, Version
 from shardpass.torch_patches.parametrizations import keep_when_parametrized

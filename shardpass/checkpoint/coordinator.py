@@ -22,8 +22,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardpass.errors import ShardpassError
 from shardpass.execution.model import ShardedModel, state_of
-from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import store_of
 from shardpass.runtime.consensus.connections import connect
 from shardpass.runtime.consensus.group import Group
@@ -201,8 +201,12 @@ def operation(model: nn.Module, caller: str, aftermath: str = "") -> Iterator[Co
         coordinators[ranks] = Coordinator(ranks, state.session.group, timeout)
     coordinator = coordinators[ranks]
     coordinator.timeout = timeout
-    with coordinator.together(caller, aftermath), torch.no_grad():
-        yield coordinator
+    writes = state.session.group.writes
+    try:
+        with coordinator.together(caller, aftermath), torch.no_grad():
+            yield coordinator
+    finally:  # a load that fails on one rank says so itself, and may be tried again
+        state.session.group.writes = writes
 
 
 def _ranks_of(model: nn.Module, state: ShardedModel) -> Ranks:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import Box
 
 from .folder import OWN_PREFIX, manifest_name

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import Box
 
 from .coordinator import Coordinator

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardpass.compat import dtensor_with, spec_of
+from shardpass.errors import ShardpassError
 from shardpass.execution.untying import untie
-from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import local_box, local_part
 
 from . import compat

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 from .index import INDEX_FILE, decode_index
 

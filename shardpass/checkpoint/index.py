@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import Box
 
 from . import compat

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 from .adapters import adapter_initializers
 from .coordinator import Coordinator, operation

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 FORMAT_VERSION = 1
 

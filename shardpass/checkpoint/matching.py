@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 from .adapters import adapter_keys, is_adapter
 from .compat import may_be_unused

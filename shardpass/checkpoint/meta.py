@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardpass.compat import dtensor_like, parameter_table
+from shardpass.errors import ShardpassError
 from shardpass.execution.model import ShardedModel
-from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import local_part
 from shardpass.sharding.mesh import device_of
 from shardpass.sharding.parameters import slots_of

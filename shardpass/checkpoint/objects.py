@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardpass.compat import tree_leaves
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 # Learning rates and random states are often NumPy's. Arrays of objects stay refused.
 _NUMPY: list[Any] = [

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from shardpass.compat import compute_local_shape_and_global_offset, dtensor_like, tree_map_only
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import local_box, local_part
 from shardpass.torch_patches.shard_tensor import mark
 from shardpass.torch_patches.whole_steps import quantizes_state

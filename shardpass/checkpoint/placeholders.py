@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardpass.compat import tree_map_only
+from shardpass.errors import ShardpassError
 from shardpass.execution.entries import lifted
-from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.boxes import local_box, local_part
 
 from . import compat

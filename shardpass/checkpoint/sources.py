@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 from .coordinator import Coordinator, Ranks
 from .dcp_reader import open_checkpoint

@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from shardpass.errors import ShardpassError
 from shardpass.forecast import limits
 from shardpass.options import is_auto, parse_bytes
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir.plan import CHEAP
 
 DTYPES = {

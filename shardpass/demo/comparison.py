@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from shardpass.api import shard_compile
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.passes.estimates.memory import format_bytes
 from shardpass.reporting.explain import explain
 from shardpass.reporting.lines import lines_of

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 Result = TypeVar("Result")
 

@@ -16,16 +16,15 @@ from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import Compiler, Graph, not_one_graph
 from shardpass.capture.stand_in import Source, StandIn
 from shardpass.capture.trace import Trace
+from shardpass.errors import ShardpassError
 from shardpass.passes.compat import storage_id
-from shardpass.passes.errors import ShardpassError
-from shardpass.passes.ir.experts import part_name
 from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.ir.region import Region
 from shardpass.passes.ops.compute import Frame
 from shardpass.passes.pipeline import bind
 from shardpass.runtime.activations import HostCopy
 from shardpass.runtime.compat import version_of
-from shardpass.runtime.shards import versions
+from shardpass.runtime.shards import part_name, versions
 
 from .attachment import own_backward
 from .replay import Replay, Snapshot

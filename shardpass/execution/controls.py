@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from shardpass import compat
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.passes.ir.modules import is_within
 from shardpass.passes.ir.plan import Unit
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import version_of
 from shardpass.runtime.consensus.agreement import GATHER
 from shardpass.runtime.shards import Shard, own_slice

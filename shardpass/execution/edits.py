@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass import compat
 from shardpass.capture.stand_in import StandIn
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.sharding.slots import STATE
 from shardpass.sharding.tensor_parallel import stand_in_of
 from shardpass.torch_patches.shard_tensor import ShardTensor, mark

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shardpass.capture.compiler import Compiler
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Recording
 

@@ -21,7 +21,7 @@ from shardpass.capture.stand_in import StandIn
 from shardpass.capture.state import Numerics
 from shardpass.capture.trace import Trace
 from shardpass.compat import tree_leaves
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import version_of
 
 

@@ -30,6 +30,7 @@ from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.weights import Role, ShardWrites
 from shardpass.sharding.slots import Slots
+from shardpass.sharding.tensor_parallel import refuse_double_backward
 from shardpass.torch_patches.owners import Tracing
 from shardpass.torch_patches.whole_values import is_watched
 
@@ -190,6 +191,7 @@ class Runner:
                 call.expected, call.step = self.planner.trained
             self.calls.append(call)
             closers.push(partial(self._end_backward, call))
+            refuse_double_backward(engine.shards.values())
             if engine.gradients.mode is not Mode.RETURN:
                 self._begin_gradients()
             keeps, is_holding = self.keeps_after_backward, engine.gradients.is_holding

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass import compat
 from shardpass.capture.stand_in import StandIn
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.consensus.agreement import COPY, REDUCE
 from shardpass.runtime.gradients import Mode
 from shardpass.runtime.shards import Shard

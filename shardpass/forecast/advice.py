@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.passes.estimates.memory import Memory
 from shardpass.passes.ir.plan import CHEAP
 from shardpass.passes.planning.budget import RESERVE, required

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 from . import limits
 

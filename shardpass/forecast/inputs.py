@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 _IMAGE_SIDE = 224
 _LABEL_FOR_EACH_TOKEN = ("LM", "LMHeadModel", "ConditionalGeneration", "TokenClassification")

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from shardpass.api import shard_compile
+from shardpass.errors import ShardpassError
 from shardpass.execution.model import state_of
 from shardpass.options import Settings
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.hardware import Hardware, Machine
 from shardpass.passes.ir.plan import Recompute
 from shardpass.reporting.dry_run import ModelRaised

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 RANKS = 2**20
 BATCH = 2**20

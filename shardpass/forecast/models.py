@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 from . import limits
 from .configs import import_transformers, read_config

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardpass.checkpoint.names import listed
+from shardpass.errors import unit_label
 from shardpass.passes import ops
 from shardpass.passes.estimates.memory import format_bytes
-from shardpass.passes.ir.plan import unit_label
 from shardpass.passes.planning.budget import RESERVE, BudgetTooSmall, required
 from shardpass.reporting.report import Report
 from shardpass.reporting.summary import format_seconds, section, sections

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 
 class MissingExtra(ShardpassError, ImportError):

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardpass.api import shard_compile
+from shardpass.errors import ShardpassError
 from shardpass.options import checked
-from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.mesh import resolve_mesh
 from shardpass.sharding.slots import STATE
 from shardpass.sharding.structure import ignored_tensors

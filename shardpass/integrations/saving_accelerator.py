@@ -28,8 +28,8 @@ from shardpass.checkpoint.pretrained import by_all, has_shards, on_first_rank
 from shardpass.checkpoint.sources import open_source
 from shardpass.checkpoint.stored import read_all
 from shardpass.compat import tree_map_only
+from shardpass.errors import ShardpassError
 from shardpass.execution.whole import gathered
-from shardpass.passes.errors import ShardpassError
 from shardpass.torch_patches.shard_tensor import ShardTensor
 from shardpass.torch_patches.whole_values import whole_of
 

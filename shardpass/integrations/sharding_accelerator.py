@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.pretrained import gather_on_save
+from shardpass.errors import ShardpassError
 from shardpass.execution.entries import Entry
-from shardpass.passes.errors import ShardpassError
 from shardpass.sharding.launch import start_process_group
 
 from . import splitting

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from shardpass.checkpoint.optimizers import COUNTERS, restore
 from shardpass.checkpoint.stored import plain_values
 from shardpass.compat import tree_map_only
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import local_part
 from shardpass.torch_patches.shard_tensor import mark
 from shardpass.torch_patches.whole_values import rows_of

@@ -26,7 +26,7 @@ from shardpass.checkpoint.shares import object_part, part_of
 from shardpass.checkpoint.sources import open_source, open_together
 from shardpass.checkpoint.stored import read_all
 from shardpass.checkpoint.tree import EXTRA, MODEL, flatten
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 _FORMAT = "shardpass_state"
 

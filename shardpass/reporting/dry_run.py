@@ -17,13 +17,13 @@ from shardpass.capture.breaks import Break
 from shardpass.capture.compat import without_dispatch_modes
 from shardpass.capture.compiler import Compiler
 from shardpass.capture.stand_in import Source, StandIn, Uses
+from shardpass.errors import ShardpassError
 from shardpass.execution.boundary import GraphRunner
 from shardpass.execution.call import Call, Phase
 from shardpass.execution.entries import lifted
 from shardpass.execution.model import ShardedModel, kind_of
 from shardpass.execution.outputs import shapes_in
 from shardpass.execution.runner import Runner
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.ir import experts
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import GraphCall, Piece, Recording

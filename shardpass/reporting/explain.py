@@ -17,10 +17,10 @@ from shardpass.execution.model import ShardedModel, state_of
 from shardpass.execution.runner import UNCAPTURED, Runner
 from shardpass.passes.estimates.cost import model_flops
 from shardpass.passes.estimates.memory import peak_of
-from shardpass.passes.ir.experts import split_name
 from shardpass.passes.ir.plan import Plan, Unit
 from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.step import Step, build_step
+from shardpass.runtime.shards import split_name
 
 from .dry_run import dry_run
 from .findings import EagerRegion, UnitReport

@@ -6,7 +6,7 @@ import os
 import secrets
 from pathlib import Path
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 
 def check_writable(path: str) -> None:

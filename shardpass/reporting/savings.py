@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from torch import fx
 
+from shardpass.errors import unit_label
 from shardpass.passes import ops
 from shardpass.passes.estimates.footprint import footprint_of
 from shardpass.passes.estimates.memory import format_bytes
 from shardpass.passes.ir.aliasing import aliased_input, memory_roots
 from shardpass.passes.ir.listing import counted, op_name
-from shardpass.passes.ir.plan import unit_label
 from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.ir.region import Program
 from shardpass.passes.ir.sizes import tensors_of

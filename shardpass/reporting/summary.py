@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
+from shardpass.errors import unit_label
 from shardpass.passes.estimates.memory import format_bytes
 from shardpass.passes.ir.listing import printable
-from shardpass.passes.ir.plan import CHEAP, unit_label
+from shardpass.passes.ir.plan import CHEAP
 
 from .findings import Findings, UnitReport
 from .folding import folded

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime import compat
 from shardpass.runtime.consensus.connections import INTERFACE_ADVICE
 from shardpass.runtime.consensus.group import ABANDONED

@@ -19,6 +19,7 @@ from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.shards import Shard, own_slice
 from shardpass.runtime.transport.shared_memory import Exchange
 
+from .common_start import start_alike
 from .experts import own_part_index
 from .mesh import shard_dim
 from .quantized import four_bit_scales, is_four_bit
@@ -116,10 +117,12 @@ def shard_parameters(
         if unit.options.mixed_precision:
             shards[old].precision = unit.options.mixed_precision
         shards[old].holder = weakref.ref(model.get_submodule(name.rpartition(".")[0]))
-    buffers = {b: from_first_rank(b, "") for b in shared_buffers(model, ignored).values()}
+    buffers = {n: (b, from_first_rank(b, "")) for n, b in shared_buffers(model, ignored).items()}
+    unplaced = {s.name: (old, s.param) for old, s in shards.items() if s.name not in placed}
+    start_alike(model, mesh, unplaced | buffers)
 
     _replace(model, {id(old): shard.param for old, shard in shards.items()})
-    for buffer, value in buffers.items():
+    for buffer, value in buffers.values():
         buffer.data = value
     return shards
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import Shard as Split
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.passes.ir.plan import PackedWeight, Weight
 
 PlacementFn = Callable[[nn.Parameter], Any]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
 
+from shardpass.errors import ShardpassError, unit_label
 from shardpass.options import override
-from shardpass.passes.errors import ShardpassError
-from shardpass.passes.ir.plan import UnitOptions, unit_label
+from shardpass.passes.ir.plan import UnitOptions
 from shardpass.passes.planning.units import UnitChoice
 
 _FORMS = "a callback, a module class, a name pattern, a collection of those, or by_size(n)"

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from shardpass.passes.errors import ShardpassError
-from shardpass.passes.ir.plan import CHEAP, PackedWeight, Plan, UnitOptions, Weight, unit_label
+from shardpass.errors import ShardpassError, unit_label
+from shardpass.passes.ir.plan import CHEAP, PackedWeight, Plan, UnitOptions, Weight
 from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, make_plan
 from shardpass.runtime.collectives.float8 import is_float8_weight
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 _METHODS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
 

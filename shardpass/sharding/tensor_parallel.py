@@ -7,6 +7,7 @@ that part as the DTensor that it had before.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor import Shard as Split
 
 from shardpass import compat
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import local_of
 from shardpass.runtime.shards import Shard
 
@@ -42,6 +43,19 @@ def check_split(name: str, param: DTensor, mesh: DeviceMesh) -> None:
             f"over {mesh}. Both must be separate, named parts of one mesh: pass mesh['tp'] to "
             "parallelize_module, and mesh=mesh['dp'] to shard_compile."
         ) from error
+
+
+def refuse_double_backward(shards: Iterable[Shard]) -> None:
+    """Call this in backward. PyTorch loses terms of a second derivative through a DTensor."""
+    # A checkpoint's recompute has gradients on too, but need not keep the graph.
+    if torch.is_grad_enabled() and compat.retains_graph():
+        for shard in shards:
+            if shard.split_spec is not None and not shard.holders:
+                raise ShardpassError(
+                    f"create_graph=True is refused, since tensor parallelism has split "
+                    f"{shard.name!r}, and PyTorch gives wrong second derivatives through such a "
+                    "layer. Shard this model without parallelize_module."
+                )
 
 
 def placement_over(param: DTensor, dim: int) -> Placement:

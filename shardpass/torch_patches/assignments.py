@@ -9,18 +9,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardpass import compat
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
+from shardpass.runtime.weights import ShardWrites
 from shardpass.sharding.boxes import local_part
 
+from . import digests
 from .functions import traits_of
 from .gathered_views import remember, replace_contents, unsharded
 from .local_rows import is_laid_out_as
-from .owners import Touches
 from .whole_values import check_shape, is_partial, rows_of
 
 
 def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
     check_shape(tensor, value)
+    digests.note_write([tensor], digests.digest_of("", [value], {}))
     if isinstance(value, DTensor) and is_laid_out_as(value, tensor):
         return value
     with torch.no_grad():
@@ -32,11 +34,8 @@ def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
 
 def set_data(func: Any, tensor: DTensor, value: Tensor) -> None:
     if not isinstance(tensor, DTensor):
-        raise ShardpassError(
-            "A plain tensor cannot take a sharded one as its .data. Assign its full_tensor(), on "
-            "every rank, or make the other with torch.empty_like(param)."
-        )
-    Touches.count += 1
+        return func(tensor, value)  # which `refuse_as_data` has made raise
+    ShardWrites.count += 1
     # No copy into the old memory: users keep `param.data` to put it back later.
     value = _laid_out_as(tensor, value)
     value = compat.dtensor_with(local_part(value).contiguous(), compat.spec_of(value))

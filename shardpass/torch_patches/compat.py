@@ -9,15 +9,18 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types as optimizer_types
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._foreach_utils import _foreach_supported_types as utility_types
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 #: The operator with which `detect_anomaly` looks at each gradient.
 any_op: Any = torch.ops.aten._is_any_true.default
+#: The operator that `tensor.data = value` asks first.
+takes_as_data: Any = torch.ops.aten._has_compatible_shallow_copy_type.default
 #: The live table of operators that DTensor runs by a function instead of a sharding rule.
 dtensor_handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
 
@@ -66,6 +69,16 @@ def same_layout(first: Any, second: Any) -> bool:
         theirs.placements,
         theirs.mesh,
     )
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike an address, it also tells empty tensors apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_coalescing() -> bool:
+    """Whether c10d is putting off collectives, to launch them together."""
+    return bool(c10d._world.pg_coalesce_state)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
+from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
 
 from .compat import never_compile
 from .functions import traits_of
-from .owners import Owner
 from .shard_tensor import ShardTensor
 
 
@@ -45,7 +45,7 @@ def _refuse(name: str) -> None:
 
 
 def after_backward(
-    session: Owner, shard: Shard, action: Callable[[], None], to_write: list[Shard]
+    session: Session, shard: Shard, action: Callable[[], None], to_write: list[Shard]
 ) -> None:
     """Run `action` once the running backward has succeeded. It will change `to_write`."""
     assert session.deferred is not None

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from numbers import Number
 from typing import Any
 
 import torch
@@ -18,17 +19,27 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardpass import compat
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import is_exposed, local_of
+from shardpass.runtime.weights import ShardWrites
 from shardpass.sharding.tensor_parallel import own_part
 
+from . import addresses, digests
 from . import whole_values as values
 from .assignments import reshape, set_data, set_grad
+from .collectives import run_collective
 from .compat import has_no_rule, with_python_dispatch
 from .functions import Kwargs, Traits, is_recorded, tensors_in, traits_of
-from .gathered_views import has_no_rows, is_gathered_view, loses_writes, remember
+from .gathered_views import (
+    base_of,
+    has_no_rows,
+    is_gathered_view,
+    loses_writes,
+    remember,
+    unsharded,
+)
 from .local_rows import with_rows, write_rows
-from .owners import Touches
+from .owners import session_on
 from .unsharded_calls import call_unsharded
 from .whole_values import is_partial, is_replicated
 
@@ -41,16 +52,25 @@ def dispatch(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
         return _SPECIAL[traits.name](func, *args, **kwargs)
     if traits.is_metadata:
         return func(*args, **kwargs)
+    if traits.is_unknown:
+        raise ShardpassError(
+            f"{traits.name} cannot take a sharded tensor: it would get a copy, and what it does "
+            "with that is unknown. Pass the tensor's full_tensor(), on every rank, and copy_ back "
+            "what changes."
+        )
     if _may_write_a_weight(traits, args, kwargs):
-        Touches.count += 1
+        ShardWrites.count += 1
+    if traits.is_collective:
+        return run_collective(func, traits, args, kwargs)
     if args and not torch.is_grad_enabled():  # short cuts for optimizers and clipping
         first, is_step = args[0], traits.is_in_place and traits.is_elementwise
-        if is_step and write_rows(func, args, kwargs, first):
+        if is_step and write_rows(func, traits, args, kwargs, first):
             return first
         if traits.name == "to" and isinstance(first, DTensor) and not is_gathered_view(first):
-            return func(*args, **kwargs)
+            return _made_from(first, func(*args, **kwargs))
         if traits.name == "_foreach_sqrt" and not any(map(has_no_rows, first)):
-            return tuple(map(with_rows, func(list(map(own_part, first))), first))
+            roots = map(with_rows, func(list(map(own_part, first))), first)
+            return tuple(map(_made_from, first, roots))
     with with_python_dispatch() if traits.gives_numbers else nullcontext():
         return _run(func, traits, args, kwargs)
 
@@ -68,6 +88,11 @@ def _may_write_a_weight(traits: Traits, args: Any, kwargs: Kwargs) -> bool:
     )
 
 
+def _made_from(source: Any, result: Any) -> Any:
+    digests.pass_on(digests.carried_by(source), result, [source])
+    return result
+
+
 def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
     operands = tensors_in(*args, *kwargs.values())
     if traits.name in _LIKE_OTHER:
@@ -82,42 +107,112 @@ def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
     records = is_recorded(operands)
     if records and getattr(func, "__module__", None) == torch.nn.init.__name__:
         return torch.no_grad()(_run)(func, traits, args, kwargs)  # as they do themselves
-    if traits.is_elementwise and not records and write_rows(func, args, kwargs, written):
+    if traits.is_elementwise and not records and write_rows(func, traits, args, kwargs, written):
         return written
-    plain = [tensor for tensor in operands if not isinstance(tensor, DTensor)]
-    is_own = bool(plain)
-    if not any(tensor.ndim for tensor in shared):
-        # A factor may differ by rank too. The zero that `sum` starts from need not cost a gather.
-        numbers = [n for n in args if isinstance(n, (int, float)) and (n or traits.name != "add")]
-        is_own |= records and traits.is_elementwise and bool(numbers)
-    elif is_own and not records:
-        # Learning rates and the like must not make a whole tensor of every shard.
-        is_own = any(tensor.numel() != 1 for tensor in plain)
     if targets and records:
-        is_local = traits.is_elementwise and not any(map(has_no_rows, targets))
-        if not is_local or any(t.requires_grad or t.numel() != 1 for t in plain):
-            raise ShardpassError(
-                f"{traits.name} cannot write to a sharded tensor while autograd records. Use the "
-                "form that returns a new tensor, or torch.no_grad(), or shardpass.unshard(param)."
-            )
-        result = func(*args, **kwargs)
-    elif is_own or written is not None or _is_beyond_dtensor(traits, shared, args, kwargs):
-        result = call_unsharded(func, traits, args, kwargs, shared, targets, is_own)
+        result = _write_recorded(func, traits, args, kwargs, targets, operands)
     else:
-        try:
-            result = func(*args, **kwargs)
-        except (RuntimeError, NotImplementedError) as error:
-            if not has_no_rule(error):
-                raise
+        is_own, digest = _depends_on_rank(traits, args, kwargs, operands, shared)
+        if is_own or written is not None or _is_beyond_dtensor(traits, shared, args, kwargs):
             result = call_unsharded(func, traits, args, kwargs, shared, targets, is_own)
         else:
-            if not traits.is_elementwise:
-                _find_gathered_views(result, shared, func, args, kwargs)
-    if records and is_recorded(tensors_in(result)) and not compat.is_tracing():
-        for param in shared:
-            if param.is_leaf and param.requires_grad:
-                values.watch_gradient(param)
+            result = _by_dtensor(func, traits, args, kwargs, shared)
+        digests.pass_on(digest, result, operands)
+    if records and is_recorded(tensors_in(result)):
+        _watch_gradients(shared)
     return result
+
+
+def _watch_gradients(shared: list[DTensor]) -> None:
+    for param in shared:
+        if param.is_leaf and param.requires_grad and not compat.is_tracing():
+            values.watch_gradient(param)
+
+
+def _write_recorded(
+    func: Any, traits: Traits, args: Any, kwargs: Kwargs, targets: list[Any], operands: list[Any]
+) -> Any:
+    plain = [tensor for tensor in operands if not isinstance(tensor, DTensor)]
+    is_local = traits.is_elementwise and not any(map(has_no_rows, targets))
+    if not is_local or any(t.requires_grad or t.numel() != 1 for t in plain):
+        raise ShardpassError(
+            f"{traits.name} cannot write to a sharded tensor while autograd records. Use the "
+            "form that returns a new tensor, or torch.no_grad(), or shardpass.unshard(param)."
+        )
+    # Even for a replicated target, autograd will take the gradient to be the same on all ranks.
+    digests.note(targets[0].device_mesh, digests.digest_of(traits.name, args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _depends_on_rank(
+    traits: Traits, args: Any, kwargs: Kwargs, operands: list[Any], shared: list[DTensor]
+) -> tuple[bool, digests.Digest]:
+    """Whether the result must be this rank's own, and the digest that any DTensor of it carries."""
+    plain = [tensor for tensor in operands if not isinstance(tensor, DTensor)]
+    records, are_scalars = is_recorded(operands), not any(tensor.ndim for tensor in shared)
+    # Learning rates and the like must not make an unsharded tensor of every shard.
+    is_own = bool(plain) and (records or are_scalars or any(t.numel() != 1 for t in plain))
+    carried = digests.digest_of("", shared, {})
+    if traits.keeps_values and traits.name != "stack":  # its numbers name devices
+        digest = carried
+    elif is_own and traits.name != "__getitem__":  # which may give a view
+        return True, 0
+    else:
+        digest = digests.digest_of(traits.name, args, kwargs)
+    if is_own or not records:
+        return is_own, digest
+    if are_scalars and traits.is_elementwise:
+        # The zero that `sum` starts from need not cost a gather.
+        given = (*args, *(value for value in kwargs.values() if not isinstance(value, bool)))
+        numbers = [n for n in given if isinstance(n, Number) and (n or traits.name != "add")]
+        return bool(numbers) or not digests.is_blank(carried), 0
+    if digests.is_blank(digest):
+        return False, 0
+    mesh = shared[0].device_mesh
+    if traits.takes_constants and digests.is_blank(carried):  # not worth a collective for each
+        digests.note(mesh, digest)
+        return False, 0
+    return (True, digest) if digests.differs(mesh, f".{traits.name}()", digest) else (False, 0)
+
+
+def _by_dtensor(func: Any, traits: Traits, args: Any, kwargs: Kwargs, shared: list[DTensor]) -> Any:
+    try:
+        result = func(*args, **kwargs)
+    except (RuntimeError, NotImplementedError) as error:
+        if not has_no_rule(error):
+            raise
+        return call_unsharded(func, traits, args, kwargs, shared, [], False)
+    if not traits.is_elementwise:
+        _find_gathered_views(result, shared, func, args, kwargs)
+    # Once DTensor has put the ranks' rows together, no later read would compare their digests.
+    unsure = [
+        t for t in shared if not (is_replicated(t) or digests.is_blank(digests.carried_by(t)))
+    ]
+    if unsure and not traits.name.startswith("new_"):
+        results = [each for each in tensors_in(result) if isinstance(each, DTensor)]
+        if any(map(is_replicated, results)):
+            digests.meet(unsure[0].device_mesh, f".{traits.name}()", unsure)
+    return result
+
+
+def full_tensor(tensor: DTensor) -> Tensor:
+    """DTensor would take the gradient of the result to be the same on all ranks."""
+    check_rows_match(base_of(tensor))
+    if not is_recorded([tensor]):
+        return unsharded(tensor)
+    _watch_gradients([base_of(tensor)])
+    return unsharded(tensor, values.WholeForRank.apply)
+
+
+def check_rows_match(tensor: DTensor) -> None:
+    """For a gather of DTensor's own. One replica may make that alone, and so cannot meet all."""
+    mesh = tensor.device_mesh
+    if is_replicated(tensor) or not (session := session_on(mesh)) or session.group.failure:
+        return
+    if session.group.replicas is None:
+        digests.meet(mesh, "gather", [tensor])
+    else:
+        digests.note(mesh, digests.carried_by(tensor))
 
 
 def _find_gathered_views(
@@ -130,7 +225,9 @@ def _find_gathered_views(
 
 
 def _is_beyond_dtensor(traits: Traits, shared: list[DTensor], args: Any, kwargs: Kwargs) -> bool:
-    if traits.gives_numbers or traits.is_random or any(map(is_gathered_view, shared)):
+    if traits.gives_numbers or traits.is_random or traits.is_opaque:
+        return True
+    if any(map(is_gathered_view, shared)):
         return True
     if traits.needs_all_rows or (traits.name == "__getitem__" and _has_list(args[1])):
         return True
@@ -167,7 +264,7 @@ def _reduce_each(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
             spec = compat.spec_of(func([first], *args, **kwargs)[0])
             parts = func([local_of(tensors[at]) for at in places], *args, **kwargs)
             for at, part in zip(places, parts, strict=True):
-                results[at] = compat.dtensor_with(part, spec)
+                results[at] = _made_from(tensors[at], compat.dtensor_with(part, spec))
     return tuple(
         results[at] if at in results else _run(func, traits, ([tensor], *args), kwargs)[0]
         for at, tensor in enumerate(tensors)
@@ -185,6 +282,12 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "grad.__set__": set_grad,
     "data.__set__": set_data,
     **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_"), reshape),
+    **dict.fromkeys(("data_ptr", "const_data_ptr"), addresses.address),
+    **dict.fromkeys(("untyped_storage", "storage", "_typed_storage"), addresses.storage),
+    **dict.fromkeys(("numpy", "__array__"), addresses.as_array),
+    "__dlpack__": addresses.refuse,
+    "share_memory_": addresses.share_memory,
+    "is_shared": addresses.is_shared,
     "_foreach_norm": _reduce_each,
     "_foreach_max": _reduce_each,
     "_amp_foreach_non_finite_check_and_unscale_": values.unscale,

@@ -14,7 +14,7 @@ Kwargs = dict[str, Any]
 _VIEW_PROPERTIES = ("data", "T", "mT", "H", "mH", "real", "imag")
 _METADATA = (
     r"_?is_(?!nonzero).*|register_.*|size|dim|ndimension|numel|nelement|stride|element_size|"
-    r"data_ptr|.*storage.*|get_device|requires_grad_|retain_grad|detach_|share_memory_|"
+    r"(const_)?data_ptr|.*storage.*|get_device|requires_grad_|retain_grad|detach_|share_memory_|"
     r"_use_count|_has_compatible.*|result_type|__len__|__repr__|__dir__|__setstate__"
 )
 _WRITES = r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__"
@@ -28,6 +28,12 @@ _SIMPLE = (
     r"sum|t|m?T\.__get__|norm|(_foreach|linalg_vector)_norm|__[rn]?(add|mul|sub|pow|neg|abs)__"
 )
 _ALL_ROWS = r".*(_loss|entropy.*)|kl_div|arg(max|min)"
+_WRITES_UNSEEN = r".*(batch|instance)_norm.*"
+#: All ranks of a group call these together, and their work can be waited for at once.
+_COLLECTIVES = (
+    r"(broadcast|(all_)?(reduce|gather)|(reduce_)?scatter|all_to_all)"
+    r"(_single|_coalesced|(_into)?_tensor)?"
+)
 
 
 class Traits(NamedTuple):
@@ -45,6 +51,13 @@ class Traits(NamedTuple):
     keeps_values: bool = False
     is_simple: bool = False
     needs_all_rows: bool = False
+    #: Its numbers are exponents and dimensions, which no script varies by rank on purpose.
+    takes_constants: bool = False
+    #: It may write to any operand, and autograd's counter need not show that.
+    is_opaque: bool = False
+    is_collective: bool = False
+    #: It may keep an operand, or write to it after it has returned.
+    is_unknown: bool = False
 
 
 @lru_cache(4096)
@@ -58,6 +71,15 @@ def traits_of(func: Any) -> Traits:
 
     def matches(pattern: str) -> bool:
         return re.fullmatch(pattern, name) is not None
+
+    # Only PyTorch's own names follow its rules. The methods of a tensor have no module.
+    module = getattr(func, "__module__", None) or "torch"
+    if module == "torch.distributed.distributed_c10d" and matches(_COLLECTIVES):
+        return Traits(name, is_metadata=False, is_opaque=True, is_collective=True)
+    if not re.fullmatch(r"torch(\.(?!distributed|_ops\._?c10d).*)?", module):
+        return Traits(f"{module}.{name}", is_metadata=False, is_unknown=True)
+    if module.startswith("torch._ops.") and module != "torch._ops.aten":
+        return Traits(f"{module}.{name}", is_metadata=False, is_opaque=True)
 
     # Not every in-place operator has the tags of its functional form.
     packets = [getattr(torch.ops.aten, each, None) for each in (name, name.removesuffix("_"))]
@@ -76,6 +98,8 @@ def traits_of(func: Any) -> Traits:
         keeps_values=matches(_KEEPS_VALUES),
         is_simple=is_pointwise or matches(f"{_KEEPS_VALUES}|{_SIMPLE}|.*_like"),
         needs_all_rows=matches(_ALL_ROWS),
+        takes_constants=matches(r"_*pow_*|.*norm|sum|mean"),
+        is_opaque=matches(_WRITES_UNSEEN),
     )
 
 

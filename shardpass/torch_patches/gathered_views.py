@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardpass import compat
+from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import local_of
 
 from .compat import view_base
-from .functions import Kwargs, call_with, tensors_in
+from .functions import Kwargs, call_as_base_class, call_with, tensors_in, traits_of
 from .whole_values import is_partial, whole_of
 
 
@@ -77,6 +78,33 @@ def replace_contents(tensor: DTensor, value: DTensor) -> DTensor:
     tensor.data = value
     compat.take_contents(tensor, value)
     return old
+
+
+class ReadOnly(Tensor):
+    """What `to_local` gives of a gathered view. A write to it would reach no shard."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, traits = kwargs or {}, traits_of(func)
+        if traits.is_metadata and traits.name != "data.__set__":
+            return call_as_base_class(cls, Tensor, func, args, kwargs)
+        ours = [each for each in tensors_in(*args, *kwargs.values()) if isinstance(each, cls)]
+        written = [kwargs.get("out")]
+        if traits.is_in_place or traits.is_collective or kwargs.get("inplace"):
+            written.append(args[0] if args else ours[0])
+        if traits.name == "data.__set__" or any(isinstance(t, cls) for t in tensors_in(written)):
+            raise ShardpassError(
+                f"{traits.name} would write to a copy: this view of a sharded tensor needs other "
+                "ranks' rows, so its to_local() is gathered. Write to the view itself, on every "
+                "rank, or take to_local() of the parameter first."
+            )
+        result = call_as_base_class(cls, Tensor, func, args, kwargs)
+        if traits.name in ("numpy", "__array__"):
+            result.flags.writeable = result.flags.owndata
+        for each in tensors_in(result):
+            if type(each) is Tensor and any(compat.share_memory(each, copy) for copy in ours):
+                each.__class__ = cls
+        return result
 
 
 def _track(view: DTensor, origin: _Origin) -> None:

@@ -12,12 +12,13 @@ from shardpass import compat
 from shardpass.runtime.compat import local_of
 from shardpass.sharding.boxes import local_box
 
+from . import digests
 from .compat import same_layout
-from .functions import Kwargs
+from .functions import Kwargs, Traits
 from .gathered_views import has_no_rows, is_gathered_view, unsharded
 
 
-def write_rows(func: Any, args: Any, kwargs: Kwargs, written: Any) -> bool:
+def write_rows(func: Any, traits: Traits, args: Any, kwargs: Kwargs, written: Any) -> bool:
     """Run an elementwise write on this rank's rows, if it needs no others."""
     is_foreach = isinstance(written, (list, tuple))
     targets = written if is_foreach else (written,)
@@ -29,7 +30,10 @@ def write_rows(func: Any, args: Any, kwargs: Kwargs, written: Any) -> bool:
             return list(map(_part_for, targets, arg))
         return _part_for(None if is_foreach else written, arg) if isinstance(arg, Tensor) else arg
 
+    # A fused step's tensors are its counters, and to look at them would stall the device.
+    digest = 0 if "_fused_" in traits.name else digests.digest_of(traits.name, args, kwargs)
     func(*map(part, args), **{key: part(value) for key, value in kwargs.items()})
+    digests.note_write(targets, digest)
     increment_version(targets)
     return True
 

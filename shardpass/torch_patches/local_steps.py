@@ -15,9 +15,9 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from shardpass.runtime.compat import local_of, without_subclasses
+from shardpass.runtime.weights import ShardWrites
 
 from .compat import same_layout
-from .owners import Touches
 from .shard_tensor import ShardTensor
 
 #: By exact type. Each changes its state only in place, once that exists.
@@ -110,5 +110,5 @@ def with_twin(optimizer: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> 
         return (local_twin(optimizer), *args[1:]), kwargs
     with torch.enable_grad():
         loss = closure()
-    Touches.count += 1
+    ShardWrites.count += 1
     return (local_twin(optimizer), lambda: loss), {}

@@ -16,12 +16,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.shards import Shard
+from shardpass.runtime.weights import ShardWrites
 
 from .compat import is_last_step_hook
+from .digests import note_step
 from .local_steps import ELEMENTWISE, with_twin
-from .owners import OWNERS, Touches
+from .owners import OWNERS
 from .shard_tensor import ShardTensor
 from .whole_steps import known_base, with_whole_steps
 
@@ -54,7 +56,7 @@ def _watch_optimizer_steps() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    Touches.count += 1
+    ShardWrites.count += 1
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for param in params if _replaced else ():
         if type(param) is not ShardTensor and param in _replaced:
@@ -71,6 +73,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             "it. Use its optimizer_class directly: that state is already sharded."
         )
     _refuse_dropped_gradients(params)
+    note_step(optimizer)
     if known_base(type(optimizer)):
         return with_whole_steps(optimizer, args, kwargs)
     # A later hook could change what the twin has already copied.

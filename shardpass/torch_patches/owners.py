@@ -6,12 +6,7 @@ from weakref import WeakValueDictionary
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardpass.runtime.session import ACCUMULATING as OWING
 from shardpass.runtime.session import Session
-from shardpass.runtime.session import Session as Owner
-from shardpass.runtime.weights import ShardWrites as Touches
-
-__all__ = ["OWING", "Owner", "Touches"]
 
 # Not by live models, which each rank collects at a time of its own. A mesh as the key would keep
 # its process groups alive.

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpass.sharding.clip import PIPELINES
 from shardpass.sharding.slots import STATE
 
+from .clip import PIPELINES
 from .compat import to_replace
 
 

@@ -11,18 +11,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
-from shardpass.passes.errors import ShardpassError
 from shardpass.runtime.compat import without_subclasses
+from shardpass.runtime.session import ACCUMULATING
+from shardpass.runtime.weights import ShardWrites
 
+from . import digests
+from .addresses import refuse_as_data
 from .compat import allow_foreach, never_compile
-from .dispatch import dispatch
+from .dispatch import check_rows_match, dispatch, full_tensor
 from .dynamo import keep_class_of_data
 from .functions import Kwargs, call_as_base_class, tensors_in, traits_of
-from .gathered_views import is_gathered_view
-from .owners import OWING, Pickling, Touches, Tracing
-from .whole_values import is_replicated
+from .gathered_views import ReadOnly, is_gathered_view
+from .owners import Tracing
+from .pickling import check_that_all_save
+from .whole_values import is_partial
 
 _stock_grad: Any = Tensor.grad
 #: These record the class, or run code that must still see other subclasses.
@@ -41,19 +45,19 @@ def _augmented(name: str) -> Callable[[Tensor, Any], Tensor]:
 
 @torch.compiler.disable
 def _complete_gradient(tensor: Tensor) -> None:
-    for owner in list(OWING):
+    for owner in list(ACCUMULATING):
         owner.complete_gradient(tensor)
 
 
 def _get_grad(tensor: Tensor) -> Tensor | None:
-    if OWING:
+    if ACCUMULATING:
         _complete_gradient(tensor)
     with without_subclasses():
         return mark(_stock_grad.__get__(tensor))
 
 
 def _assign_grad(tensor: Tensor, value: Tensor | None) -> None:
-    if OWING:
+    if ACCUMULATING:
         _complete_gradient(tensor)
     if value is None:
         with without_subclasses():
@@ -74,12 +78,36 @@ class ShardTensor(DTensor):
         return _call(func, args, kwargs or {})
 
     def to_local(self, **kwargs: Any) -> Tensor:
-        if not torch.compiler.is_dynamo_compiling():
-            Touches.count += 1
+        if torch.compiler.is_compiling():
+            return DTensor.to_local(self, **kwargs)
+        ShardWrites.count += 1
+        if is_gathered_view(self):
+            return self.full_tensor().as_subclass(ReadOnly)
         return DTensor.to_local(self, **kwargs)
 
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        if torch.compiler.is_compiling() or grad_placements is not None or self.is_meta:
+            return DTensor.full_tensor(self, grad_placements=grad_placements)
+        with without_subclasses():
+            return full_tensor(self)
+
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        return mark(DTensor.redistribute(_up_to_date(self), *args, **kwargs))
+        if torch.compiler.is_compiling():
+            return mark(DTensor.redistribute(self, *args, **kwargs))
+        source: Any = self
+        with without_subclasses():
+            if is_gathered_view(self):
+                source = DTensor.from_local(full_tensor(self).clone(), self.device_mesh)
+            check_rows_match(source)
+        result = DTensor.redistribute(source, *args, **kwargs)
+        digests.pass_on(digests.carried_by(self), result, [self])
+        return mark(result)
+
+    def __copy__(self) -> Tensor:
+        """`copy.copy` would pickle the tensor, which all ranks must do together."""
+        copy = self.detach().requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
 
     # Autograd works below `__torch_function__`, so compiled code must expect stock gradients.
     def __coerce_tangent_metadata__(self) -> DTensor:
@@ -94,8 +122,11 @@ class ShardTensor(DTensor):
         return mark(DTensor.__tensor_unflatten__(*args))
 
 
+# The stager of `dcp.async_save` copies the slots that this names, and would leave out the rows.
+ShardTensor.__slots__ = DTensor.__slots__  # type: ignore[assignment]
 allow_foreach(ShardTensor)
 keep_class_of_data(ShardTensor)
+refuse_as_data(ShardTensor)
 never_compile(ShardTensor.__torch_function__)
 
 
@@ -109,10 +140,6 @@ def mark(tensor: Any) -> Any:
 def _unmarked(tensor: DTensor) -> Any:
     with without_subclasses():
         return tensor.detach()
-
-
-def _up_to_date(tensor: Any) -> Any:
-    return tensor.clone() if is_gathered_view(tensor) else tensor
 
 
 def _call(func: Any, args: Any, kwargs: Kwargs) -> Any:
@@ -134,8 +161,11 @@ def _call_as_stock(func: Any, name: str, args: Any, kwargs: Kwargs) -> Any:
     if name in ("__deepcopy__", "__reduce_ex__") and is_gathered_view(args[0]):
         copy = args[0].detach().clone()
         return copy if name == "__deepcopy__" else func(copy, *args[1:])
-    if name == "__reduce_ex__" and Pickling.refusal and not is_replicated(args[0]):
-        raise ShardpassError(Pickling.refusal)
+    if name == "__reduce_ex__":
+        if is_partial(args[0]):  # whoever loads it would take this rank's term for the sum
+            everywhere = [Replicate()] * args[0].device_mesh.ndim
+            return func(args[0].detach().redistribute(placements=everywhere), *args[1:])
+        check_that_all_save(args[0])
     result = call_as_base_class(ShardTensor, DTensor, func, args, kwargs)
     if name != "grad":
         return mark(result)

@@ -19,15 +19,16 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardpass import compat
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.consensus.agreement import WRITE, Request
 from shardpass.runtime.consensus.group import Group
+from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard, own_slice
 from shardpass.runtime.transport.backends import Message
+from shardpass.runtime.weights import ShardWrites
 from shardpass.sharding.boxes import local_box, local_part
 
 from .compat import same_layout
-from .owners import Owner, Touches
 from .shard_tensor import mark
 from .whole_values import whole_of
 
@@ -61,7 +62,7 @@ class _Task:
 def step_in_rounds(
     optimizer: Optimizer,
     stock_step: Callable[[Optimizer], Any],
-    session: Owner,
+    session: Session,
     shards: list[Shard],
     grads: Mapping[int, Tensor],
 ) -> None:
@@ -86,7 +87,7 @@ def step_in_rounds(
         if "error" in reports:
             raise ShardpassError(f"The step of {name} raised {reports['error']}")
         _hand_back(group, tasks, [reports[str(at)] for at in range(len(tasks))], optimizer.state)
-    Touches.count += 1
+    ShardWrites.count += 1
 
 
 def rounds(shards: Sequence[Shard], ranks: int) -> Iterator[list[_Task]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -10,16 +9,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardpass import compat
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import local_of, version_of
+from shardpass.sharding.common_start import meshes_of_copies
 
+from . import digests
 from . import whole_values as values
 from .functions import Kwargs, Traits, call_with, is_recorded, tensors_in
 from .gathered_views import base_of, has_no_rows, remember, unsharded
-from .owners import session_on
 from .rank_scalar import as_rank_scalar
-
-_PICKS = ("__getitem__", "select", "narrow")
 
 
 def call_unsharded(
@@ -34,29 +32,40 @@ def call_unsharded(
     """Run as if unsharded. With `is_own`, the result may differ by rank, and so is plain."""
     first, mesh = shared[0], shared[0].device_mesh
     bases = {id(base): base for base in map(base_of, shared)}
-    is_local = all(map(values.is_replicated, bases.values())) or compat.is_tracing()
-    if not is_local and (session := session_on(mesh)):
-        action = f".{traits.name}() of a value from sharded tensors"
-        if is_recorded(shared) and not is_own and traits.name in _PICKS:
-            # The result counts as the same on all ranks, and its gradient too.
-            action += f" with {[arg for arg in args if not tensors_in(arg)]}"
-        session.meet(f"{action} (a collective: every rank must do it)")
+    is_local = all(map(values.is_replicated, bases.values()))
+    if not is_local:
+        digests.meet(mesh, f".{traits.name}()", bases.values())
     # A draw that autograd records, as in dropout, is this rank's own.
     is_own |= traits.is_random and traits.name[-5:] != "_like" and is_recorded(shared)
     gather = values.WholeForRank.apply if is_own else values.whole_of
     wholes = {key: gather(base) for key, base in bases.items()}
-    versions = {key: version_of(whole) for key, whole in wholes.items()}
+    if traits.is_collective:
+        wholes = {key: whole.contiguous() for key, whole in wholes.items()}
+    state_of = digests.checksum if traits.is_opaque else version_of
+    before = {key: state_of(whole) for key, whole in wholes.items()}
     seen = {id(tensor): unsharded(tensor, lambda base: wholes[id(base)]) for tensor in shared}
     result = call_with(lambda each: seen.get(id(each), each), func, args, kwargs)
-    # Ranks may be seeded differently, and replicas must stay equal.
-    agreed = partial(values.from_first_rank, mesh=mesh) if traits.is_random else lambda each: each
+    after = {key: state_of(whole) for key, whole in wholes.items()}
+
+    def agreed(value: Tensor) -> Tensor:
+        """Ranks may be seeded differently, and replicas must stay equal."""
+        if traits.is_random:
+            for each in (mesh, *meshes_of_copies(base_of(first))):
+                value = values.from_first_rank(value, each)
+        return value
+
     written = {id(base_of(target)) for target in targets}
-    changed = [k for k, whole in wholes.items() if k in written or version_of(whole) != versions[k]]
+    changed = [key for key in bases if key in written or after[key] != before[key]]
     parts = [local_of(bases[key]) for key in changed]
     if any(compat.share_memory(*pair) for pair in combinations(parts, 2)):
         raise ShardpassError(
             f"{traits.name} writes to two views of one sharded tensor. Write to one at a time."
         )
+    if traits.is_opaque:  # it may have changed an operand on some ranks only
+        _check_alike(traits, [(bases[key], after[key]) for key in bases])
+    elif changed:
+        digest = digests.digest_of(traits.name, args, kwargs)
+        _check_alike(traits, [(bases[key], digest) for key in changed])
     for key in changed:
         values.write_back(bases[key], agreed(wholes[key]))
     given = {id(tensor): tensor for tensor in tensors_in(*args, *kwargs.values())}
@@ -79,3 +88,15 @@ def call_unsharded(
         return DTensor.from_local(agreed(value), mesh)
 
     return compat.tree_map_only(Tensor, wrap, result)
+
+
+def _check_alike(traits: Traits, writes: list[tuple[DTensor, digests.Digest]]) -> None:
+    """Before any write goes back. A partial sum becomes a copy, which may differ by rank."""
+    mesh = None
+    for target, digest in writes:
+        if values.is_partial(target) or values.is_replicated(target):
+            digests.carry(target, digest)
+        else:
+            digests.note(mesh := target.device_mesh, digest)
+    if mesh is not None:
+        digests.meet(mesh, f"write by .{traits.name}()")

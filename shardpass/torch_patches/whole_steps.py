@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
+from shardpass.runtime.weights import ShardWrites
 
 from .deferred_steps import after_backward
-from .owners import Owner, Touches, session_on
+from .owners import session_on
 from .quantized_steps import round_moments, step_shard
 from .shard_tensor import ShardTensor
 from .step_rounds import step_in_rounds, twin_with
 
 
-def _step_unsharded(optimizer: Optimizer, session: Owner, shards: list[Shard]) -> None:
+def _step_unsharded(optimizer: Optimizer, session: Session, shards: list[Shard]) -> None:
     grads: dict[int, Any] = {id(shard.param): shard.param.grad for shard in shards}
     if session.deferred is None:
         step_in_rounds(optimizer, _stock_step(optimizer), session, shards, grads)
@@ -34,7 +36,7 @@ def _step_unsharded(optimizer: Optimizer, session: Owner, shards: list[Shard]) -
         after_backward(session, shards[0], step, to_write=shards)
 
 
-def _step_quantized(optimizer: Optimizer, session: Owner, shards: list[Shard]) -> None:
+def _step_quantized(optimizer: Optimizer, session: Session, shards: list[Shard]) -> None:
     groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
     stock_step, name = _stock_step(optimizer), type(optimizer).__name__
 
@@ -51,7 +53,7 @@ def _step_quantized(optimizer: Optimizer, session: Owner, shards: list[Shard]) -
 
 
 #: Steps that treat each parameter on its own. Of an unknown one, that cannot be assumed.
-_STEPS: dict[tuple[str, str], Callable[[Optimizer, Owner, list[Shard]], None]] = {
+_STEPS: dict[tuple[str, str], Callable[[Optimizer, Session, list[Shard]], None]] = {
     ("torch", "Muon.step"): _step_unsharded,
     ("torch", "Adafactor.step"): _step_unsharded,
     ("transformers", "Adafactor.step"): _step_unsharded,
@@ -116,7 +118,7 @@ def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple
         with torch.no_grad():
             for session, shards in by_session.items():
                 step(optimizer, session, [s for s in shards if s.param.grad is not None])
-        Touches.count += 1
+        ShardWrites.count += 1
         # Hooks may have changed the groups.
         twin.param_groups = twin_with(optimizer, rest, None).param_groups
         return loss
@@ -126,7 +128,7 @@ def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple
     return twin, step_shards
 
 
-def _shards_of(params: list[Tensor]) -> dict[Owner, list[Shard]]:
+def _shards_of(params: list[Tensor]) -> dict[Session, list[Shard]]:
     meshes = dict.fromkeys(p.device_mesh for p in params if isinstance(p, ShardTensor))
     found = {}
     for session in dict.fromkeys(filter(None, map(session_on, meshes))):

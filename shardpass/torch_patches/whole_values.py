@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
 from shardpass import compat
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import local_of
 from shardpass.sharding.boxes import local_box, local_part
 
@@ -20,7 +20,7 @@ from .anomaly import allow_nan_checks
 
 
 def is_replicated(tensor: DTensor) -> bool:
-    return all(placement.is_replicate() for placement in tensor.placements)
+    return _all_replicate(compat.spec_of(tensor).placements)
 
 
 def is_partial(tensor: DTensor) -> bool:
@@ -34,6 +34,11 @@ def is_partial_norm(tensor: DTensor) -> bool:
 
 def _is_sum(placement: Any) -> bool:
     return type(placement) is Partial and placement.reduce_op == "sum"
+
+
+@cache
+def _all_replicate(placements: tuple[Any, ...]) -> bool:
+    return all(placement.is_replicate() for placement in placements)
 
 
 @cache

@@ -1,5 +1,6 @@
 """`load` of pickled weights and of PEFT's adapter folders."""
 
+import io
 import json
 
 import peft
@@ -59,11 +60,11 @@ def test_pickled_weights(form, tmp_path):
 @on_ranks(2)
 def test_a_pickle_that_is_not_plain_weights_is_refused(tmp_path):
     model, file = shardpass.shard_compile(Stack(1)), tmp_path / "pytorch_model.bin"
-    shards = model.state_dict()
+    torch.save(model.state_dict(), shards := io.BytesIO())
     for write, message in (
         (lambda: torch.save({"head.weight": RunsCode(tmp_path / "ran")}, file), "could run code"),
         (lambda: torch.save([1], file), "holds no state_dict"),
-        (lambda: torch.save(shards, file), "one rank saves its shards"),
+        (lambda: file.write_bytes(shards.getvalue()), "one rank saves its shards"),
         (lambda: file.write_bytes(file.read_bytes()[:200]), "Download or copy it again"),
         (lambda: file.write_bytes(b""), "Download or copy it again"),
     ):

@@ -7,8 +7,8 @@ import torch
 from small_graphs import COMMUNICATION, NAMES, layers, plan_of, recording_of, schedule, step_of
 
 from shardpass import ShardpassError, ir
+from shardpass.errors import VerificationError
 from shardpass.passes import ops
-from shardpass.passes.errors import VerificationError
 from shardpass.passes.ir.aliasing import memory_roots
 from shardpass.passes.ir.recording import EagerRead
 from shardpass.passes.step import likely_backward

@@ -20,7 +20,13 @@ from reference import (
 )
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.utils.checkpoint import checkpoint
 
 import shardpass
 
@@ -131,3 +137,52 @@ def test_meta_parameters_and_wrong_meshes():
         with pytest.raises(shardpass.ShardpassError, match=r"'blocks.0.\w+.weight'.*mesh\['dp'\]"):
             shardpass.shard_compile(model, mesh=mesh)
     assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
+
+
+def seeded_model(seed):
+    torch.manual_seed(seed)
+    model = Stack(1, WIDTH)
+    model.norm = nn.LayerNorm(WIDTH)
+    nn.init.normal_(model.norm.weight)
+    model.register_buffer("mask", torch.rand(9) > 0.5)
+    return model
+
+
+@on_ranks(4)
+def test_what_is_not_split_starts_from_the_first_rank_of_all():
+    reference, model = seeded_model(0), parallelized(seeded_model(rank()))
+    parallelize_module(model, dp_tp_mesh()["tp"], {"norm": SequenceParallel()})
+    shardpass.shard_compile(model, mesh=dp_tp_mesh()["dp"])
+    assert_same_weights(model, reference)
+
+    for each, seed in ((model, 1 + rank()), (reference, 1)):
+        torch.manual_seed(seed)
+        each.blocks[0].up.reset_parameters()
+        each.head.reset_parameters()
+        each.head.bias.data.normal_()
+    assert_same_weights(model, reference)
+
+
+@on_ranks(4)
+def test_plain_weights_of_other_shapes_within_a_group_are_refused():
+    model = parallelized(Stack(1, WIDTH))
+    model.head = nn.Linear(WIDTH, 2 + rank() % 2)
+    with pytest.raises(shardpass.ShardpassError, match="differ in the names, shapes"):
+        shardpass.shard_compile(model, mesh=dp_tp_mesh()["dp"])
+    own = model.head.weight.clone()
+    shardpass.shard_compile(model, mesh=dp_tp_mesh()["dp"], ignore=[model.head])
+    assert torch.equal(model.head.weight, own)
+
+
+@pytest.mark.parametrize("block", [slow(Block), EagerBlock])
+@on_ranks(4)
+def test_double_backward_is_refused_and_a_recompute_is_not(block):
+    model, reference = split_pair(block)
+    x = torch.ones(4, WIDTH, requires_grad=True)
+    with pytest.raises(shardpass.ShardpassError, match="create_graph=True is refused"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+    def checkpointed(each, step):
+        return checkpoint(lambda x: each(x).square().mean(), x, use_reentrant=bool(step))
+
+    assert_trains_alike(model, reference, checkpointed, steps=2)

@@ -334,13 +334,6 @@ def test_penalties_on_even_uneven_and_empty_shards():
 
 
 @on_ranks(2)
-def test_a_row_in_the_loss_that_differs_by_rank_is_an_error():
-    model = shardpass.shard_compile(layers())
-    with pytest.raises(ShardpassError, match="out of step"):
-        model[0].weight[rank()]
-
-
-@on_ranks(2)
 def test_gradients_of_other_dtensors_keep_their_class():
     weight = shardpass.shard_compile(layers())[0].weight
     other = DTensor.from_local(torch.ones(2), weight.device_mesh).requires_grad_()

@@ -7,7 +7,7 @@ import argparse
 from shardpass.demo.comparison import compare
 from shardpass.demo.measure import WARM_UP_STEPS
 from shardpass.demo.transformer import HEAD_WIDTH
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from shardpass.checkpoint.safetensors_format import write_file
 from shardpass.checkpoint.sources import models_in, open_source
 from shardpass.checkpoint.stored import StoredTensor, StoredTree
 from shardpass.checkpoint.tree import MODEL, SHARDED, key_of
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,13 +20,13 @@ from shardpass.cli.flags import (
     precision_of,
     size_in_bytes,
 )
+from shardpass.errors import ShardpassError
 from shardpass.forecast import limits
 from shardpass.forecast.job import Job
 from shardpass.forecast.maximum import maximize
 from shardpass.forecast.models import Blueprint
 from shardpass.forecast.verdict import forecast
 from shardpass.options import is_auto
-from shardpass.passes.errors import ShardpassError
 from shardpass.passes.estimates.hardware import MACHINES
 from shardpass.reporting.files import check_writable, write_text
 from shardpass.reporting.summary import one_line

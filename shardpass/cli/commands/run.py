@@ -12,9 +12,9 @@ from typing import Any
 from torch import nn
 
 from shardpass.cli.flags import AS_GIVEN, add_options, mesh_shape, precision_of
+from shardpass.errors import ShardpassError
 from shardpass.forecast.job import members_named, policy_from_text
 from shardpass.integrations.options import PerModel
-from shardpass.passes.errors import ShardpassError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,11 +17,11 @@ from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.names import listed
 from shardpass.checkpoint.optimizers import with_dtypes
+from shardpass.errors import ShardpassError
 from shardpass.execution.entries import CALLS
 from shardpass.integrations import states
 from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
-from shardpass.passes.errors import ShardpassError
-from shardpass.sharding.clip import clip_grad_norm_
+from shardpass.torch_patches.clip import clip_grad_norm_
 
 from . import compat
 from .ranks import Ranks, clip_by_value

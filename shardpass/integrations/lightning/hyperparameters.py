@@ -14,7 +14,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 
 from shardpass.checkpoint.objects import to_bytes
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 _PICKLED = "shardpass_pickled"
 _LEFT_OUT = object()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from shardpass.passes.errors import ShardpassError
-from shardpass.sharding.clip import total_norm
+from shardpass.errors import ShardpassError
+from shardpass.torch_patches.clip import total_norm
 
 
 def grad_norm(

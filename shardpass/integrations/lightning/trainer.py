@@ -17,11 +17,11 @@ from torch.optim import Optimizer
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.optimizers import with_dtypes
+from shardpass.errors import ShardpassError
 from shardpass.execution.model import ShardedModel
 from shardpass.integrations import states
 from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
-from shardpass.passes.errors import ShardpassError
-from shardpass.sharding.clip import clip_grad_norm_
+from shardpass.torch_patches.clip import clip_grad_norm_
 
 from .hyperparameters import sealed, with_stand_ins
 from .ranks import Ranks, clip_by_value, is_on_meta

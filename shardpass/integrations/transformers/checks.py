@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 # They project whole gradients, or step on them during backward.
 _UNSHARDABLE_OPTIMIZERS = re.compile("galore|apollo|lomo")

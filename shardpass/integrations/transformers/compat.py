@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import Trainer
 
-from shardpass.passes.errors import ShardpassError
+from shardpass.errors import ShardpassError
 
 
 class TrainerHooks(Trainer, ABC):

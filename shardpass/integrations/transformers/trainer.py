@@ -18,7 +18,7 @@ from shardpass.integrations import splitting, states
 from shardpass.integrations.options import NAMES, Options
 from shardpass.integrations.saving_accelerator import OPTIMIZER_FOLDER, check_accelerate
 from shardpass.integrations.sharding_accelerator import ShardingAccelerator
-from shardpass.sharding.clip import clip_grad_norm_
+from shardpass.torch_patches.clip import clip_grad_norm_
 
 from . import compat
 from .checks import check_arguments

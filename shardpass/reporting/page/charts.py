@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import accumulate, groupby
 
+from shardpass.errors import unit_label
 from shardpass.passes.estimates import timeline
 from shardpass.passes.estimates.memory import Memory, format_bytes, peak_of
 from shardpass.passes.estimates.timeline import Span
-from shardpass.passes.ir.plan import unit_label
 from shardpass.reporting.findings import Findings
 from shardpass.reporting.summary import format_seconds
 

@@ -10,9 +10,9 @@ from importlib import resources
 
 from torch import fx
 
+from shardpass.errors import unit_label
 from shardpass.passes.estimates.memory import format_bytes
 from shardpass.passes.ir.listing import op_name, operators_of, statement
-from shardpass.passes.ir.plan import unit_label
 from shardpass.reporting import summary
 from shardpass.reporting.findings import Findings, UnitReport
 from shardpass.reporting.folding import folded

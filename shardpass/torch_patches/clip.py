@@ -16,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardpass import compat
 from shardpass.runtime.compat import local_of
 
+from . import digests
+
 #: For the parameters of a pipeline's stage: the group that has a rank of every stage.
 PIPELINES = WeakIdKeyDictionary()
 
@@ -32,6 +34,8 @@ def clip_grad_norm_(
     params = [params] if isinstance(params, Tensor) else list(params)
     grads = [param.grad for param in params if param.grad is not None]
     total = total_norm(grads, float(norm_type))
+    with compat.without_subclasses():
+        digests.note_write(grads, digests.digest_of("clip", (max_norm, norm_type), {}))
     for param in [param for param in params if param in PIPELINES][:1] if PIPELINES else ():
         total = _over_stages(total, param, float(norm_type))
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)

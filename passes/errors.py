@@ -1,3 +1,0 @@
-from shardpass.errors import ShardpassError, VerificationError
-
-__all__ = ["ShardpassError", "VerificationError"]
