@@ -22,6 +22,7 @@ import torch.distributed as dist
 LIMIT_SECONDS = 300
 #: Where the ranks keep their tensors. An empty CUDA_VISIBLE_DEVICES gives "cpu" on any machine.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SIMULATED = "sim"
 
 _context = multiprocessing.get_context("forkserver")
 # Imported once, then forked: a fresh rank would otherwise spend seconds on these.
@@ -43,7 +44,19 @@ def _make_tensors_on_the_gpu():
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
-def _serve(rank, world_size, store, connection, path):
+def _run_checked(function, kwargs):
+    """On the simulated device, a race fails the test that has it."""
+    from simulated_device import device, watch
+
+    with watch(device.races) as races:
+        result = function(**kwargs)
+        gc.collect()
+        torch.accelerator.synchronize()
+    assert not races, "\n".join(races)
+    return result
+
+
+def _serve(rank, world_size, device, store, connection, path):
     faulthandler.enable(sys.__stderr__)  # or a crash would only say that the process died
     sys.path[:] = path
     from shardpass.capture import payoff
@@ -52,11 +65,15 @@ def _serve(rank, world_size, store, connection, path):
 
     torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = str(rank)
-    backend = take_device(DEVICE, rank, world_size)
+    if device == SIMULATED:
+        importlib.import_module("simulated_device").install()
+    backend = take_device(device, rank, world_size)
+    if device == SIMULATED:  # as after init_process_group("nccl"), none for the host's tensors
+        backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(
         backend, f"file://{store}", timedelta(seconds=120), world_size=world_size, rank=rank
     )
-    if DEVICE == "cuda":
+    if device == "cuda":
         _make_tensors_on_the_gpu()
     BufferPool.poison = True
     payoff.CALLS_BEFORE_A_TRACE = 0  # a test's few calls stand for a long run
@@ -67,8 +84,10 @@ def _serve(rank, world_size, store, connection, path):
         module, name, kwargs = job
         try:
             function = getattr(importlib.import_module(module), name)
+            function = getattr(function, "on_each_rank", function)
             torch.manual_seed(0)
-            connection.send((True, getattr(function, "on_each_rank", function)(**kwargs)))
+            result = _run_checked(function, kwargs) if device == SIMULATED else function(**kwargs)
+            connection.send((True, result))
         except BaseException:
             connection.send((False, traceback.format_exc()))
         gc.collect()
@@ -76,12 +95,12 @@ def _serve(rank, world_size, store, connection, path):
 
 
 class Pool:
-    def __init__(self, world_size):
+    def __init__(self, world_size, device=DEVICE):
         self._folder = tempfile.TemporaryDirectory()
         self._connections, self._processes = [], []
         for rank in range(world_size):
             ours, theirs = _context.Pipe()
-            args = (rank, world_size, f"{self._folder.name}/store", theirs, sys.path)
+            args = (rank, world_size, device, f"{self._folder.name}/store", theirs, sys.path)
             self._processes.append(_context.Process(target=_serve, args=args, daemon=True))
             self._processes[-1].start()
             theirs.close()
@@ -134,12 +153,13 @@ class Pool:
         self._folder.cleanup()
 
 
-def pool(world_size):
-    if world_size not in _pools or not _pools[world_size].is_alive():
-        if world_size in _pools:
-            _pools[world_size].close()
-        _pools[world_size] = Pool(world_size)
-    return _pools[world_size]
+def pool(world_size, device=DEVICE):
+    key = world_size, device
+    if key not in _pools or not _pools[key].is_alive():
+        if key in _pools:
+            _pools[key].close()
+        _pools[key] = Pool(world_size, device)
+    return _pools[key]
 
 
 def close_pools():
@@ -152,16 +172,19 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def on_ranks(*world_sizes):
+def on_ranks(*world_sizes, device=DEVICE):
     """Run a test's body on every rank of each world. Its arguments must be picklable."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(**kwargs):
             for world_size in world_sizes:
-                pool(world_size).run(body, **kwargs)
+                pool(world_size, device).run(body, **kwargs)
 
         test.on_each_rank = body
         return test
 
     return decorate
+
+
+on_simulated_device = functools.partial(on_ranks, device=SIMULATED)

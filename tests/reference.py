@@ -40,7 +40,7 @@ def whole(tensor):
 
 def averaged(tensor, like):
     """The mean over ranks, where `None` counts as zero unless all ranks have it."""
-    count = torch.tensor(int(tensor is not None))
+    count = torch.tensor(int(tensor is not None), device=like.device)
     dist.all_reduce(count)
     if not count:
         return None

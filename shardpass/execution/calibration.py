@@ -11,13 +11,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardpass.passes.estimates.hardware import MACHINES, Hardware
+from shardpass.passes.estimates.hardware import MACHINES, Hardware, Machine
 from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.consensus.agreement import GATHER, Request
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.transport.backends import LocalTransport
 
+#: By device type, for one whose timings mean nothing, such as the tests' simulated device.
+ASSUMED_MACHINES: dict[str, Machine] = {}
+#: A matmul's side and a copy's bytes: enough to outlast a launch, and a few milliseconds each.
+HOST_SIZES, DEVICE_SIZES = (384, 2**22), (4096, 2**26)
 _REPEATS = 4
 _REQUEST = Request(GATHER, unit="(timing the link, for memory_budget)")
 _measured: WeakKeyDictionary[Group, dict[torch.dtype, Hardware]] = WeakKeyDictionary()
@@ -25,13 +29,14 @@ _measured: WeakKeyDictionary[Group, dict[torch.dtype, Hardware]] = WeakKeyDictio
 
 def hardware_of(group: Group, plan: Plan, may_measure: bool) -> Hardware:
     """The slowest rank's figures, so that all plan alike. To measure them is a collective."""
-    links = filter(None, (group.link, group.replicas))
+    device, links = group.link.pool.device, filter(None, (group.link, group.replicas))
+    if assumed := ASSUMED_MACHINES.get(device.type):
+        return assumed.hardware(plan.world_size, plan.replicas)
     if may_measure and not all(isinstance(link.transport, LocalTransport) for link in links):
         known, narrow = _measured.setdefault(group, {}), _narrow_dtype(plan)
         if narrow not in known:
             known[narrow] = _measure(group, narrow)
         return known[narrow]
-    device = group.link.pool.device
     for name, machine in MACHINES.items() if device.type == "cuda" else ():
         if name in torch.cuda.get_device_name(device):
             return machine.hardware(plan.world_size, plan.replicas)
@@ -48,8 +53,7 @@ def _narrow_dtype(plan: Plan) -> torch.dtype:
 def _measure(group: Group, narrow: torch.dtype) -> Hardware:
     device = group.link.pool.device
     is_host = device.type == "cpu"
-    # Large enough to outlast the cost of a launch, and a few milliseconds each.
-    side, nbytes = (384, 2**22) if is_host else (4096, 2**26)
+    side, nbytes = HOST_SIZES if is_host else DEVICE_SIZES
     links = [(group.link, group.shard_ranks)]
     links += [(group.replicas, group.replica_ranks)] if group.replicas else []
 
