@@ -49,6 +49,7 @@ class Session(Negotiator):
         self.group.check()
         if not self.depth:
             self.group.phase, self.group.timeout = phase, timeout or self.group.timeout
+            self.group.fetch_writes()
         self.depth += 1
 
     @compat.outside_transforms()
@@ -189,7 +190,7 @@ class Session(Negotiator):
         note = f"rank {rank} raised {type(error).__name__}: {str(error)[:500]}" if error else ""
         try:
             # Hooks may write, and a rank whose loss used no weight runs them after this round.
-            writes = 0 if self.group.phase == "backward" else int(self.group.writes)
+            writes = 0 if self.group.phase == "backward" else self.group.read_writes()
             outcome = self.agree(Request(END, note=note, writes=writes))
             if outcome.note == WRITES_DIFFER:
                 self.group.writes = 0  # the error has been told

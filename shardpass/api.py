@@ -158,7 +158,7 @@ def shard_compile(
             tensors = chain(model.parameters(), model.buffers())
             budget = automatic_budget(device, tensors, rendezvous.exchange)
             settings = replace(settings, memory_budget=budget)
-        session.group.phase, session.group.timeout = "shard_compile", timeout
+        session.group.admit(timeout)
         shards = shard_parameters(model, plan, mesh, session.group, ignored, rendezvous.exchange)
     for module, precision in casts.items():
         add_casts(module, precision)

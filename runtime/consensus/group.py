@@ -58,6 +58,8 @@ class Group:
         self.last_unit: str | None = None
         #: The sum of the digests of the user's writes to shards: an int, or a scalar on the device.
         self.writes: Any = 0
+        #: Earlier terms of it on their way to the host: each event, with its target and source.
+        self._fetching: list[tuple[Any, Tensor, Tensor]] = []
         self._channel, self._roll_call = channel, roll_call
 
     def check(self) -> None:
@@ -69,10 +71,35 @@ class Group:
     def abandon(self, reason: str) -> None:
         """A collective that can never finish would block the device, and then the exit."""
         self.failure = reason
-        for link in (self.link, self.replicas):
-            if link and isinstance(link.transport, Guarded):
-                link.transport.abort()
-                ABANDONED.update(filter(None, [dist.group.WORLD]))
+        for abort in [transport.abort() for transport in self._on_backends()]:
+            ABANDONED.update(filter(None, [dist.group.WORLD]))
+            abort.join()
+
+    def admit(self, timeout: float) -> None:
+        """A model with this timeout joins those that share the connections."""
+        self.phase, self.timeout = "shard_compile", timeout
+        for transport in self._on_backends():
+            transport.outlast(timeout)
+
+    def _on_backends(self) -> list[Guarded]:
+        transports = (link.transport for link in (self.link, self.replicas) if link)
+        return [transport for transport in transports if isinstance(transport, Guarded)]
+
+    def fetch_writes(self) -> None:
+        """Start to copy `writes` to the host, ahead of the work that a read would wait for."""
+        if isinstance(self.writes, Tensor):
+            with self.link.streams.communicating() as done:
+                copy = self.writes.to("cpu", non_blocking=True)
+            self._fetching.append((done, copy, self.writes))
+            self.writes = 0
+
+    def read_writes(self) -> int:
+        self.writes = int(self.writes)
+        while self._fetching:
+            done, copy, _ = self._fetching.pop()
+            self.link.streams.host_after(done)
+            self.writes += int(copy)
+        return self.writes
 
     def fail(self, reason: str) -> NoReturn:
         self.abandon(reason)

@@ -111,13 +111,17 @@ class Rendezvous:
             return GlooTransport(self._gloo_group(purpose, ranks, peers, DATA_BYTES), pool)
         identity = repr((self.home.group_name, self.key, self.number, purpose, ranks))
         name = f"shardpass{abs(digest(identity.encode())):x}"
-        # NCCL's watchdog ends the process at this limit, so ours has to come well before it.
-        limit = max(2 * self._timeout + 60, compat.timeout_of(self._group, self._device))
+        usual = compat.timeout_of(self._group, self._device)
+
+        def limit_for(timeout: float) -> float:
+            # NCCL's watchdog ends the process at this limit, so ours has to come well before it.
+            return timeout if is_gloo else max(2 * timeout + 60, usual)
+
         with compat.lazy_gloo():
-            group = self._new_group(name, ranks, self._timeout if is_gloo else limit, self._backend)
+            group = self._new_group(name, ranks, limit_for(self._timeout), self._backend)
         cause = None
         try:
-            transport = vendors.Guarded((factory or CollectiveTransport)(group), group)
+            transport = vendors.Guarded((factory or CollectiveTransport)(group), group, limit_for)
         except Exception as error:
             cause = error
         problem = cause and f"{type(cause).__name__}: {cause}"
@@ -126,6 +130,11 @@ class Rendezvous:
                 raise ShardpassError(
                     f"Rank {rank} could not make the transport for {self._backend!r}. {theirs}"
                 ) from cause
+        if factory is None or self._backend == "nccl":
+            # NCCL connects at its first operation, which needs all ranks, and an exchange may be
+            # among some. Its buffers are then also allocated before a budget looks for free memory.
+            table = torch.zeros(len(ranks), 1, device=self._device)
+            CollectiveTransport(group).all_gather([table])(self._timeout)
         return transport
 
     def _gloo_group(

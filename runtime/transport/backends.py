@@ -71,6 +71,11 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
+def _as_real(flat: Tensor) -> Tensor:
+    # NCCL has no complex dtypes, and c10d converts them for an all-reduce but no reduce-scatter.
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
 class _Refused:
     """A message to a peer that was already gone."""
 
@@ -205,7 +210,8 @@ class CollectiveTransport:
             pairs = [pair for pair in zip(tables, sums, strict=True) if pair[0].dtype == dtype]
             with compat.coalesced(self._group, len(pairs)):
                 for table, total in pairs:
-                    compat.reduce_scatter_single(total, table.view(-1), group=self._group)
+                    terms = _as_real(table.view(-1))
+                    compat.reduce_scatter_single(_as_real(total), terms, group=self._group)
         return _finished
 
     def all_reduce(self, parts: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:

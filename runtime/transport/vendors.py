@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import partialmethod
+from threading import Thread
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -64,21 +66,41 @@ class TransportFailed(Exception):
     """A transport raised, without saying which peer was at fault."""
 
 
+def start_abort(group: dist.ProcessGroup) -> Thread:
+    """In a thread, since one abort may wait for a kernel that only another group's abort ends."""
+
+    def abort() -> None:
+        with suppress(RuntimeError):  # not every backend can, and the first error matters more
+            group.abort()
+
+    thread = Thread(target=abort, name="shardpass abort")
+    thread.start()
+    return thread
+
+
 class Guarded:
     """A transport that is not ours. After any error of its, the ranks are no longer in step."""
 
-    def __init__(self, transport: Transport, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, transport: Transport, group: dist.ProcessGroup, limit_for: Callable[[float], float]
+    ) -> None:
+        """`limit_for` gives the group's timeout for a model's."""
         self._transport, self._group, self._stock = transport, group, CollectiveTransport(group)
-        self._name = type(transport).__name__
+        self._name, self._limit_for, self._limit = type(transport).__name__, limit_for, 0.0
         if missing := [name for name in _METHODS if not callable(getattr(transport, name, None))]:
             raise ShardpassError(
                 f"The factory returned a {self._name}, which lacks {', '.join(missing)}. "
                 "See shardpass.Transport for the four methods."
             )
 
-    def abort(self) -> None:
-        with suppress(RuntimeError):  # not every backend can, and the first error matters more
-            self._group.abort()
+    def abort(self) -> Thread:
+        return start_abort(self._group)
+
+    def outlast(self, timeout: float) -> None:
+        """Keep the backend from giving up before a model with this timeout does."""
+        self._limit = max(self._limit, self._limit_for(timeout))
+        with suppress(RuntimeError):  # a backend without a watchdog may have no such setting
+            self._group.set_timeout(timedelta(seconds=self._limit))
 
     def _start(self, method: str, *args: object) -> Finish:
         with self._reporting(method):

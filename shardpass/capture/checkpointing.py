@@ -21,16 +21,16 @@ from . import compat
 
 
 def get_rng_state(device: torch.device) -> Tensor:
+    """Of the host's generator and the device's, since code for a device may draw on the host."""
     if device.type == "cpu":
         return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
+    return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
 
 
 def set_rng_state(state: Tensor, device: torch.device) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
+    torch.set_rng_state(state[: RANDOM_STATE.nbytes])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[RANDOM_STATE.nbytes :].clone(), device)
 
 
 @torch.library.custom_op("shardpass::rng_state", mutates_args=())

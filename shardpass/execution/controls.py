@@ -42,15 +42,18 @@ class _Done:
         """The weights have already arrived."""
 
 
+NOT_FOR_DDP = (
+    "This model is already sharded, so DDP must not wrap it. With a Trainer or Accelerate, "
+    "launch with `torchrun ... -m shardpass run script.py`, or first call "
+    "shardpass.integrations.accelerate.enable(). With Lightning, use ShardpassStrategy."
+)
+
+
 class _NotForDdp:
     """Stands for the names that DDP is to ignore, which it reads before it touches the model."""
 
     def __iter__(self) -> NoReturn:
-        raise ShardpassError(
-            "This model is already sharded, so DDP must not wrap it. With a Trainer or Accelerate, "
-            "launch with `torchrun ... -m shardpass run script.py`, or first call "
-            "shardpass.integrations.accelerate.enable(). With Lightning, use ShardpassStrategy."
-        )
+        raise ShardpassError(NOT_FOR_DDP)
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """A plain Accelerate loop around a sharded model, against the same loop with DDP."""
 
+from unittest import mock
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -67,3 +69,10 @@ def test_a_stock_accelerator_saves_and_loads_all_ranks_shards(tmp_path):
     assert type(first) is Accelerator
     with raises("a model that this Accelerator does not know"):
         prepared(2, is_known=False)[0].save_state(tmp_path / "other")
+
+
+@on_two_ranks
+def test_a_sharded_model_gets_our_advice_on_gpus_too():
+    accelerator, model = Accelerator(cpu=True), shardpass.shard_compile(Stack())
+    with mock.patch.object(Accelerator, "multi_device", True), raises("shardpass run script.py"):
+        accelerator.prepare(model)

@@ -15,6 +15,7 @@ from reference import Stack, assert_trains_alike, data, link_of, pair, rank, squ
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import shardpass
+from shardpass.capture.checkpointing import get_rng_state, set_rng_state
 from shardpass.checkpoint.meta import Allocator
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.collectives.link import Link
@@ -153,6 +154,20 @@ def test_the_host_waits_for_the_copy_of_an_offloaded_shard():
     streams.host_after.assert_not_called()
     gather.release()
     streams.host_after.assert_called_once_with(streams.communicating().__enter__())
+
+
+def test_a_recompute_for_a_device_also_repeats_what_it_drew_on_the_host():
+    own, module = torch.Generator(), mock.Mock()
+    module.get_rng_state = lambda device: own.get_state()
+    module.set_rng_state = lambda state, device: own.set_state(state)
+
+    def draw():
+        return torch.rand(2, device="cpu").tolist(), torch.rand(2, generator=own).tolist()
+
+    with mock.patch.object(torch, "get_device_module", return_value=module):
+        state, first = get_rng_state(torch.device("cuda")), draw()
+        set_rng_state(state, torch.device("cuda"))
+    assert draw() == first
 
 
 def test_collectives_get_a_stream_of_high_priority():
