@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from operator import attrgetter
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 _stock_grad: Any = torch.Tensor.grad
 _dtype = attrgetter("dtype")
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(len).__code__
 _LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
@@ -40,6 +42,10 @@ def dtensor_like(local: torch.Tensor, template: Any) -> DTensor:
     """`from_local` would derive the same placement record again, for each gradient and step."""
     # `__init__` sets nothing, and its decorators take as long as all the rest.
     return DTensor.__new__(DTensor, local, template._spec, requires_grad=False)
+
+
+def is_in_optimizer_step(frame: FrameType | None) -> bool:
+    return any(each.f_code is _STEP_WRAPPER for each, _ in traceback.walk_stack(frame))
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -5,6 +5,7 @@ It ends only when it has ended on all ranks, since until then another may need t
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from .engine import Engine
 from .gradients import Mode
 from .negotiation import Negotiator
 from .shards import Shard
+from .signals import SIGNALS
 from .weights import Role
 
 _FINISHING = "a use of .grad after no_sync (every rank must do it)"
@@ -50,20 +52,25 @@ class Session(Negotiator):
         if not self.depth:
             self.group.phase, self.group.timeout = phase, timeout or self.group.timeout
             self.group.fetch_writes()
+            SIGNALS.busy.add(self)
         self.depth += 1
 
     @compat.outside_transforms()
     def end(self, error: BaseException | None = None) -> None:
         self.depth -= 1
-        if self.depth or self.group.failure:
+        if self.depth:
             return
-        if error is None:
-            self._end_everywhere(None)
-        elif isinstance(error, Exception) or len(self.group.ranks) == 1:
-            with suppress(ShardpassError):  # the user's own exception matters more
-                self._end_everywhere(error)
-        else:  # Ctrl-C must not wait for the other ranks
-            self.group.abandon(f"{self.group.phase} was interrupted by {type(error).__name__}")
+        try:
+            if error is None:
+                self._end_everywhere(None)
+            elif isinstance(error, Exception) or len(self.group.ranks) == 1:
+                with suppress(ShardpassError):  # the user's own exception matters more
+                    self._end_everywhere(error)
+            else:  # Ctrl-C must not wait for the other ranks
+                self.group.abandon(f"{self.group.phase} was interrupted by {type(error).__name__}")
+        finally:
+            SIGNALS.busy.discard(self)
+            SIGNALS.last_call = time.monotonic()
 
     @contextmanager
     def phase(self, name: str, timeout: float | None = None) -> Iterator[None]:
@@ -186,17 +193,24 @@ class Session(Negotiator):
                     work(False)
 
     def _end_everywhere(self, error: BaseException | None) -> None:
+        if self.group.failure:
+            return
         rank, succeeded = self.group.ranks[self.group.position], False
         note = f"rank {rank} raised {type(error).__name__}: {str(error)[:500]}" if error else ""
         try:
             # Hooks may write, and a rank whose loss used no weight runs them after this round.
             writes = 0 if self.group.phase == "backward" else self.group.read_writes()
-            outcome = self.agree(Request(END, note=note, writes=writes))
+            ours = Request(END, note=note, writes=writes, is_signalled=bool(SIGNALS.held))
+            outcome = self.agree(ours)
+            SIGNALS.are_due |= outcome.is_signalled
             if outcome.note == WRITES_DIFFER:
                 self.group.writes = 0  # the error has been told
             if outcome.note and not error:
                 raise ShardpassError(f"This {self.group.phase} is void, since {outcome.note}")
             succeeded = error is None
+        except KeyboardInterrupt:  # in the middle of a round
+            self.group.abandon(f"{self.group.phase} was interrupted by KeyboardInterrupt")
+            raise
         finally:
             if not self.group.failure:
                 for engine in list(self.engines.values()):

@@ -56,6 +56,8 @@ class Request(NamedTuple):
     wire: str = ""
     #: With END, a digest of all that the user's code has written to shards.
     writes: int = 0
+    #: With END, whether a signal is being held.
+    is_signalled: bool = False
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -108,4 +110,4 @@ def choose(proposals: Sequence[Request]) -> Request | None:
     note = max(proposal.note for proposal in telling)
     if first.kind == END and not note and any(p.writes != first.writes for p in proposals):
         note = WRITES_DIFFER
-    return first._replace(note=note)
+    return first._replace(note=note, is_signalled=any(p.is_signalled for p in proposals))

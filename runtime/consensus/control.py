@@ -5,15 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardpass.runtime.transport.backends import Messages, PeerLost
-from shardpass.runtime.transport.shared_memory import SharedMemoryGroup
+from shardpass.runtime.transport.backends import Messages, PeerLost, hang_up
 
 
 def digest(payload: bytes) -> int:
@@ -43,7 +40,7 @@ class Channel:
         try:
             return None if self._is_unanimous(payload, deadline) else self._union(payload, deadline)
         except PeerLost:
-            self._hang_up()
+            self.hang_up()
             raise
 
     def _is_unanimous(self, payload: str, deadline: float) -> bool:
@@ -73,12 +70,6 @@ class Channel:
         messages.wait(deadline - time.monotonic())
         return theirs.tolist()
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         """Or the ranks that hear through this one would wait out their timeout."""
-        if isinstance(self._group, SharedMemoryGroup):
-            self._group.close()
-        for _, peer in self._hops:
-            # gloo has no call for it, but closes its connections when a wait times out.
-            with suppress(RuntimeError):
-                never_sent = self._group.recv([torch.empty(1, device="cpu")], peer, 1)
-                never_sent.wait(timedelta(milliseconds=1))
+        hang_up(self._group, [peer for _, peer in self._hops])

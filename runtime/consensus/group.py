@@ -20,7 +20,8 @@ from torch import Tensor
 
 from shardpass.errors import ShardpassError, unit_label
 from shardpass.runtime.collectives.link import Link
-from shardpass.runtime.transport.backends import PeerLost
+from shardpass.runtime.signals import SIGNALS
+from shardpass.runtime.transport.backends import GlooTransport, PeerLost
 from shardpass.runtime.transport.vendors import Guarded, TransportFailed
 
 from .agreement import END, SETTLE, Request
@@ -70,7 +71,7 @@ class Group:
 
     def abandon(self, reason: str) -> None:
         """A collective that can never finish would block the device, and then the exit."""
-        self.failure = reason
+        self.failure = self.failure or reason
         for abort in [transport.abort() for transport in self._on_backends()]:
             ABANDONED.update(filter(None, [dist.group.WORLD]))
             abort.join()
@@ -101,8 +102,17 @@ class Group:
             self.writes += int(copy)
         return self.writes
 
+    def hang_up(self) -> None:
+        """After a failure: end the waits of other ranks that have not noticed it yet."""
+        for link in (self.link, self.replicas):
+            if link and isinstance(link.transport, GlooTransport):
+                link.transport.hang_up()
+        if self._channel:
+            self._channel.hang_up()
+
     def fail(self, reason: str) -> NoReturn:
         self.abandon(reason)
+        SIGNALS.release()  # the likely cause, and the script may want to save
         raise ShardpassError(reason)
 
     @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from shardpass.runtime import compat
 
 from .buffers import Arena, BufferPool, Piece
+from .shared_memory import SharedMemoryGroup
 
 #: Completes a collective, waiting at most the given seconds.
 Finish = Callable[[float], None]
@@ -125,6 +127,15 @@ class Messages:
             raise lost
 
 
+def hang_up(group: Any, peers: Sequence[int]) -> None:
+    if isinstance(group, SharedMemoryGroup):
+        group.close()
+    for peer in peers:
+        # gloo has no call for it, but closes its connections when a wait times out.
+        with suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, 1).wait(timedelta(milliseconds=1))
+
+
 class GlooTransport:
     """Sends rows straight into place: several times faster than gloo's own reduce-scatter."""
 
@@ -132,6 +143,9 @@ class GlooTransport:
         self._group, self._pool = group, pool
         self._rank, self._size = group.rank(), group.size()
         self._peers = [peer for peer in range(self._size) if peer != self._rank]
+
+    def hang_up(self) -> None:
+        hang_up(self._group, self._peers)
 
     @staticmethod
     def scratch(sums: Sequence[Piece], ranks: int) -> list[Piece]:

@@ -29,11 +29,14 @@ from shardpass.runtime.consensus.connections import connect
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.consensus.stores import exchange, unused_part
 from shardpass.runtime.session import Session
+from shardpass.runtime.signals import SIGNALS
 from shardpass.runtime.transport.backends import Messages, PeerLost
 
 Ranks = tuple[int, ...]
 #: A rank's connections are its children and its parent. Two levels serve 4,096 ranks.
 MOST_CHILDREN = 64
+# How long a save waits for the other ranks after a failure, since one of them may be dead.
+_RESCUE_SECONDS = 30
 
 _coordinators: WeakKeyDictionary[Session, dict[Ranks, Coordinator]] = WeakKeyDictionary()
 _connections_made: WeakKeyDictionary[dist.ProcessGroup, Counter[Ranks]] = WeakKeyDictionary()
@@ -184,7 +187,9 @@ def family(index: int, size: int) -> tuple[list[int], list[range]]:
 
 
 @contextmanager
-def operation(model: nn.Module, caller: str, aftermath: str = "") -> Iterator[Coordinator]:
+def operation(
+    model: nn.Module, caller: str, aftermath: str = "", is_save: bool = False
+) -> Iterator[Coordinator]:
     """The span of a public call that every rank makes."""
     state = state_of(model, caller)
     state.reshard()
@@ -192,21 +197,49 @@ def operation(model: nn.Module, caller: str, aftermath: str = "") -> Iterator[Co
         raise ShardpassError(f"{caller} works on shards. Call it outside shardpass.gathered.")
     # Those of other models too, which may be writing to the same folder.
     wait([c.pending for each in _coordinators.values() for c in each.values() if c.pending])
-    coordinators = _coordinators.setdefault(state.session, {})
-    # On the model's own connections, which notice at once a rank that is dead or elsewhere.
-    with state.phase(f"the start of {caller}"):
-        pass
-    ranks, timeout = _ranks_of(model, state), state.session.group.timeout
-    if ranks not in coordinators:
-        coordinators[ranks] = Coordinator(ranks, state.session.group, timeout)
+    coordinators, group = _coordinators.setdefault(state.session, {}), state.session.group
+    is_rescue, ranks = _meet(state, caller, is_save), _ranks_of(model, state)
+    if is_rescue or ranks not in coordinators:  # an interrupt may have cut a message in two
+        timeout = min(group.timeout, _RESCUE_SECONDS) if is_rescue else group.timeout
+        coordinators[ranks] = Coordinator(ranks, group, timeout)
     coordinator = coordinators[ranks]
-    coordinator.timeout = timeout
-    writes = state.session.group.writes
+    coordinator.timeout, writes = group.timeout, group.read_writes()
     try:
         with coordinator.together(caller, aftermath), torch.no_grad():
+            if is_rescue:
+                coordinator.decide(writes, _require_one_step)
             yield coordinator
     finally:  # a load that fails on one rank says so itself, and may be tried again
-        state.session.group.writes = writes
+        group.writes = writes
+
+
+def _meet(state: ShardedModel, caller: str, is_save: bool) -> bool:
+    """On the model's own connections, which notice at once a rank that is dead or elsewhere.
+
+    Returns whether a save has to do without them. The shards outlast an interrupted call.
+    """
+    group = state.session.group
+    if is_save and SIGNALS.is_handling and state.session in SIGNALS.busy:
+        group.abandon(f"a signal's handler called {caller} during {group.phase}")
+    was_interrupted = SIGNALS.has_handled or group.failure
+    try:
+        with state.phase(f"the start of {caller}"):
+            return False
+    except ShardpassError:
+        if not (is_save and was_interrupted and group.failure):
+            raise
+    group.hang_up()
+    state.slots.install(None)
+    return True
+
+
+def _require_one_step(writes: list[int]) -> list[None]:
+    if len(set(writes)) > 1:
+        raise ShardpassError(
+            "The ranks were interrupted at different points of a step, so their shards do not "
+            "belong together. Resume from an earlier checkpoint."
+        )
+    return [None] * len(writes)
 
 
 def _ranks_of(model: nn.Module, state: ShardedModel) -> Ranks:

@@ -52,7 +52,7 @@ def save(
     """Write a sharded checkpoint into the folder `path`, which all ranks must share.
 
     Every rank calls this. Whatever interrupts it, the folder holds the previous checkpoint or
-    the new one, whole.
+    the new one, whole. After Ctrl-C or a preemption signal, it saves the last finished step.
 
     Args:
         model: a module, or a list of this rank's pipeline stages.
@@ -63,7 +63,7 @@ def save(
         ShardpassError: on every rank, if any rank fails.
     """
     model = as_one_model(model)
-    with operation(model, "save", UNTOUCHED) as coordinator:
+    with operation(model, "save", UNTOUCHED, is_save=True) as coordinator:
         plan_save(coordinator, path, model, parts_of(model, optimizer, extra)).run()
 
 
@@ -80,7 +80,7 @@ def async_save(
     next save or load, and the end of the process, wait for it.
     """
     model = as_one_model(model)
-    with operation(model, "async_save", UNTOUCHED) as coordinator:
+    with operation(model, "async_save", UNTOUCHED, is_save=True) as coordinator:
         job = plan_save(coordinator, path, model, parts_of(model, optimizer, extra))
         job.division.parts = [part.snapshot() for part in job.division.parts]
     future: Future[None] = Future()

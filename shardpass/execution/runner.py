@@ -28,6 +28,7 @@ from shardpass.runtime.engine import Engine
 from shardpass.runtime.gradients import Mode
 from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
+from shardpass.runtime.signals import SIGNALS
 from shardpass.runtime.weights import Role, ShardWrites
 from shardpass.sharding.slots import Slots
 from shardpass.sharding.tensor_parallel import refuse_double_backward
@@ -106,6 +107,8 @@ class Runner:
         self.session.notice_failed_backward()
         if compat.graph_task_id() != -1 or (self.calls and phase is Phase.METHOD):
             return nullcontext()
+        if not self.calls:
+            SIGNALS.before_call()
         return self._running(self.new_call(phase))
 
     def join(self, drops_weights: bool = False) -> bool:
