@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=positive, default=64, help="tokens in a sequence")
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--memory-budget", help="for each rank, such as 2GiB")
+    parser.add_argument("--check", action="store_true", help="first compare with eager code")
     parser.add_argument("--explain", action="store_true", help="print the step graphs at the end")
     parser.add_argument("--output", type=Path, help="a folder for the tuned model")
     return parser.parse_args()
@@ -68,9 +69,20 @@ def main() -> None:
     is_first = dist.get_rank() == 0
     torch.manual_seed(dist.get_rank())  # other data on each rank
 
+    def loss_of(batch: torch.Tensor) -> torch.Tensor:
+        batch = batch.to(model.device)
+        return model(input_ids=batch, labels=batch, use_cache=False).loss
+
+    def draw() -> torch.Tensor:
+        return sequences[torch.randint(len(sequences), (arguments.batch_size,))]
+
+    if arguments.check:
+        shardpass.check(model, lambda: loss_of(draw()))  # which puts the random state back
+        if is_first:
+            print("check passed", flush=True)
+
     for step in range(1, arguments.steps + 1):
-        batch = sequences[torch.randint(len(sequences), (arguments.batch_size,))].to(model.device)
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss = loss_of(draw())
         loss.backward()
         shardpass.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -71,8 +71,9 @@ OPTIONAL = (
 )
 
 
-def step_passes(plan: Plan) -> list[Pass]:
-    return [each for each in STEP_PASSES if name_of(each.run) not in plan.disabled]
+def step_passes(plan: Plan, users: Sequence[StepPass] = ()) -> list[Pass]:
+    passes = (*STEP_PASSES, *map(Pass, users))
+    return [each for each in passes if name_of(each.run) not in plan.disabled]
 
 
 def run_step_passes(
@@ -89,7 +90,7 @@ def run_step_passes(
     ]
     if observe:
         observe("recorded", graph)
-    for run, provides in (*step_passes(context.plan), *map(Pass, users)):
+    for run, provides in step_passes(context.plan, users):
         name = name_of(run)
         try:
             run(graph, context)

@@ -11,6 +11,7 @@ from .checkpoint.saving import async_save, save
 from .errors import ShardpassError
 from .execution.whole import gathered, unshard
 from .integrations import unswitched  # noqa: F401
+from .reporting.check import check
 from .reporting.explain import explain
 from .reporting.report import Report
 from .runtime.transport.backends import PeerLost, Transport
@@ -25,6 +26,7 @@ __all__ = [
     "Transport",
     "async_save",
     "by_size",
+    "check",
     "clip_grad_norm_",
     "explain",
     "full_state_dict",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, zip_longest
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .capture.rewrites import checked_switches
 from .checkpoint.pretrained import gather_on_save
 from .errors import ShardpassError, unit_label
 from .execution.controls import add_controls
@@ -65,6 +66,7 @@ def shard_compile(
     passes: Sequence[StepPass] | None = (),
     shard_placement_fn: PlacementFn | None = None,
     expert_parallel: int | Literal["auto"] | None = None,
+    disable: Collection[str] | None = (),
 ) -> Model:
     """Shard a model's parameters in place, and return it. Every rank of the mesh calls this.
 
@@ -94,6 +96,7 @@ def shard_compile(
             dimension is 0 unless that would need much padding.
         expert_parallel: how many ranks divide each layer's experts among them, so that tokens
             travel instead of weights. "auto": wherever that moves fewer bytes.
+        disable: the names of rewrites to turn off, or "capture" to run the model eagerly.
 
     Raises:
         ShardpassError: on every rank if any has bad input, with the model left as it was.
@@ -119,6 +122,7 @@ def shard_compile(
             "passes": passes,
             "shard_placement_fn": shard_placement_fn,
             "expert_parallel": expert_parallel,
+            "disable": disable,
         }
         for_units = {
             "reshard_after_forward": reshard_after_forward,
@@ -130,6 +134,7 @@ def shard_compile(
         checked(for_model, "shard_compile")
         budget, own = parse_bytes(memory_budget), tuple(passes or ())
         settings = Settings(fullgraph, optimizer_slots, timeout, budget, backend, own)
+        disabled = checked_switches(disable, settings)
         options = UnitOptions(**checked(for_units, "shard_compile"))
         left_alone = ignored_tensors(model, ignore)
         ignored = {id(tensor) for tensor in left_alone}
@@ -139,7 +144,7 @@ def shard_compile(
         )
         check_splits(model, plan, mesh)
         check_four_bit(model, plan)
-        plan = replace(plan, replicas=mesh.size() // process_group.size())
+        plan = replace(plan, replicas=mesh.size() // process_group.size(), disabled=disabled)
         plan = with_expert_parallel(plan, expert_parallel or 1)
     except Exception as error:
         with changes:
@@ -182,6 +187,7 @@ def _summary(model: nn.Module, plan: Plan, settings: Settings, ignored: set[int]
     # Budgets may differ, but only a model with one measures the link, which is a collective.
     lines = ["a memory_budget" if settings.memory_budget else "no memory_budget"]
     lines.append(f"the passes {[name_of(run) for run in settings.passes]}")
+    lines.append(f"disable={sorted(plan.disabled)}")
     lines.append(f"expert_parallel={plan.expert_parallel!r}")
     for unit in plan.units:
         label = f"unit {unit_label(unit.name)!r}"

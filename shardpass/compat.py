@@ -176,3 +176,8 @@ def is_recording_graph() -> bool:
     """Whether some compiler is recording or functionalizing operators right now."""
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FUNCTIONAL))
+
+
+def dtypes_of(node: Any) -> list[torch.dtype]:
+    """Of the values whose gradients an autograd node takes."""
+    return [each.dtype for each in node._input_metadata]

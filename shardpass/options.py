@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,6 +70,10 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "passes": (
         lambda v: v is None or (isinstance(v, (list, tuple)) and all(map(callable, v))),
         "a list of functions, each called as fn(graph, context)",
+    ),
+    "disable": (
+        lambda v: v is None or (isinstance(v, Collection) and all(isinstance(n, str) for n in v)),
+        "a list of the names of rewrites",
     ),
     "shard_placement_fn": (lambda v: v is None or callable(v), "a function fn(param), or None"),
     "expert_parallel": (

@@ -76,6 +76,11 @@ class Planner:
         #: The latest one that a backward may come for, with the step that it kept to.
         self.trained: tuple[Recording, Step | None] | None = None
 
+    @property
+    def latest_plan(self) -> Plan:
+        """The one that the latest training call ran by."""
+        return self.trained[1].plan if self.trained and self.trained[1] else self.lean
+
     def start_over(self, plan: Plan) -> None:
         """Between calls, with other options for the same units. Traces stay."""
         if plan == self.plan:

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from shardpass.options import Settings
 from shardpass.passes.compat import schema_of, storage_id
 
 from . import compat
 from .checkpointing import run_checkpointed
+from .split_weights import Backend
 from .stand_in import StandIn
 
 #: From this length on, faster attention is worth a second trace and a look at each call.
@@ -29,14 +31,17 @@ _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _WRITES = re.compile(r"(?!and_$|or_$).*[^_]_|.*setitem.*|_get_data_attr")
 
-Capture = Callable[[fx.GraphModule], Callable[..., Any]]
 
-
-def capture_with_causal_attention(
-    capture: Capture, module: fx.GraphModule, inputs: Sequence[Any], may_guard: bool
+def drop_causal_masks(
+    rest: Backend, module: fx.GraphModule, inputs: Sequence[Any], settings: Settings
 ) -> Callable[..., Any]:
-    """Without `may_guard` there is one graph, so only a mask that cannot change is dropped."""
-    is_dry = any(isinstance(v, StandIn) and v.source and v.source.is_dry for v in inputs)
+    weights = [value for value in inputs if isinstance(value, StandIn)]
+    if not weights:
+        return rest(module, inputs)
+    # A mask that can change takes two graphs, and a budget would need a plan for each. The guard's
+    # look at the mask waits for the device, which compiled regions must not do.
+    may_guard = settings.memory_budget is None and settings.backend == "eager"
+    is_dry = any(weight.source and weight.source.is_dry for weight in weights)
     examples = [compat.example_of(value) for value in inputs]
     checks = {}
     for mask in module.graph.nodes:
@@ -46,12 +51,12 @@ def capture_with_causal_attention(
             if check and check.pays(may_guard, is_dry) and check.passes_safely(examples):
                 checks[mask] = check
     if not checks:
-        return capture(module)
-    causal = capture(_without(module, {mask.name for mask in checks}))
+        return rest(module, inputs)
+    causal = rest(_without(module, {mask.name for mask in checks}), inputs)
     guards = [check for check in checks.values() if check.positions]
     if not guards:
         return causal
-    masked = capture(module)
+    masked = rest(module, inputs)
 
     def run(*inputs: Any) -> Any:
         return (causal if all(guard.passes(inputs) for guard in guards) else masked)(*inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -63,7 +63,7 @@ def run_checkpointed(body: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(body, *args, use_reentrant=False, context_fn=compat.context_fn_of(body))
 
 
-def rewrite_checkpoints(module: fx.GraphModule) -> None:
+def rewrite_checkpoints(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> None:
     """Dynamo's node only tags ops for AOTAutograd's partitioner. Make it checkpoint for real."""
     for inner in module.modules():
         if isinstance(inner, fx.GraphModule):

@@ -260,7 +260,7 @@ def expose_data_assignments(module: fx.GraphModule, weights: Collection[int]) ->
             module.recompile()
 
 
-def inherit_grad_mode(module: fx.GraphModule) -> None:
+def inherit_grad_mode(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> None:
     """Dynamo wraps a custom Function's backward in `no_grad`, which loses its second derivative."""
     for name, inner in module.named_modules():
         if name.rpartition(".")[2].startswith("bwd_body"):

@@ -21,12 +21,10 @@ from shardpass.torch_patches.dynamo import mended, prefer_oldest_graphs
 from . import compat
 from .blockwise import Loops, find_loops
 from .breaks import ON_PURPOSE, Break, BreakLog, gist
-from .causal_masks import capture_with_causal_attention
-from .checkpointing import rewrite_checkpoints
 from .expert_tracing import CannotSendTokens
 from .experts import send_tokens
 from .results import CannotCapture
-from .split_weights import compile_on_parts, has_split_weights
+from .rewrites import SEND_TOKENS, with_rewrites
 from .stand_in import StandIn
 from .trace import Trace, trace
 
@@ -152,23 +150,14 @@ class Compiler:
             self._checkpoints.pop()
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if has_split_weights(inputs):
-            return compile_on_parts(self._backend, module, inputs)
-        rewrite_checkpoints(module)
-        compat.inherit_grad_mode(module)
-        if not any(isinstance(value, StandIn) for value in inputs):
-            return module.forward
-        weights = [i for i, value in enumerate(inputs) if isinstance(value, StandIn)]
-        compat.expose_data_assignments(module, weights)
-        # A budget would need a plan for each of the two graphs. The guard's look at the mask
-        # waits for the device, which compiled regions must not do.
-        may_guard = self._settings.memory_budget is None and self._settings.backend == "eager"
-        capture = partial(self._capture, inputs=inputs, then=_ending(module, self.log))
-        return capture_with_causal_attention(capture, module, inputs, may_guard)
+        capture = partial(self._capture, then=_ending(module, self.log))
+        return with_rewrites(capture, self._settings, self._plan.disabled)(module, inputs)
 
     def _capture(
         self, module: fx.GraphModule, inputs: Sequence[Any], then: str
     ) -> Callable[..., Any]:
+        if not any(isinstance(value, StandIn) for value in inputs):
+            return module.forward
         self.captures += 1
         traced, obstacle = None, ""
         try:
@@ -186,9 +175,8 @@ class Compiler:
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
         is_compiled = self._settings.backend != "eager"
         try:
-            if self._plan.expert_parallel != 1 and (
-                found := send_tokens(module, inputs, self._plan)
-            ):
+            may_send = self._plan.expert_parallel != 1 and SEND_TOKENS not in self._plan.disabled
+            if may_send and (found := send_tokens(module, inputs, self._plan)):
                 try:
                     traced = trace(found.module, inputs, is_compiled, found.parts)
                 except CannotSendTokens:

@@ -20,7 +20,7 @@ DECODING = "generate would need a trace for each block"
 
 class Payoff:
     def __init__(self, plan: Plan, settings: Settings) -> None:
-        self._is_always_needed = bool(
+        self.is_always_needed = bool(
             settings.fullgraph
             or settings.passes
             or plan.expert_units
@@ -34,9 +34,11 @@ class Payoff:
 
     def is_worth_tracing(self, kind: Hashable, shapes: tuple[int, ...], is_training: bool) -> bool:
         """The model's first call is, and the first of each kind that trains. Others wait."""
+        if self.is_always_needed:
+            return True
         if not self._traced or (is_training and kind not in self._trained):
             self.promise(kind, shapes, is_training)
-        if self._is_always_needed or ((kind, is_training), shapes) in self._traced:
+        if ((kind, is_training), shapes) in self._traced:
             return True
         self._waited[kind, is_training] += 1
         return self._waited[kind, is_training] > CALLS_BEFORE_A_TRACE

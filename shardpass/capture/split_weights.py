@@ -9,22 +9,21 @@ from torch import Tensor, fx
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass.compat import spec_of
+from shardpass.options import Settings
 from shardpass.sharding.tensor_parallel import distribute, stand_in_of
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
-def has_split_weights(inputs: Sequence[Any]) -> bool:
-    return any(stand_in_of(value) is not value for value in inputs)
-
-
 def compile_on_parts(
-    backend: Backend, module: fx.GraphModule, inputs: Sequence[Any]
+    backend: Backend, module: fx.GraphModule, inputs: Sequence[Any], _: Settings
 ) -> Callable[..., Any]:
     """Make each DTensor inside the graph, where tracing turns it into collectives on parts.
 
     Dynamo guards the layout of meshes and DTensors, so both are constants of its graph.
     """
+    if all(stand_in_of(value) is value for value in inputs):
+        return backend(module, inputs)
     graph = module.graph
     placeholders = graph.find_nodes(op="placeholder")
     body = next(node for node in graph.nodes if node.op != "placeholder")

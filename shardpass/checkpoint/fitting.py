@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor
 
 from shardpass.compat import dtensor_with, spec_of
 from shardpass.errors import ShardpassError
+from shardpass.execution.model import sharded_models_in
 from shardpass.execution.untying import untie
 from shardpass.sharding.boxes import local_box, local_part
 
 from . import compat
 from .coordinator import Coordinator
 from .hugging_face import Pretrained
-from .meta import sharded_models_in
 from .names import listed, plain_name
 from .stored import StoredTensor
 

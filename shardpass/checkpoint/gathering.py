@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardpass.compat import dtensor_like, dtensor_with
+from shardpass.execution.model import sharded_models_in
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.consensus.agreement import COPY, Request
 from shardpass.runtime.shards import Shard
@@ -21,7 +22,7 @@ from shardpass.sharding.quantized import assemble_in
 
 from .coordinator import operation
 from .division import divide
-from .meta import refuse_meta, sharded_models_in
+from .meta import refuse_meta
 from .names import plain_name
 from .shares import part_of
 

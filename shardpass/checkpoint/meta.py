@@ -15,11 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from shardpass.compat import dtensor_like, parameter_table
 from shardpass.errors import ShardpassError
-from shardpass.execution.model import ShardedModel
+from shardpass.execution.model import sharded_models_in
 from shardpass.sharding.boxes import local_part
 from shardpass.sharding.mesh import device_of
 from shardpass.sharding.parameters import slots_of
-from shardpass.sharding.slots import STATE
 
 from . import compat
 from .names import listed
@@ -51,10 +50,6 @@ def places_in(model: nn.Module) -> list[Place]:
             if isinstance(value, Tensor) and value.grad_fn is None:
                 places.append(Place(f"{prefix}.{key}".lstrip("."), module, holder, key, value))
     return places
-
-
-def sharded_models_in(model: nn.Module) -> list[ShardedModel]:
-    return list(dict.fromkeys(vars(m)[STATE] for m in model.modules() if STATE in vars(m)))
 
 
 def refuse_meta(entries: Mapping[str, Any]) -> None:

@@ -19,12 +19,13 @@ from torch.distributed.tensor import DTensor
 from shardpass.compat import tree_map_only
 from shardpass.errors import ShardpassError
 from shardpass.execution.entries import lifted
+from shardpass.execution.model import sharded_models_in
 from shardpass.sharding.boxes import local_box, local_part
 
 from . import compat
 from .coordinator import Coordinator
 from .gathering import Gatherer
-from .meta import Allocator, Place, sharded_models_in
+from .meta import Allocator, Place
 
 # Code that loops over all weights gets earlier ones put away once this much is whole.
 _WHOLE_BYTES = 64 * 2**20

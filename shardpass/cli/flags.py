@@ -21,7 +21,14 @@ DTYPES = {
     **dict.fromkeys(("float16", "fp16"), torch.float16),
 }
 #: The flags whose values `shard_compile` takes as they are.
-AS_GIVEN = ("reshard_after_forward", "prefetch", "backend", "fullgraph", "expert_parallel")
+AS_GIVEN = (
+    "reshard_after_forward",
+    "prefetch",
+    "backend",
+    "fullgraph",
+    "expert_parallel",
+    "disable",
+)
 _MOST_COPIES = 1024
 _CHEAP = "--cheap-recompute"
 
@@ -60,6 +67,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--offload", action="store_true")
     add("--backend", choices=("eager", "inductor"), default="eager")
     add("--fullgraph", action="store_true")
+    add("--disable", action="append", metavar="REWRITE", help="turn one off; may be repeated")
     add(
         "--expert-parallel", type=_parts, metavar="N", help="ranks that divide the experts, or auto"
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shardpass.capture.compiler import Compiler
+from shardpass.capture.rewrites import SEND_TOKENS
 from shardpass.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Recording
@@ -24,7 +25,7 @@ def gathered_experts(compiler: Compiler, plan: Plan, call: Recording) -> dict[st
 
 
 def require_tokens_travel(compiler: Compiler, plan: Plan, call: Recording) -> None:
-    if plan.expert_parallel not in (1, "auto"):
+    if plan.expert_parallel not in (1, "auto") and SEND_TOKENS not in plan.disabled:
         for module, reason in gathered_experts(compiler, plan, call).items():
             raise ShardpassError(
                 f"expert_parallel={plan.expert_parallel} cannot convert module {module!r}: "

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from shardpass import compat
 from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import Compiler, Graph
 from shardpass.capture.payoff import DECODING, RARE, Payoff
+from shardpass.capture.rewrites import CAPTURE
 from shardpass.capture.stand_in import StandIn
 from shardpass.errors import ShardpassError
 from shardpass.options import Settings
@@ -46,6 +47,9 @@ MODELS: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 
 
 class ShardedModel:
+    #: If set, it is given each model's first call that trains, before that call runs.
+    before_training: ClassVar[Callable[[ShardedModel, Entry, Any, Any], None] | None] = None
+
     def __init__(
         self,
         root: nn.Module,
@@ -62,13 +66,13 @@ class ShardedModel:
         self.engine = session.engines[name] = Engine(session.group, name, shards)
         hardware = hardware_of(session.group, plan, may_measure=bool(settings.memory_budget))
         self.runner = Runner(root, ignored, self.engine, session, plan, settings, hardware)
-        self.compiler = Compiler(root, plan, settings, self._runner_for)
+        self.compiler = self.new_compiler()
         self.payoff = Payoff(plan, settings)
         self.entries: list[Entry] = []
         #: The units that FSDP2's `unshard` has made whole, each with what ends that.
         self.unsharded: dict[str, ExitStack] = {}
         self._attacher = Attacher(self.runner)
-        self._copies = 0
+        self._copies, self._has_trained = 0, False
         for shard in self.engine.shards.values():
             OWNERS[hash(compat.spec_of(shard.param).mesh)] = session
         MODELS.add(self)
@@ -76,6 +80,10 @@ class ShardedModel:
     @property
     def plan(self) -> Plan:
         return self.runner.planner.plan
+
+    @property
+    def device(self) -> torch.device:
+        return self.session.group.link.pool.device
 
     @property
     def slots(self) -> Slots:
@@ -139,6 +147,10 @@ class ShardedModel:
         runner = self.runner
         if runner.is_in_module or self.slots.is_gathered(entry.module):
             return entry.__wrapped__(*args, **kwargs)
+        if (notice := ShardedModel.before_training) and not (self._has_trained or runner.calls):
+            self._has_trained = entry.name in CALLS and self._would_train()
+            if self._has_trained:
+                notice(self, entry, args, kwargs)
         is_generate = entry.name == "generate" and not self.settings.fullgraph
         with runner.scope(), self._generating() if is_generate else nullcontext():
             if entry.name in CALLS:
@@ -153,6 +165,10 @@ class ShardedModel:
                 self._attacher.attach()
             return self._hand_out(entry.__wrapped__(*args, **kwargs))
 
+    def _would_train(self) -> bool:
+        is_forward = torch.is_grad_enabled() and compat.graph_task_id() == -1
+        return is_forward and not self.session.depth and bool(self.runner.conditions().trainable)
+
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
         """A scope in which eager code sees unsharded weights from the start."""
@@ -166,6 +182,9 @@ class ShardedModel:
         with self.whole_weights():
             assert self.slots.installed is not None
             return self._hand_out(self.slots.installed[shard])
+
+    def new_compiler(self) -> Compiler:
+        return Compiler(self.root, self.plan, self.settings, self._runner_for)
 
     def _runner_for(self, graph: Graph) -> GraphRunner:
         return GraphRunner(graph, self.compiler)
@@ -186,8 +205,10 @@ class ShardedModel:
 
         kind, shapes = kind_of(entry.module), shapes_in((args, kwargs))
         obstacle = DECODING if is_decoding else ""
+        if CAPTURE in self.plan.disabled:
+            obstacle = f"disable has {CAPTURE!r}"
         # A checkpoint's recompute cannot tell the calls under it apart, so all are traced.
-        if not (is_recompute or is_decoding or checkpoint_region()[0]):
+        elif not (is_recompute or is_decoding or checkpoint_region()[0]):
             is_traced = self.payoff.is_worth_tracing(kind, shapes, torch.is_grad_enabled())
             obstacle = "" if is_traced else RARE
 
@@ -296,6 +317,10 @@ class ShardedModel:
 def kind_of(module: nn.Module) -> tuple[int, bool]:
     """The same for calls that are likely to take the same path."""
     return id(module), module.training
+
+
+def sharded_models_in(module: nn.Module) -> list[ShardedModel]:
+    return list(dict.fromkeys(vars(m)[STATE] for m in module.modules() if STATE in vars(m)))
 
 
 def state_of(module: Any, caller: str) -> ShardedModel:

@@ -19,10 +19,9 @@ from shardpass.runtime.gradients import Mode
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.casts import without_casts
 from shardpass.sharding.quantized import whole_parameter
-from shardpass.sharding.slots import STATE
 from shardpass.sharding.tensor_parallel import own_part
 
-from .model import MODELS, ShardedModel
+from .model import MODELS, ShardedModel, sharded_models_in
 
 
 @contextmanager
@@ -36,9 +35,8 @@ def gathered(module: nn.Module, writeback: bool = False) -> Iterator[None]:
     """
     if not isinstance(module, nn.Module):
         raise ShardpassError(f"gathered takes an nn.Module, not a {type(module).__name__}.")
-    models = dict.fromkeys(vars(m)[STATE] for m in module.modules() if STATE in vars(m))
     with ExitStack() as stack:
-        for model in models:
+        for model in sharded_models_in(module):
             model.reshard()
             stack.enter_context(
                 with_whole(model, partial(model.slots.shards_in, module), writeback)

@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 
 from shardpass.checkpoint.gathering import full_state_dict
 from shardpass.checkpoint.loading import load
-from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.objects import has_dtensor
 from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.checkpoint.pretrained import by_all, has_shards, on_first_rank
@@ -29,6 +28,7 @@ from shardpass.checkpoint.sources import open_source
 from shardpass.checkpoint.stored import read_all
 from shardpass.compat import tree_map_only
 from shardpass.errors import ShardpassError
+from shardpass.execution.model import sharded_models_in
 from shardpass.execution.whole import gathered
 from shardpass.torch_patches.shard_tensor import ShardTensor
 from shardpass.torch_patches.whole_values import whole_of

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.pretrained import gather_on_save
 from shardpass.errors import ShardpassError
 from shardpass.execution.entries import Entry
+from shardpass.execution.model import sharded_models_in
 from shardpass.sharding.launch import start_process_group
 
 from . import splitting

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from shardpass.api import AFTER_SHARDING
-from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.errors import ShardpassError
 from shardpass.execution.controls import NOT_FOR_DDP
+from shardpass.execution.model import sharded_models_in
 
 
 def _adapt_accelerate() -> None:

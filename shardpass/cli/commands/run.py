@@ -13,8 +13,10 @@ from torch import nn
 
 from shardpass.cli.flags import AS_GIVEN, add_options, mesh_shape, precision_of
 from shardpass.errors import ShardpassError
+from shardpass.execution.model import ShardedModel
 from shardpass.forecast.job import members_named, policy_from_text
 from shardpass.integrations.options import PerModel
+from shardpass.reporting.check import check_call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", "--module", action="store_true", help="SCRIPT names a module, as for python -m")
     add("--mesh", type=mesh_shape, metavar="RxS", help="R replicas, each sharded over S ranks")
     add("--timeout", type=float, metavar="SECONDS", help="the longest wait for other ranks")
+    add("--check", action="store_true", help="compare the first training call with eager code")
     add_options(parser)
     add("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="and the script's arguments")
 
@@ -43,6 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     from shardpass.integrations import accelerate
 
     accelerate.enable(**_options(arguments))
+    ShardedModel.before_training = check_call if arguments.check else None
     try:
         if arguments.module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from shardpass.checkpoint.folder import as_path
 from shardpass.checkpoint.loading import load
-from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.names import listed
 from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.errors import ShardpassError
 from shardpass.execution.entries import CALLS
+from shardpass.execution.model import sharded_models_in
 from shardpass.integrations import states
 from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
 from shardpass.torch_patches.clip import clip_grad_norm_

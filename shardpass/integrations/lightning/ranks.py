@@ -18,8 +18,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from shardpass.checkpoint.initialize import Init, materialize
-from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.errors import ShardpassError
+from shardpass.execution.model import sharded_models_in
 from shardpass.integrations.options import Options
 from shardpass.sharding.boxes import local_part
 from shardpass.sharding.launch import join_process_group

@@ -10,9 +10,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import nn
 
-from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.execution.entries import CALLS
-from shardpass.execution.model import ShardedModel
+from shardpass.execution.model import ShardedModel, sharded_models_in
 from shardpass.runtime.consensus.agreement import SETTLE, Request
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")

@@ -15,10 +15,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
 from shardpass.checkpoint.loading import load
-from shardpass.checkpoint.meta import sharded_models_in
 from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.errors import ShardpassError
-from shardpass.execution.model import ShardedModel
+from shardpass.execution.model import ShardedModel, sharded_models_in
 from shardpass.integrations import states
 from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
 from shardpass.torch_patches.clip import clip_grad_norm_

@@ -1,0 +1,78 @@
+"""The rewrites of Dynamo's graph, in order, and the names by which any rewrite is turned off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial, wraps
+from typing import Any
+
+from torch import fx
+
+from shardpass.errors import ShardpassError
+from shardpass.options import Settings
+from shardpass.passes.pipeline import OPTIONAL, name_of
+
+from . import compat
+from .causal_masks import drop_causal_masks
+from .checkpointing import rewrite_checkpoints
+from .experts import send_tokens
+from .split_weights import Backend, compile_on_parts
+from .stand_in import StandIn
+
+
+def _in_place(edit: Callable[[fx.GraphModule, Sequence[Any]], None]) -> Callable[..., Any]:
+    @wraps(edit)
+    def rewrite(rest: Backend, module: fx.GraphModule, inputs: Sequence[Any], _: Settings) -> Any:
+        edit(module, inputs)
+        return rest(module, inputs)
+
+    return rewrite
+
+
+def expose_data_assignments(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    weights = [at for at, value in enumerate(inputs) if isinstance(value, StandIn)]
+    compat.expose_data_assignments(module, weights)
+
+
+#: Each is given a backend that applies the later ones, and may call it for more than one graph.
+GRAPH_REWRITES = [
+    compile_on_parts,
+    _in_place(rewrite_checkpoints),
+    _in_place(compat.inherit_grad_mode),
+    _in_place(expose_data_assignments),
+    drop_causal_masks,
+]
+#: This one comes last, with the trace, which is made again without it if it fails.
+SEND_TOKENS = name_of(send_tokens)
+#: Without it the model runs eagerly, and only the passes on the graphs of its gathers are left.
+CAPTURE = "capture"
+#: To turn one of these off takes another trace.
+BEFORE_THE_TRACE = (name_of(drop_causal_masks), SEND_TOKENS)
+
+
+def with_rewrites(backend: Backend, settings: Settings, disabled: Collection[str]) -> Backend:
+    for rewrite in reversed(GRAPH_REWRITES):
+        if name_of(rewrite) not in disabled:
+            backend = partial(_apply, rewrite, backend, settings)
+    return backend
+
+
+def _apply(rewrite: Any, rest: Backend, settings: Settings, module: Any, inputs: Any) -> Any:
+    return rewrite(rest, module, inputs, settings)
+
+
+def switches(settings: Settings) -> list[str]:
+    """All that `disable` takes. A captured graph would be wrong without the other rewrites."""
+    return [*map(name_of, (*settings.passes, *OPTIONAL)), *BEFORE_THE_TRACE, CAPTURE]
+
+
+def checked_switches(names: str | Collection[str] | None, settings: Settings) -> frozenset[str]:
+    disabled = frozenset([names] if isinstance(names, str) else names or ())
+    if unknown := sorted(disabled - set(switches(settings))):
+        raise ShardpassError(
+            f"disable has {unknown[0]!r}, which is no rewrite that can be turned off. Use any of "
+            f"{', '.join(switches(settings))}."
+        )
+    if CAPTURE in disabled and settings.fullgraph:
+        raise ShardpassError(f"fullgraph=True needs {CAPTURE!r}. Leave it out of disable.")
+    return disabled
