@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch._C import DispatchKey, DispatchKeySet
 
 from .device import device
 from .kernels import NAME, Kernel, operators_of, register
@@ -16,8 +15,20 @@ from .kernels import NAME, Kernel, operators_of, register
 BACKEND = "simnccl"
 
 
-def _run(name, stock, *args, **kwargs):
-    results = stock.call_boxed(DispatchKeySet(DispatchKey.PrivateUse1), *args, **kwargs)
+def _for_the_host(boxed):
+    """A group that gives the host's tensors to the same backend."""
+    group = dist.ProcessGroup.unbox(boxed)
+    twin = dist.ProcessGroup(group.rank(), group.size())
+    backend = group._get_backend(torch.device(NAME))
+    twin._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    return twin.boxed()
+
+
+def _run(name, op, *args, **kwargs):
+    pairs = zip(op._schema.arguments, args, strict=False)
+    results = op(
+        *(_for_the_host(v) if a.name == "process_group" else v for a, v in pairs), **kwargs
+    )
     work = results[-1] if isinstance(results, tuple) else results
     if name not in ("send", "recv_") and work is not None:
         dist.Work.unbox(work).wait()
@@ -36,6 +47,5 @@ def install(library):
     for name, op in operators_of("c10d"):
         if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "PrivateUse1"):
             continue
-        run = partial(_run, name, torch.library.get_kernel(op, "PrivateUse1"))
         written = [] if name == "send" else [op._schema.arguments[0].name]
-        register(library, op, Kernel(op, run, written))
+        register(library, op, Kernel(op, partial(_run, name, op), written))
