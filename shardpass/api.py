@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from . import libraries
 from .capture.rewrites import checked_switches
 from .checkpoint.pretrained import gather_on_save
 from .errors import ShardpassError, unit_label
 from .execution.controls import add_controls
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
-from .execution.quantized_layers import adapt_quantized_layers
 from .options import Settings, checked, is_auto, parse_bytes
 from .passes.ir.plan import Plan, Recompute, UnitOptions
 from .passes.pipeline import StepPass, name_of
@@ -33,7 +33,7 @@ from .sharding.experts import with_expert_parallel
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
 from .sharding.parameters import shard_parameters, shared_buffers
 from .sharding.placement import PlacementFn
-from .sharding.quantized import check_four_bit, taken_apart
+from .sharding.quantized import taken_apart
 from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
 from .torch_patches.digests import label
 from .torch_patches.optimizers import retire
@@ -143,7 +143,7 @@ def shard_compile(
             model, policy, options, ignored, process_group.size(), shard_placement_fn, mesh
         )
         check_splits(model, plan, mesh)
-        check_four_bit(model, plan)
+        libraries.check(model, plan)
         plan = replace(plan, replicas=mesh.size() // process_group.size(), disabled=disabled)
         plan = with_expert_parallel(plan, expert_parallel or 1)
     except Exception as error:
@@ -173,7 +173,7 @@ def shard_compile(
     add_controls(state)
     retire(shards)
     allow_edits(model)
-    adapt_quantized_layers(model)
+    libraries.adapt(model)
     gather_on_save(model)
     for adapt in AFTER_SHARDING:
         adapt()

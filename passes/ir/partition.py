@@ -13,6 +13,7 @@ The trace returns `(results, gradients)`, with one gradient or `None` for each i
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,10 +57,35 @@ def if_used(gradient: Any, blank: Any, results: tuple[int, ...]) -> None:
     """
 
 
-def copy_of(graph: fx.Graph) -> fx.Graph:
+def copy_of(graph: fx.Graph, copies: dict[fx.Node, fx.Node] | None = None) -> fx.Graph:
+    """`copies` gets the copy of each node."""
     copied = fx.Graph()
-    copied.output(copied.graph_copy(graph, {}))
+    copied.output(copied.graph_copy(graph, {} if copies is None else copies))
     return copied
+
+
+def inputs_of(nodes: Collection[fx.Node]) -> list[fx.Node]:
+    inside = set(nodes)
+    return list(dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in inside))
+
+
+def subgraph(nodes: Collection[fx.Node], outputs: Any, inputs: Iterable[fx.Node] = ()) -> fx.Graph:
+    """A copy of `nodes`, with a placeholder for each of `inputs`.
+
+    Nodes are named by position, so that like blocks have the same code. FX's `fuse_as_graphmodule`
+    would keep the names, and pick the inputs and outputs itself.
+    """
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for at, source in enumerate(inputs):
+        kind = "weight" if "weight" in source.meta else "input"
+        copies[source] = graph.placeholder(f"{kind}_{at}")
+        copies[source].meta["val"] = source.meta.get("val")
+    for node in nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs)
+        copies[node].meta = dict(node.meta)
+    graph.output(fx.map_arg(outputs, copies.__getitem__))
+    return graph
 
 
 def partition(joint: fx.Graph) -> Halves:
@@ -76,10 +102,7 @@ def partition(joint: fx.Graph) -> Halves:
             late.append(node)
 
     backward, saved = _backward(joint, early, late, gradients) if late else (None, [])
-    forward, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for node in early:
-        copies[node] = forward.node_copy(node, copies.__getitem__)
-    forward.output(fx.map_arg((*results, *saved), copies.__getitem__))
+    forward = subgraph(early, (*results, *saved))
     remove_dead_nodes(forward)
     return Halves(forward, backward)
 

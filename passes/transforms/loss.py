@@ -23,7 +23,7 @@ from shardpass.passes.ir.aliasing import (
     remove_dead_nodes,
     written_by,
 )
-from shardpass.passes.ir.partition import Halves, copy_of
+from shardpass.passes.ir.partition import Halves, copy_of, inputs_of, subgraph
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import as_traced, is_number, traced_bytes
 
@@ -31,7 +31,7 @@ from .prune import prune_backward
 from .repeat import Lineage, repeat_in_backward
 from .stretches import wide_around, widens
 from .tile_body import PRODUCTS, NotRowWise, example
-from .tiling import apart, run_in_tiles, size_before
+from .tiling import run_in_tiles, size_before
 
 aten = torch.ops.aten
 _TILES = 16
@@ -263,7 +263,7 @@ def _defer_if_large(
     assert context.chunking is not None
     forward, limit, value = halves.forward, context.chunking.defers_above, example(result)
     steps = [node for node in forward.nodes if node in with_rows & _ancestors([result])]
-    graph, inputs = apart(steps)
+    inputs = inputs_of(steps)
     held = sum(map(traced_bytes, inputs))
     may_grow = not all(isinstance(size, int) for size in value.shape)
     is_large = limit is not None and (may_grow or traced_bytes(result) > max(limit, 2 * held))
@@ -272,7 +272,7 @@ def _defer_if_large(
     others = (each for each in halves.results if isinstance(each, fx.Node) and each is not result)
     if not is_large or changed.intersection(steps) or roots[result] in map(roots.get, others):
         return
-    graph.output(next(iter(reversed(graph.nodes))))
+    graph = subgraph(steps, steps[-1], inputs)
     layout = [[size_before(steps[0], n) for n in part] for part in (value.shape, value.stride())]
     target = _deferring(fx.GraphModule({}, graph).forward, value, context)
     with forward.inserting_before(forward.output_node()):

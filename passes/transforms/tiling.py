@@ -12,6 +12,7 @@ from torch import fx
 
 from shardpass.passes.compat import box_inputs, expression_of
 from shardpass.passes.ir.aliasing import has_effect, memory_roots, written_by
+from shardpass.passes.ir.partition import inputs_of, subgraph
 from shardpass.passes.ir.tiles import looping
 
 from .tile_body import Body, NotRowWise, example
@@ -99,20 +100,8 @@ def _was_read(
 
 
 def _inner(nodes: list[fx.Node]) -> list[fx.Node]:
-    return [node for node in apart(nodes)[0].nodes if node.op != "placeholder"]
-
-
-def apart(nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
-    """A copy in a graph of its own, with no output yet, and the values that it takes."""
-    inside = set(nodes)
-    inputs = list(dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in inside))
-    graph = fx.Graph()
-    copies = {source: graph.placeholder(source.name) for source in inputs}
-    for source, placeholder in copies.items():
-        placeholder.meta["val"] = example(source)
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    return graph, inputs
+    graph = subgraph(nodes, None, inputs_of(nodes))
+    return [node for node in graph.nodes if node.op not in ("placeholder", "output")]
 
 
 def size_before(place: fx.Node, size: Any) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,9 +18,25 @@ from shardpass.errors import ShardpassError
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.buffers import Arena
 
-from . import float8
 from .gather_reduce import Gather
 from .link import Link
+
+
+class Float8Format(Protocol):
+    """A tensor subclass that travels in one byte, with a scale that all ranks share."""
+
+    def is_weight(self, tensor: Tensor) -> bool: ...
+
+    def set_scales(self, link: Link, weights: Sequence[Any], timeout: float) -> None: ...
+
+    def widen(self, gathered: Any) -> Tensor: ...
+
+
+FLOAT8_FORMATS: list[Float8Format] = []
+
+
+def float8_format_of(tensor: Tensor) -> Float8Format | None:
+    return next((each for each in FLOAT8_FORMATS if each.is_weight(tensor)), None)
 
 
 def pack(local: Any, shard: Shard) -> tuple[Sequence[Tensor], Any]:
@@ -45,7 +61,7 @@ class _PackedShard:
     def unpack(self, tables: Sequence[Tensor]) -> Tensor:
         outputs = tuple(t.view(-1, *s[1:]) for t, s in zip(tables, self.shapes, strict=True))
         whole, _ = self.local.fsdp_post_all_gather(outputs, self.metadata, self.shard.dtype)
-        if float8.is_float8_weight(self.local):
+        if float8 := float8_format_of(self.local):
             whole = float8.widen(whole)
         if type(whole) is not Tensor:
             raise ShardpassError(
@@ -73,8 +89,9 @@ class PackedGather(Gather):
         # Here, or compute would wait for the scales, and so for every collective ahead of them.
         with link.streams.communicating():
             padded = [_padded(shard, link.pool.device) for shard in packed]
-            if scaled := [local for local in padded if float8.is_float8_weight(local)]:
-                float8.set_scales(link, scaled, timeout)
+            for float8 in FLOAT8_FORMATS:
+                if scaled := list(filter(float8.is_weight, padded)):
+                    float8.set_scales(link, scaled, timeout)
             for shard, local in zip(packed, padded, strict=True):
                 tensors, metadata = pack(local, shard)
                 self._packed.append(
@@ -125,7 +142,7 @@ def _padded(shard: Shard, device: torch.device) -> Any:
         )
     local = shard.local.detach()
     # Without the float8 all-gather, too, the cast comes before the scaling.
-    dtype = shard.dtype if float8.is_float8_weight(local) else local.dtype
+    dtype = shard.dtype if float8_format_of(local) else local.dtype
     if (local.device, local.dtype) != (device, dtype):
         # Below autograd, where eager code fetches weights, `to` would lose the subclass.
         local = torch.ops.aten._to_copy(local, dtype=dtype, device=device, non_blocking=True)

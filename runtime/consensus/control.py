@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpass.runtime.transport.backends import Messages, PeerLost, hang_up
+from shardpass.runtime.transport.backends import Messages, PeerLost, decode, encode, hang_up
 
 
 def digest(payload: bytes) -> int:
@@ -46,29 +46,29 @@ class Channel:
     def _is_unanimous(self, payload: str, deadline: float) -> bool:
         low = high = digest(payload.encode())
         for hop in self._hops:
-            theirs = self._pass(torch.tensor([low, high], device="cpu"), 2, hop, deadline)
+            theirs = self._pass(torch.tensor([low, high], device="cpu"), 2, hop, deadline).tolist()
             low, high = min(low, theirs[0]), max(high, theirs[1])
         return low == high
 
     def _union(self, payload: str, deadline: float) -> dict[int, Any]:
         senders = {payload: self._group.rank()}
         for hop in self._hops:
-            body = torch.frombuffer(bytearray(json.dumps(senders).encode()), dtype=torch.uint8)
-            (length,) = self._pass(torch.tensor([len(body)], device="cpu"), 1, hop, deadline)
-            for text, rank in json.loads(bytes(self._pass(body, length, hop, deadline))).items():
+            body = encode(senders)
+            length = int(self._pass(torch.tensor([len(body)], device="cpu"), 1, hop, deadline))
+            for text, rank in decode(self._pass(body, length, hop, deadline)).items():
                 senders[text] = min(rank, senders.get(text, rank))
         # In rank order, so that ties are broken alike everywhere.
         return {
             senders[text]: json.loads(text) for text in sorted(senders, key=senders.__getitem__)
         }
 
-    def _pass(self, ours: Tensor, length: int, hop: tuple[int, int], deadline: float) -> list[int]:
+    def _pass(self, ours: Tensor, length: int, hop: tuple[int, int], deadline: float) -> Tensor:
         theirs = ours.new_empty(length)
         messages = Messages(self._group)
         messages.receive(theirs, hop[0])
         messages.send(ours, hop[1])
         messages.wait(deadline - time.monotonic())
-        return theirs.tolist()
+        return theirs
 
     def hang_up(self) -> None:
         """Or the ranks that hear through this one would wait out their timeout."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -22,7 +22,7 @@ from shardpass.passes.ir.plan import Plan
 
 from . import compat
 from .breaks import ON_PURPOSE, Break, BreakLog
-from .collected_outputs import collected_apart
+from .shadowing import CALL, shadowed
 
 #: A call that is one graph is planned and checked before it runs, which a budget or a user's pass
 #: makes worth a trace of this many blocks.
@@ -32,6 +32,8 @@ _FEW_BLOCKS, _FEW_WEIGHTS = 4, 64
 # Single layers are quick to trace, and a graph for each would cost more at each call.
 _FEW_LAYERS = 128
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+#: Each keeps a library's hooks from breaking the graph of a block.
+AROUND_BLOCKS: list[Callable[[], AbstractContextManager[None]]] = []
 
 Call = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -75,13 +77,15 @@ class Loops:
         def outside_graphs(loop: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._note_routes()
             with _unrouted(loop):
-                return self._run(loop, "_call_impl", args, kwargs)
+                return self._run(loop, CALL, args, kwargs)
 
         @torch.compiler.disable(reason=ON_PURPOSE)
         def captured(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._note_routes()
-            with _unrouted(child), collected_apart():
-                return self._capture(child, "_call_impl", args, kwargs)
+            with _unrouted(child), ExitStack() as stack:
+                for scope in AROUND_BLOCKS:
+                    stack.enter_context(scope())
+                return self._capture(child, CALL, args, kwargs)
 
         self._outside_graphs, self._captured = outside_graphs, captured
 
@@ -101,8 +105,8 @@ class Loops:
     def _note_routes(self) -> None:
         region, _ = compat.checkpoint_region()
         if region is not None and region not in self._routes_in:
-            routed = (m for m in (*self.sizes, *self.children) if "_call_impl" in vars(m))
-            self._routes_in[region] = {module: vars(module)["_call_impl"] for module in routed}
+            routed = (m for m in (*self.sizes, *self.children) if CALL in vars(m))
+            self._routes_in[region] = {module: vars(module)[CALL] for module in routed}
 
     def _run(self, loop: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
         self.running.append(_break_at(loop, self.sizes[loop]))
@@ -128,22 +132,11 @@ def _break_at(loop: nn.Module, count: int) -> Break:
     return Break(file, line, f"the loop over {count} blocks, which share their traces")
 
 
-@contextmanager
-def _routed(modules: Iterable[nn.Module], route: Callable[[nn.Module], Any]) -> Iterator[None]:
-    free = [module for module in dict.fromkeys(modules) if "_call_impl" not in vars(module)]
-    for module in free:
-        vars(module)["_call_impl"] = route(module)
-    try:
-        yield
-    finally:
-        for module in free:
-            del vars(module)["_call_impl"]
+def _routed(
+    modules: Iterable[nn.Module], route: Callable[[nn.Module], Any]
+) -> AbstractContextManager[None]:
+    return shadowed((module, CALL, route(module)) for module in modules if CALL not in vars(module))
 
 
-@contextmanager
-def _unrouted(module: nn.Module) -> Iterator[None]:
-    route = vars(module).pop("_call_impl")
-    try:
-        yield
-    finally:
-        vars(module)["_call_impl"] = route
+def _unrouted(module: nn.Module) -> AbstractContextManager[None]:
+    return shadowed([(module, CALL, None)])

@@ -7,7 +7,7 @@ Here the look becomes a guard: it picks between the graph as it is and a copy wi
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from shardpass.options import Settings
 from shardpass.passes.compat import schema_of, storage_id
+from shardpass.passes.ir.partition import copy_of, subgraph
 
 from . import compat
 from .checkpointing import run_checkpointed
@@ -70,9 +71,7 @@ class _Check:
     def __init__(self, module: fx.GraphModule, nodes: list[fx.Node]) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.positions = [at for at, node in enumerate(placeholders) if node in nodes]
-        graph = _graph_of(nodes)
-        graph.output(next(iter(reversed(graph.nodes))))
-        self._compute = fx.GraphModule(module, graph).forward
+        self._compute = fx.GraphModule(module, subgraph(nodes, nodes[-1])).forward
         self._shape = torch.Size(map(compat.example_of, _value(nodes[-1]).shape))
         self._by_sizes: dict[tuple[int, ...], bool] = {}
 
@@ -217,17 +216,9 @@ def _erase_if_unused(last: fx.Node) -> None:
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """With graphs of its own, but the same constants."""
-    copy = fx.GraphModule(module, _graph_of(module.graph.nodes))
+    copy = fx.GraphModule(module, copy_of(module.graph))
     copy.meta.update(module.meta)
     for name, child in list(copy.named_children()):
         if isinstance(child, fx.GraphModule):
             setattr(copy, name, _copy_of(child))
     return copy
-
-
-def _graph_of(nodes: Iterable[fx.Node]) -> fx.Graph:
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    return graph

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import memory_roots, written_by
+from shardpass.passes.ir.partition import copy_of
 from shardpass.passes.ir.sizes import is_number
 
 from . import compat
@@ -35,14 +36,13 @@ _TAKE_A_SHAPE = ("view", "expand", "permute")
 
 def with_direct_calls(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
     """What a region's module computes, operator for operator."""
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    graph.output(graph.graph_copy(module.graph, copies))
-    for node in copies.values():
+    graph = copy_of(module.graph)
+    for node in list(graph.nodes):
         first = node.args[0] if node.target in METHODS else None
         if isinstance(first, fx.Node) and isinstance(first.meta.get("val"), Tensor):
             name, args = schema_of(node.target).name.removeprefix("aten::"), node.args
             if name in _TAKE_A_SHAPE and len(args) == 2 and args[1]:
-                args = (first, *args[1])  # type: ignore[misc]
+                args = (first, *args[1])
             with graph.inserting_before(node):
                 call = graph.call_method(name, args, node.kwargs)
             node.replace_all_uses_with(call, propagate_meta=True)

@@ -20,6 +20,7 @@ from torch import Tensor, fx
 from shardpass.passes.compat import is_same_size
 from shardpass.passes.estimates.traffic import exchanged
 from shardpass.passes.ir.experts import is_grouped
+from shardpass.passes.ir.partition import copy_of
 from shardpass.passes.ir.plan import Plan, Weight
 from shardpass.runtime.shards import part_name
 
@@ -86,8 +87,8 @@ def _convert(
     module: fx.GraphModule, weights: Mapping[fx.Node, Stacked], found: list[_Experts]
 ) -> fx.GraphModule:
     """Also within the checkpoints that the graph calls."""
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    graph.output(graph.graph_copy(module.graph, copies))
+    copies: dict[fx.Node, fx.Node] = {}
+    graph = copy_of(module.graph, copies)
     weights = {copies[node]: weight for node, weight in weights.items()}
     converted = fx.GraphModule(module, graph)
     converted.meta = copy.copy(module.meta)

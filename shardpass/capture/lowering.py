@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from shardpass.errors import ShardpassError
 from shardpass.passes import ops
+from shardpass.passes.ir.partition import inputs_of, subgraph
 from shardpass.passes.ir.plan import Context
 from shardpass.passes.ir.region import Region
 from shardpass.passes.pipeline import Observer, StepPass, run_step_passes
@@ -69,7 +70,7 @@ class Lowering:
 
     def lower(self, region: Region, constants: nn.Module) -> Lowered:
         if region not in self._of_region:
-            graph = _extract(region.nodes, region.inputs, region.outputs)
+            graph = subgraph(region.nodes, tuple(region.outputs), region.inputs)
             attributes = {
                 node.target: getattr(constants, node.target)
                 for node in graph.find_nodes(op="get_attr")
@@ -89,10 +90,9 @@ class Lowering:
             if "group" in node.meta and node.op != "placeholder":
                 groups.setdefault(node.meta["group"], []).append(node)
         for nodes in groups.values():
-            inside = set(nodes)
-            inputs = dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in inside)
+            inside, inputs = set(nodes), inputs_of(nodes)
             outputs = [node for node in nodes if not inside.issuperset(node.users)]
-            inner = _extract(nodes, list(inputs), outputs)
+            inner = subgraph(nodes, tuple(outputs), inputs)
             if (key := _code_of(inner)) not in self._compiled:
                 self._compiled[key] = f"inductor_{len(self._compiled)}", Compiled(inner)
             name, attributes[name] = self._compiled[key]
@@ -130,23 +130,6 @@ class Compiled(nn.Module):
                 'backend="inductor" could not compile a part of the model. On CPU it needs a C++ '
                 f'compiler, on GPUs Triton; backend="eager" needs neither. The cause: {error}'
             ) from error
-
-
-def _extract(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
-    """With names by position, so that like blocks have the same code."""
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for index, node in enumerate(inputs):
-        copies[node] = graph.placeholder(
-            f"{'weight' if 'weight' in node.meta else 'input'}_{index}"
-        )
-    for node in nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = graph.create_node(node.op, node.target, args, kwargs)
-    for node, copy in copies.items():
-        copy.meta = {key: node.meta[key] for key in ("val", "group") if key in node.meta}
-    graph.output(tuple(copies[node] for node in outputs))
-    return graph
 
 
 def _code_of(graph: fx.Graph) -> str:

@@ -7,7 +7,6 @@ are private connections on the host, in a tree whose root, the first rank, decid
 
 from __future__ import annotations
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,7 +29,7 @@ from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.consensus.stores import exchange, unused_part
 from shardpass.runtime.session import Session
 from shardpass.runtime.signals import SIGNALS
-from shardpass.runtime.transport.backends import Messages, PeerLost
+from shardpass.runtime.transport.backends import Messages, PeerLost, decode, encode
 
 Ranks = tuple[int, ...]
 #: A rank's connections are its children and its parent. Two levels serve 4,096 ranks.
@@ -146,7 +145,7 @@ class Coordinator:
         return {"verdict": f": {what}. It may have died, or lost another rank.", "is_fatal": True}
 
     def _send_json(self, message: Any, peer: int) -> None:
-        payload = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
+        payload = encode(message)
         self._transfer(Messages.send, torch.tensor([len(payload)], device="cpu"), peer)
         self._transfer(Messages.send, payload, peer)
 
@@ -155,7 +154,7 @@ class Coordinator:
         self._transfer(Messages.receive, length, peer)
         payload = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         self._transfer(Messages.receive, payload, peer)
-        return None if peer in self._lost else json.loads(payload.numpy().tobytes())
+        return None if peer in self._lost else decode(payload)
 
     def _transfer(
         self, post: Callable[[Messages, Tensor, int], None], tensor: Tensor, peer: int

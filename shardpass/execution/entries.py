@@ -7,8 +7,8 @@ call the entries are lifted, and Dynamo traces the model as its author wrote it.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -16,10 +16,11 @@ import torch
 from torch import nn
 
 from shardpass import compat
+from shardpass.capture.shadowing import CALL, shadowed
 
-#: `__call__` runs `_call_impl`, which unlike a dunder method can be shadowed, and includes hooks.
-CALLS = ("_call_impl", "forward")
-_ABSENT = object()
+CALLS = (CALL, "forward")
+#: The methods that call the model once for each token.
+DECODING_METHODS: set[str] = set()
 
 
 class Entry:
@@ -70,31 +71,12 @@ def _own_methods(cls: type) -> list[str]:
     ]
 
 
-@contextmanager
-def lifted(entries: list[Entry], modules: list[nn.Module]) -> Iterator[None]:
+def lifted(entries: list[Entry], modules: list[nn.Module]) -> AbstractContextManager[None]:
     """Remove the entries, and bypass the user's `torch.compile` on any of `modules`."""
-    changes: list[tuple[dict[str, Any], str, Any]] = [
-        (vars(entry.module), entry.name, _ABSENT if entry.shadowed is None else entry.shadowed)
-        for entry in entries
-        if vars(entry.module).get(entry.name) is entry
-    ]
+    changes = [(e.module, e.name, e.shadowed) for e in entries if vars(e.module).get(e.name) is e]
     for module in modules:
-        attributes = vars(module)
-        if attributes.get("_compiled_call_impl"):
-            changes.append((attributes, "_compiled_call_impl", _ABSENT))
+        if vars(module).get("_compiled_call_impl"):
+            changes.append((module, "_compiled_call_impl", None))
         if isinstance(module, compat.OptimizedModule):
-            changes.append((attributes, "forward", module._orig_mod))
-    undo = [(table, key, table.get(key, _ABSENT)) for table, key, _ in changes]
-    _assign(changes)
-    try:
-        yield
-    finally:
-        _assign(undo)
-
-
-def _assign(changes: list[tuple[dict[str, Any], str, Any]]) -> None:
-    for table, key, value in changes:
-        if value is _ABSENT:
-            table.pop(key, None)
-        else:
-            table[key] = value
+            changes.append((module, "forward", module._orig_mod))
+    return shadowed(changes)

@@ -37,7 +37,7 @@ from .boundary import GraphRunner
 from .calibration import hardware_of
 from .call import Call, Phase
 from .decoding import DecodingWeights, has_room_for_decoding
-from .entries import CALLS, Entry, add_entries, lifted
+from .entries import CALLS, DECODING_METHODS, Entry, add_entries, lifted
 from .experts import require_tokens_travel
 from .outputs import shapes_in, tensors_in
 from .runner import Runner
@@ -151,7 +151,7 @@ class ShardedModel:
             self._has_trained = entry.name in CALLS and self._would_train()
             if self._has_trained:
                 notice(self, entry, args, kwargs)
-        is_generate = entry.name == "generate" and not self.settings.fullgraph
+        is_generate = self._decodes(entry)
         with runner.scope(), self._generating() if is_generate else nullcontext():
             if entry.name in CALLS:
                 call = partial(self._call, entry)
@@ -164,6 +164,9 @@ class ShardedModel:
                     runner.join_backward()  # whose end takes the stand-ins out again
                 self._attacher.attach()
             return self._hand_out(entry.__wrapped__(*args, **kwargs))
+
+    def _decodes(self, entry: Entry) -> bool:
+        return entry.name in DECODING_METHODS and not self.settings.fullgraph
 
     def _would_train(self) -> bool:
         is_forward = torch.is_grad_enabled() and compat.graph_task_id() == -1
@@ -234,7 +237,7 @@ class ShardedModel:
     @contextmanager
     def _in_module(self) -> Iterator[None]:
         # Its entry keeps a decoding loop eager. Dynamo would trace each helper for each length.
-        entries = [e for e in self.entries if e.name != "generate" or self.settings.fullgraph]
+        entries = [e for e in self.entries if not self._decodes(e)]
         call = self.runner.call
         call.is_in_module = True
         try:

@@ -18,10 +18,12 @@ from shardpass.runtime.consensus.agreement import COPY, REDUCE
 from shardpass.runtime.gradients import Mode
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.casts import without_casts
-from shardpass.sharding.quantized import whole_parameter
 from shardpass.sharding.tensor_parallel import own_part
 
 from .model import MODELS, ShardedModel, sharded_models_in
+
+#: Each makes the unsharded parameter for a shard that needs a class of its own, or gives `None`.
+PARAMETER_CLASSES: list[Callable[[Tensor, Any], nn.Parameter | None]] = []
 
 
 @contextmanager
@@ -100,7 +102,9 @@ def _whole_parameters(model: ShardedModel, shards: list[Shard]) -> dict[Shard, n
         with torch.inference_mode(False):
             if shard.split_spec is not None:
                 whole = compat.dtensor_with(whole, shard.split_spec)
-            wholes[shard] = whole_parameter(whole, shard.param)
+            made = (make(whole, shard.param) for make in PARAMETER_CLASSES)
+            plain = nn.Parameter(whole, shard.param.requires_grad)
+            wholes[shard] = next((each for each in made if each is not None), plain)
     return wholes
 
 

@@ -16,6 +16,7 @@ from shardpass import compat
 from shardpass.capture.breaks import Break
 from shardpass.capture.compat import without_dispatch_modes
 from shardpass.capture.compiler import Compiler
+from shardpass.capture.shadowing import CALL
 from shardpass.capture.stand_in import Source, StandIn, Uses
 from shardpass.errors import ShardpassError
 from shardpass.execution.boundary import GraphRunner
@@ -143,7 +144,7 @@ def dry_run(
 
     def run(call: Recording) -> Any:
         try:
-            return compiler.call(module, "_call_impl", *inputs)
+            return compiler.call(module, CALL, *inputs)
         except compat.NEEDS_VALUES as error:
             call.has_stopped = True
             stopped.append(

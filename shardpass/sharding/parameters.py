@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,10 +22,11 @@ from shardpass.runtime.transport.shared_memory import Exchange
 from .common_start import start_alike
 from .experts import own_part_index
 from .mesh import shard_dim
-from .quantized import four_bit_scales, is_four_bit
 from .subclasses import plain_parts
 from .tensor_parallel import own_part, placement_over
 
+#: Each gives the tensors that a parameter of this name carries and that all ranks need, by name.
+ATTACHED_TENSORS: list[Callable[[str, Any], dict[str, Tensor]]] = []
 Slot = tuple[Any, Any]  # a dict or a list, and the key under which it holds a parameter
 
 
@@ -131,8 +132,9 @@ def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tens
     """The buffers that start from the first rank's values."""
     buffers = dict(model.named_buffers())
     for name, param in model.named_parameters():
-        if is_four_bit(param) and id(param) not in ignored:
-            buffers |= four_bit_scales(name, param)
+        if id(param) not in ignored:
+            for attached in ATTACHED_TENSORS:
+                buffers |= attached(name, param)
     return {
         name: buffer
         for name, buffer in buffers.items()

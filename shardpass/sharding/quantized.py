@@ -1,12 +1,10 @@
-"""Frozen, quantized weights. Their integers are sharded, and every rank keeps their scales.
+"""Frozen weights of a quantized tensor subclass. Their integers are sharded, and not their scales.
 
-bitsandbytes already holds the integers as a parameter, with the scales in its `quant_state`. A
-tensor subclass such as torchao's is taken apart, and put together whenever its module reads it.
+Such a weight is taken apart, and put together whenever its module reads it.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,53 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from shardpass import compat
-from shardpass.errors import ShardpassError
-from shardpass.passes.ir.plan import Plan
 
 from .subclasses import obstacle
-
-
-def is_four_bit(param: Any) -> bool:
-    """Also true of the shard of one, which has its attributes."""
-    return getattr(param, "quant_state", None) is not None and hasattr(param, "bnb_quantized")
-
-
-def four_bit_scales(name: str, param: Any) -> dict[str, Tensor]:
-    state = param.quant_state
-    inner = vars(state.state2) if state.state2 else {}
-    fields = {**vars(state), **{f"nested_{key}": value for key, value in inner.items()}}
-    return {f"{name}.{key}": value for key, value in fields.items() if isinstance(value, Tensor)}
-
-
-def whole_parameter(whole: Tensor, shard: Any) -> nn.Parameter:
-    """PEFT knows a 4-bit weight by its class."""
-    if not is_four_bit(shard):
-        return nn.Parameter(whole, shard.requires_grad)
-    param = sys.modules["bitsandbytes"].nn.Params4bit(whole)
-    vars(param).update(vars(shard))
-    return param
-
-
-def check_four_bit(model: nn.Module, plan: Plan) -> None:
-    params = dict(model.named_parameters())
-    for path, module in model.named_modules():
-        name, uses = f"{path}.base_layer.weight", vars(module).get("use_dora")
-        # PEFT dequantizes for it in each forward, and only a weight of bitsandbytes' own class.
-        has_dora = isinstance(uses, dict) and any(uses.values())
-        if has_dora and name in plan.owner and is_four_bit(params[name]):
-            raise ShardpassError(
-                f"DoRA cannot read the sharded 4-bit weight {name!r}. Set use_dora=False, or pass "
-                "the base layers in ignore=."
-            )
-    for unit in plan.units:
-        cast = getattr(unit.options.mixed_precision, "param_dtype", None)
-        for name in unit.params if cast else ():
-            stored = params[name].dtype
-            if is_four_bit(params[name]) and stored.is_floating_point and stored != cast:
-                raise ShardpassError(
-                    f"{name!r} keeps its 4-bit codes as {stored}, and mixed_precision would round "
-                    f"those to {cast}. Leave out bnb_4bit_quant_storage: any dtype can be sharded."
-                )
 
 
 class Assembly(nn.Module):

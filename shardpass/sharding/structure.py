@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardpass.errors import ShardpassError, unit_label
 from shardpass.passes.ir.plan import CHEAP, PackedWeight, Plan, UnitOptions, Weight
 from shardpass.passes.planning.units import ModuleInfo, ModuleTree, find_units, make_plan
-from shardpass.runtime.collectives.float8 import is_float8_weight
+from shardpass.runtime.collectives.packed import float8_format_of
 
 from .casts import Casting
 from .experts import placed_parts
@@ -138,5 +138,5 @@ def _describe(name: str, param: nn.Parameter, mesh: DeviceMesh | None) -> Weight
     if type(part) is torch.Tensor:
         return Weight(*description)
     return PackedWeight(
-        *description, subclass=type(part).__name__, is_float8=is_float8_weight(part)
+        *description, subclass=type(part).__name__, is_float8=float8_format_of(part) is not None
     )

@@ -89,16 +89,3 @@ def has_no_rule(error: Exception) -> bool:
     """Whether DTensor gave up on an operator, or on a view in inference mode, on every rank."""
     texts = ("Sharding propagation failed", "Cannot set version_counter")
     return isinstance(error, NotImplementedError) or any(text in str(error) for text in texts)
-
-
-def torchao_moment(optimizer: Any, param: torch.Tensor) -> torch.Tensor:
-    """The first moment with which a torchao optimizer would start for a plain parameter."""
-    return optimizer._new_buffer(param, True)
-
-
-def torchao_quantized_zeros(
-    optimizer: Any, shape: torch.Size, device: torch.device, is_signed: bool
-) -> torch.Tensor:
-    """Also for a shard that torchao would think too small to quantize."""
-    like = torch.empty((), dtype=torch.float32, device=device).expand(shape)
-    return optimizer._subclass_zeros(like, is_signed, optimizer.block_size)

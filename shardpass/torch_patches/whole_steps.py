@@ -17,49 +17,31 @@ from shardpass.runtime.weights import ShardWrites
 
 from .deferred_steps import after_backward
 from .owners import session_on
-from .quantized_steps import round_moments, step_shard
 from .shard_tensor import ShardTensor
 from .step_rounds import step_in_rounds, twin_with
 
 
-def _step_unsharded(optimizer: Optimizer, session: Session, shards: list[Shard]) -> None:
+def step_unsharded(optimizer: Optimizer, session: Session, shards: list[Shard]) -> None:
     grads: dict[int, Any] = {id(shard.param): shard.param.grad for shard in shards}
     if session.deferred is None:
-        step_in_rounds(optimizer, _stock_step(optimizer), session, shards, grads)
+        step_in_rounds(optimizer, stock_step_of(optimizer), session, shards, grads)
     elif shards:
         # The hook may go on to zero the gradients, and to step a scheduler.
         grads = {key: grad.clone() for key, grad in grads.items()}
         twin = twin_with(optimizer, {id(s.param): s.param for s in shards}, optimizer.state)
         for group in twin.param_groups:
             group.update({k: v.clone() for k, v in group.items() if isinstance(v, Tensor)})
-        step = partial(step_in_rounds, twin, _stock_step(optimizer), session, shards, grads)
+        step = partial(step_in_rounds, twin, stock_step_of(optimizer), session, shards, grads)
         after_backward(session, shards[0], step, to_write=shards)
 
 
-def _step_quantized(optimizer: Optimizer, session: Session, shards: list[Shard]) -> None:
-    groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
-    stock_step, name = _stock_step(optimizer), type(optimizer).__name__
-
-    def round_together(shard: Shard) -> None:
-        session.meet(f"a step of {name} on {shard.name!r} (every rank must take it)")
-        round_moments(optimizer, shard.param)
-
-    for shard in shards:
-        if step_shard(optimizer, stock_step, groups[id(shard.param)], shard):
-            if session.deferred is None:
-                round_together(shard)
-            else:
-                after_backward(session, shard, partial(round_together, shard), to_write=[])
-
-
 #: Steps that treat each parameter on its own. Of an unknown one, that cannot be assumed.
-_STEPS: dict[tuple[str, str], Callable[[Optimizer, Session, list[Shard]], None]] = {
-    ("torch", "Muon.step"): _step_unsharded,
-    ("torch", "Adafactor.step"): _step_unsharded,
-    ("transformers", "Adafactor.step"): _step_unsharded,
-    ("bitsandbytes", "Optimizer8bit.step"): _step_unsharded,
-    ("torchao", "_AdamBase.step"): _step_quantized,
+STEPS: dict[tuple[str, str], Callable[[Optimizer, Session, list[Shard]], None]] = {
+    ("torch", "Muon.step"): step_unsharded,
+    ("torch", "Adafactor.step"): step_unsharded,
 }
+#: Those of them that take their state in float32, and quantize it again.
+QUANTIZING: set[Callable[..., None]] = set()
 
 
 def known_base(kind: type) -> Any:
@@ -68,15 +50,15 @@ def known_base(kind: type) -> Any:
 
 
 def quantizes_state(optimizer: Any) -> bool:
-    return _way_to_step(known_base(type(optimizer))) is _step_quantized
+    return _way_to_step(known_base(type(optimizer))) in QUANTIZING
 
 
 def _way_to_step(kind: type) -> Any:
     step = getattr(kind, "step", None)
-    return isfunction(step) and _STEPS.get((step.__module__.partition(".")[0], step.__qualname__))
+    return isfunction(step) and STEPS.get((step.__module__.partition(".")[0], step.__qualname__))
 
 
-def _stock_step(optimizer: Optimizer) -> Any:
+def stock_step_of(optimizer: Optimizer) -> Any:
     """Without the hooks, which have run."""
     step = known_base(type(optimizer)).step
     return step.__wrapped__ if getattr(step, "hooked", False) else step
@@ -87,7 +69,7 @@ def _with_inner_step(kind: type) -> type:
     """For a subclass with a step of its own, whose `super().step()` then leads here."""
 
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return _stock_step(self)(*_arguments(self, (self, *args), kwargs))
+        return stock_step_of(self)(*_arguments(self, (self, *args), kwargs))
 
     inner = type("WholeSteps", (known_base(kind),), {"step": step})
     return type(kind.__name__, (kind, inner), {})
@@ -113,8 +95,6 @@ def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple
     def step_shards() -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        # bitsandbytes finds the parameters that keep 32-bit state by their identity.
-        getattr(optimizer, "check_overrides", lambda: None)()
         with torch.no_grad():
             for session, shards in by_session.items():
                 step(optimizer, session, [s for s in shards if s.param.grad is not None])

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .link import Link
+from shardpass.runtime.collectives.link import Link
 
 
-def is_float8_weight(tensor: Tensor) -> bool:
+def is_weight(tensor: Tensor) -> bool:
     module = sys.modules.get("torchao.float8.fsdp_utils")
     return module is not None and isinstance(tensor, module.WeightWithDynamicFloat8CastTensor)
 

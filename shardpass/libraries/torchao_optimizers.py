@@ -16,30 +16,49 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.optim import Optimizer
 
 from shardpass import compat
+from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.boxes import local_box, local_part
-
-from .compat import torchao_moment, torchao_quantized_zeros
-from .shard_tensor import mark
-from .whole_values import whole_of
+from shardpass.torch_patches.deferred_steps import after_backward
+from shardpass.torch_patches.shard_tensor import mark
+from shardpass.torch_patches.whole_steps import stock_step_of
+from shardpass.torch_patches.whole_values import whole_of
 
 #: For each moment, whether it may be negative.
 _IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
 
 
-def step_shard(optimizer: Any, stock_step: Any, group: dict[str, Any], shard: Shard) -> bool:
-    """Step without a collective. Returns whether `round_moments` has to follow."""
+def step(optimizer: Optimizer, session: Session, shards: list[Shard]) -> None:
+    groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
+    stock_step, name = stock_step_of(optimizer), type(optimizer).__name__
+
+    def round_together(shard: Shard) -> None:
+        session.meet(f"a step of {name} on {shard.name!r} (every rank must take it)")
+        _round_moments(optimizer, shard.param)
+
+    for shard in shards:
+        if _step_shard(optimizer, stock_step, groups[id(shard.param)], shard):
+            if session.deferred is None:
+                round_together(shard)
+            else:
+                after_backward(session, shard, partial(round_together, shard), to_write=[])
+
+
+def _step_shard(optimizer: Any, stock_step: Any, group: dict[str, Any], shard: Shard) -> bool:
+    """Step without a collective. Returns whether `_round_moments` has to follow."""
     param: Any = shard.param
     local, state = local_part(param), optimizer.state[param]
     unsharded = torch.empty(param.shape, device="meta")
-    is_quantized = type(torchao_moment(optimizer, unsharded)) is not Tensor
+    is_quantized = type(_first_moment(optimizer, unsharded)) is not Tensor
     has_own_blocks = is_quantized and _keeps_blocks_together(param, optimizer.block_size)
     dtype = torch.float32 if is_quantized else local.dtype
 
@@ -50,7 +69,7 @@ def step_shard(optimizer: Any, stock_step: Any, group: dict[str, Any], shard: Sh
             return moment
         if moment is not None and type(moment) is not Tensor:
             return moment
-        quantized = torchao_quantized_zeros(optimizer, local.shape, local.device, is_signed)
+        quantized = _quantized_zeros(optimizer, local.shape, local.device, is_signed)
         return quantized if moment is None else quantized.copy_(moment)
 
     moments = {}
@@ -77,14 +96,12 @@ def step_shard(optimizer: Any, stock_step: Any, group: dict[str, Any], shard: Sh
 
 
 @torch.no_grad()
-def round_moments(optimizer: Any, param: Tensor) -> None:
+def _round_moments(optimizer: Any, param: Tensor) -> None:
     """Every rank calls this."""
     for key, moment in optimizer.state[param].items():
         if key in _IS_SIGNED:
             values = whole_of(moment)
-            quantized = torchao_quantized_zeros(
-                optimizer, values.shape, values.device, _IS_SIGNED[key]
-            )
+            quantized = _quantized_zeros(optimizer, values.shape, values.device, _IS_SIGNED[key])
             values.copy_(quantized.copy_(values))
             local_part(moment).copy_(local_box(moment).view(values))
 
@@ -111,3 +128,16 @@ def _drawing_as_replicas_do(shard: Shard, count: int) -> Iterator[None]:
         if devices:
             torch.get_device_module(device).manual_seed(seed)
         yield
+
+
+def _first_moment(optimizer: Any, param: torch.Tensor) -> torch.Tensor:
+    """The first moment with which a torchao optimizer would start for a plain parameter."""
+    return optimizer._new_buffer(param, True)
+
+
+def _quantized_zeros(
+    optimizer: Any, shape: torch.Size, device: torch.device, is_signed: bool
+) -> torch.Tensor:
+    """Also for a shard that torchao would think too small to quantize."""
+    like = torch.empty((), dtype=torch.float32, device=device).expand(shape)
+    return optimizer._subclass_zeros(like, is_signed, optimizer.block_size)
