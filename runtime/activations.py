@@ -17,6 +17,10 @@ from torch import Tensor
 from .compat import storage_id
 from .transport.streams import Streams
 
+# PyTorch rounds a pinned block up to a power of two, and reuses it only for that size. Pieces of
+# one such size waste little, and serve the next step whatever its lengths.
+_PIECE_BYTES = 8 * 2**20
+
 
 class HostCopy:
     """Some of what one graph has saved. Whole storages travel, so views stay views."""
@@ -36,6 +40,7 @@ class HostCopy:
         ]
         storages = {storage_id(tensor): tensor.untyped_storage() for tensor in tensors}
         self.on_device = [self._empty(torch.uint8).set_(each) for each in storages.values()]
+        self.sizes = [len(part) for part in self.on_device]
         self.on_host: list[Tensor] = []
         #: The end of its latest copy, until compute has been ordered after that.
         self.event: Any = None
@@ -45,6 +50,10 @@ class HostCopy:
             self._empty(dtype).set_(self.on_device[place].untyped_storage(), *geometry)
             for place, dtype, *geometry in self._views
         ]
+
+    def pieces(self) -> list[Tensor]:
+        """Of its device memory, one for each in `on_host`."""
+        return [piece for part in self.on_device for piece in part.split(_PIECE_BYTES)]
 
     def _empty(self, dtype: torch.dtype) -> Any:
         return torch.empty(0, dtype=dtype, device=self.device)
@@ -73,12 +82,12 @@ class HostStore:
         if copy is None or copy.on_host:
             return
         self._finish_sending()
-        pinned = self._device.type != "cpu"
+        pinned, pieces = self._device.type != "cpu", copy.pieces()
         copy.on_host = [
-            torch.empty(len(part), dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            for part in copy.on_device
+            torch.empty(len(piece), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            for piece in pieces
         ]
-        self._copy(copy, copy.on_host, copy.on_device)
+        self._copy(copy, copy.on_host, pieces)
         self._leaving.append(copy)
 
     def fetch(self, unit: str) -> None:
@@ -105,8 +114,10 @@ class HostStore:
 
     def _fetch(self, copy: HostCopy) -> None:
         if not copy.on_device:
-            copy.on_device = [torch.empty_like(p, device=copy.device) for p in copy.on_host]
-            self._copy(copy, copy.on_device, copy.on_host)
+            copy.on_device = [
+                torch.empty(size, dtype=torch.uint8, device=copy.device) for size in copy.sizes
+            ]
+            self._copy(copy, copy.pieces(), copy.on_host)
             self._arriving.append(copy)
 
     def _finish_sending(self) -> None:

@@ -75,10 +75,15 @@ def is_exposed(wrapper: Any) -> bool:
         if hasattr(inner, "__tensor_flatten__"):
             if is_exposed(inner):
                 return True
-        # The tensor holds the storage, and so does the storage's Python object.
-        elif torch._C._storage_Use_Count(storage_id(inner)) > 2:
+        elif is_shared_storage(inner):
             return True
     return False
+
+
+def is_shared_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor has the same storage."""
+    # The tensor holds the storage, and so does the storage's Python object.
+    return torch._C._storage_Use_Count(storage_id(tensor)) > 2
 
 
 def _references(holder: Any, name: str) -> int:
@@ -191,6 +196,19 @@ def lazy_gloo() -> Iterator[None]:
     finally:
         if not was_set:
             del os.environ[_LAZY_GLOO]
+
+
+def allocator_settings() -> str:
+    """The caching allocator's, from the environment or from a later call."""
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):
+        return torch._C._accelerator_getAllocatorSettings()
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+
+
+def add_allocator_setting(setting: str) -> None:
+    """Those that a call does not repeat would go back to their defaults."""
+    settings = filter(None, (allocator_settings().rstrip(", "), setting))
+    torch._C._accelerator_setAllocatorSettings(",".join(settings))
 
 
 def abort_all_groups() -> None:

@@ -22,6 +22,7 @@ from . import compat
 from .collectives.gather_reduce import AllReduce, Reduce, summed_in
 from .consensus.agreement import ALL_REDUCE, REDUCE, Request
 from .consensus.group import Group
+from .host_gradients import HostGradients
 from .shards import Shard, split_name
 from .waits import Waits, labelled
 
@@ -62,6 +63,7 @@ class GradientAccumulator:
         #: Weights whose gradients `gathered` has dropped since the last backward.
         self.dropped: set[str] = set()
         self._in_flight: dict[type, tuple[Request, Any]] = {}
+        self._to_host = HostGradients(group.link.pool.device, shards.values())
         #: What to undo if this backward fails: the gradients that it has created, unless they may
         #: have parts of earlier microbatches.
         self._created: list[Shard] = []
@@ -153,19 +155,39 @@ class GradientAccumulator:
         ranks = group.shard_ranks if is_scatter else group.replica_ranks
         with self._waits.at(action, request.unit), group.awaiting(request, ranks) as timeout:
             arrived = collective.wait(timeout)
+        leaving = {}
         for sent, part in arrived.items():
             shard = self._shards[split_name(sent.name)[0]]
             if is_scatter and group.replicas:
                 earlier = self.sums.of_replica.get(shard)
                 total = earlier[1].add_(part) if earlier else part
                 self.sums.of_replica[shard] = request._replace(kind=ALL_REDUCE, wire=""), total
-            else:  # an offloaded gradient leaves the device unit by unit
-                total, part = self.sums.averages.get(shard), part.to(shard.local.device)
-                self.sums.averages[shard] = part if total is None else total.add_(part)
+            elif part.device == shard.local.device or self.expected or shard in leaving:
+                self._add_average(shard, part.to(shard.local.device))  # hooks may need it at once
+            else:
+                leaving[shard] = part
+        if leaving:
+            if self._to_host.has_temporaries:  # the device has the next unit to work on meanwhile
+                due = self.due(self._wait_for_host())
+                if self.mode not in (Mode.IDLE, Mode.RETURN):
+                    self.accumulate([shard for shard in due if not compat.has_hooks(shard.param)])
+            self._to_host.send(leaving)
 
     def wait_all(self) -> None:
         self.wait(Reduce)
         self.wait(AllReduce)
+        self._wait_for_host()
+
+    @torch.no_grad()
+    def _wait_for_host(self) -> Collection[Shard]:
+        arrived = self._to_host.wait()
+        for shard, part in arrived:
+            self._add_average(shard, part)
+        return dict(arrived)
+
+    def _add_average(self, shard: Shard, part: Tensor) -> None:
+        total = self.sums.averages.get(shard)
+        self.sums.averages[shard] = part if total is None else total.add_(part)
 
     def next_request(self, kind: str) -> Request | None:
         """The next reduce, or all-reduce, that the sums are waiting for."""

@@ -27,7 +27,7 @@ from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
 from .runtime.consensus.rendezvous import Rendezvous
 from .runtime.session import Session
-from .sharding.capacity import automatic_budget
+from .sharding.capacity import automatic_budget, expand_segments
 from .sharding.casts import add_casts
 from .sharding.experts import with_expert_parallel
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
@@ -83,7 +83,7 @@ def shard_compile(
         recompute: run each unit but the root again in backward, instead of saving activations.
             "cheap": keep what products and attention make, and run a wide loss in chunks.
         memory_budget: a rank's peak tensor memory, in bytes or as text such as "12GiB".
-            "auto": what the device has free, less a tenth; the least over the ranks.
+            "auto": what the device has free, less a reserve; the least over the ranks.
         optimizer_slots: the copies of each trainable shard that the optimizer keeps.
         mixed_precision: a `torch.distributed.fsdp.MixedPrecisionPolicy`.
         offload: keep shards and their gradients in host memory.
@@ -159,6 +159,8 @@ def shard_compile(
         summary[0] = 'memory_budget="auto"' if is_auto(memory_budget) else summary[0]
         if not _agree(rendezvous, summary, is_connected) or session is None:
             session = sessions[rendezvous.key] = Session(rendezvous.connect())
+        if memory_budget is not None:
+            expand_segments(device)
         if is_auto(memory_budget):
             tensors = chain(model.parameters(), model.buffers())
             budget = automatic_budget(device, tensors, rendezvous.exchange)

@@ -169,7 +169,11 @@ class AccumulateGrad(OnWeights):
                 gradients.run_hooks_early(complete)
 
     def memory(self, node: fx.Node, ledger: Ledger) -> None:
-        ledger.now["gradients"] -= ledger.notes[self.weights(node)].pop(0)
+        chunk = ledger.notes[self.weights(node)].pop(0)
+        if ledger.conditions.device_type != "cpu" and self.unit(node).options.offload:
+            # The copy to the host reads it until the next one starts.
+            chunk, ledger.notes[self] = ledger.notes.get(self, 0), chunk
+        ledger.now["gradients"] -= chunk
         if not ledger.unsharded_sums:
             ledger.add_gradients(self.weights(node))
 

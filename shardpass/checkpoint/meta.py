@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardpass.compat import dtensor_like, parameter_table
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import sharded_models_in
+from shardpass.runtime.pinned import PinnedArena
 from shardpass.sharding.boxes import local_part
 from shardpass.sharding.mesh import device_of
 from shardpass.sharding.parameters import slots_of
@@ -68,17 +69,18 @@ class Allocator:
         states = sharded_models_in(model)
         self._device = device_of(states[0].mesh)
         self._offloaded = {
-            id(shard.param)
+            id(shard.param): shard.local.nbytes
             for state in states
             for shard in state.engine.shards.values()
             if state.plan.by_name[shard.unit].options.offload
+            if shard.local.is_meta and self._device.type != "cpu"
         }
+        self._pinned = PinnedArena(sum(self._offloaded.values()))
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._offloaded:
             return torch.empty_like(local_part(tensor), device=self._device)
-        part = torch.empty_like(local_part(tensor), device="cpu")
-        return part if self._device.type == "cpu" else part.pin_memory()
+        return self._pinned.copy_of(torch.empty_like(local_part(tensor), device="cpu"))
 
 
 def install(parts: Mapping[Tensor, Tensor], undo: ExitStack) -> None:

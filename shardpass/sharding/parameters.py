@@ -13,9 +13,11 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor import Shard as Split
 
 from shardpass import compat
+from shardpass.passes.estimates.traffic import shard_bytes
 from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.consensus.agreement import WRITE, Request
 from shardpass.runtime.consensus.group import Group
+from shardpass.runtime.pinned import PinnedArena
 from shardpass.runtime.shards import Shard, own_slice
 from shardpass.runtime.transport.shared_memory import Exchange
 
@@ -30,14 +32,13 @@ ATTACHED_TENSORS: list[Callable[[str, Any], dict[str, Tensor]]] = []
 Slot = tuple[Any, Any]  # a dict or a list, and the key under which it holds a parameter
 
 
-def shard_of(whole: Tensor, dim: int, mesh: DeviceMesh, device: torch.device) -> DTensor:
+def shard_of(whole: Tensor, dim: int, mesh: DeviceMesh, pinned: PinnedArena | None) -> DTensor:
     """This rank's shard of a plain tensor, or of one that tensor parallelism has split."""
     over = shard_dim(mesh)
     part = own_slice(own_part(whole).detach(), dim, mesh.get_local_rank(over), mesh.size(over))
-    device = whole.device if whole.is_meta else device
-    local = part.to(device, copy=True, memory_format=torch.contiguous_format)
-    if local.device.type == "cpu" and mesh.device_type != "cpu":
-        local = local.pin_memory()  # offloaded: only pinned memory is copied in the background
+    local = part.to(part.device, copy=True, memory_format=torch.contiguous_format)
+    if pinned and not local.is_meta:
+        local = pinned.copy_of(local)
     placements: list[Placement] = [*[Replicate()] * over, Split(dim) if whole.ndim else Replicate()]
     if isinstance(whole, DTensor):
         placements[-1] = placement_over(whole, dim) if whole.ndim else Replicate()
@@ -89,6 +90,8 @@ def shard_parameters(
     weights = [(unit, weight) for unit in plan.units for weight in unit.weights]
     placed = {w.name: own_part_index(params[w.name]) for _, w in weights if w.parts > 1}  # type: ignore[arg-type]
     of_rank = exchange("experts", placed) if placed else {}
+    offloaded = (weight for unit, weight in weights if unit.options.offload)
+    pinned = PinnedArena(sum(shard_bytes(weight, plan.world_size) for weight in offloaded))
     for unit, weight in weights:
         name, holders = weight.name, tuple[int, ...]()
         old, part = params[name], own_part(params[name])
@@ -102,7 +105,7 @@ def shard_parameters(
         else:
             whole = from_first_rank(part, unit.name)
             whole = whole if spec is None else compat.dtensor_with(whole, spec)
-        home = torch.device("cpu") if unit.options.offload else device
+        home = pinned if unit.options.offload and device.type != "cpu" else None
         new = nn.Parameter(shard_of(whole, weight.dim, mesh, home), old.requires_grad)
         carry_over(old, new)
         shards[old] = Shard(

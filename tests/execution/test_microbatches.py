@@ -129,7 +129,7 @@ def test_whole_gradients_are_predicted_and_kept_only_where_they_fit():
 def test_auto_shares_a_device_and_takes_the_least():
     model = Stack()
     held = sum(param.nbytes for param in model.parameters())
-    with mock.patch.object(capacity, "_room_on", return_value=("one", (1 + rank()) * 10**7, 0)):
+    with mock.patch.object(capacity, "_room_on", return_value=("one", (1 + rank()) * 10**7)):
         model, reference = pair(model, memory_budget="auto")
     assert shardpass.explain(model).memory_budget == int((10**7 / 2 + held) * 0.9)
     assert_trains_alike(model, reference, square_loss, steps=1)

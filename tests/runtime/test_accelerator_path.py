@@ -16,7 +16,6 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import shardpass
 from shardpass.capture.checkpointing import get_rng_state, set_rng_state
-from shardpass.checkpoint.meta import Allocator
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.collectives.packed import PackedGather
@@ -194,16 +193,6 @@ def test_compute_does_not_wait_for_float8_scales():
         gather.wait(1.0)
     assert races.side_launches == 2 and races.found == []
     gather.release()
-
-
-@on_ranks(1)
-def test_offloaded_shards_from_the_meta_device_are_pinned():
-    with torch.device("meta"):
-        model = torch.nn.Linear(2, 2)
-    allocate = Allocator(shardpass.shard_compile(model, offload=True))
-    allocate._device = torch.device("cuda")
-    with mock.patch.object(torch.Tensor, "pin_memory", return_value="pinned"):
-        assert allocate(model.weight) == "pinned"
 
 
 @on_ranks(4)

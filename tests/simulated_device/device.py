@@ -46,9 +46,10 @@ def bytes_of(storage):
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
-def span_of(tensor):
+def span_of(tensor, memory):
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.storage_offset() * tensor.itemsize
+    start += tensor.untyped_storage().data_ptr() - memory.storage.data_ptr() if memory else 0
     return slice(start, start + (reach + 1) * tensor.itemsize)
 
 
@@ -79,7 +80,7 @@ class Device:
                     self.pinned_bytes += 1 << (first - 1).bit_length()
                     return self._add(first).storage.data_ptr()
                 case "is_pinned":
-                    return first in self._memories and not self._memories[first].block
+                    return self._pinned_around(first) is not None
                 case "record_stream":
                     return first and self._memories[first].recorded_streams.add(second)
                 case "synchronize":
@@ -98,7 +99,14 @@ class Device:
 
     def memory_of(self, tensor):
         """None for pageable memory, and for a storage of no bytes."""
-        return self._memories.get(tensor.untyped_storage().data_ptr())
+        address = tensor.untyped_storage().data_ptr()
+        return self._pinned_around(address) if tensor.is_cpu else self._memories.get(address)
+
+    def _pinned_around(self, address):
+        """As for CUDA, any address within a pinned block is pinned."""
+        for start, memory in list(self._memories.items()):
+            if memory.block is None and start <= address < start + memory.storage.nbytes():
+                return memory
 
     def issue(self, name):
         with self.lock:
@@ -109,7 +117,7 @@ class Device:
     def access(self, work, tensor, writes):
         if not tensor.numel():
             return
-        memory, span = self.memory_of(tensor), span_of(tensor)
+        span = span_of(tensor, memory := self.memory_of(tensor))
         if memory is None or span.stop > memory.storage.nbytes():
             raise RuntimeError(f"An illegal memory access in {work.name}: the storage is too small")
         with self.lock:
@@ -133,7 +141,7 @@ class Device:
     def transfer(self, work, pinned, writes, copy):
         """Run `copy()`. The host finds poison in what it writes, until it has waited for it."""
         self.access(work, pinned, writes)
-        memory, span = self.memory_of(pinned), span_of(pinned)
+        span = span_of(pinned, memory := self.memory_of(pinned))
         with self.lock:
             earlier = [each for each in self._transfers if each.memory is memory]
             self._reveal(earlier)

@@ -70,6 +70,8 @@ def _drawing_from(generator):
 class Kernel:
     def __init__(self, op, compute=None, written=()):
         self.op, self.compute, self.name = op, compute or op, op.overloadpacket.__name__
+        if self.name == "remainder":  # a number arrives unwrapped, and only other overloads take it
+            self.compute = op.overloadpacket
         arguments = op._schema.arguments
         self.names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
