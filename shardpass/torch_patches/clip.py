@@ -67,7 +67,7 @@ def total_norm(tensors: list[Tensor], order: float) -> Tensor:
 def _norms(parts: list[Tensor], layout: Any, order: float) -> Tensor:
     """The norms of tensors that are all split in the same way, with one collective."""
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in parts) else torch.float32
-    device = parts[0].device if layout is None else torch.device(layout[0].device_type)
+    device = parts[0].device  # offloaded norms go to the mesh's device together
     neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=dtype, device=device)
     norms = iter(compat.norms_of([part for part in parts if part.numel()], order))
     local = torch.stack([next(norms).to(neutral) if part.numel() else neutral for part in parts])

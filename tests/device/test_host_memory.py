@@ -107,3 +107,17 @@ def test_hooks_get_offloaded_gradients_that_have_arrived():
     average_gradients(reference)
     assert_same_gradients(model, reference)
     assert all(torch.equal(local_of(seen[p]), local_of(p.grad)) for p in model.parameters())
+
+
+@pytest.mark.slow
+@on_simulated_device(2)
+def test_clipping_sends_all_offloaded_norms_in_one_copy():
+    model, reference = pair(Regression(2, 7), offload=True)
+    for each in (model, reference):
+        each(**rows(4, 7)(0)).backward()
+    average_gradients(reference)
+    with watch(device.synchronizations) as waits:
+        norm = shardpass.clip_grad_norm_(model.parameters(), 0.01)
+    assert waits.total() == 2  # there, and the factor back
+    torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.01))
+    assert_same_gradients(model, reference)
