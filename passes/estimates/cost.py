@@ -7,7 +7,13 @@ import operator
 from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
-from shardpass.passes.ir.aliasing import aliased_input, named_arguments, written_by
+from shardpass.passes.ir.aliasing import (
+    aliased_input,
+    is_kernel,
+    named_arguments,
+    operands_of,
+    written_by,
+)
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import Program, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
@@ -51,6 +57,9 @@ def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
         inner = sum(operator_seconds(each, sizes, hardware) for each in node.meta["inner"])
         return inner + issuing + again / hardware.memory_bytes_per_second
     outputs = tensors_of(node)
+    if is_kernel(node):  # whose arithmetic is not known
+        touched = sum(sizes.numel(t) * t.itemsize for n in operands_of(node) for t in tensors_of(n))
+        return _SECONDS_PER_OPERATOR + touched / hardware.memory_bytes_per_second
     if not outputs or (aliased_input(node) and not written_by(node)):
         return _SECONDS_PER_OPERATOR
     inputs = _inputs(node)

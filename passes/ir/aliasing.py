@@ -1,6 +1,7 @@
 """Which nodes share memory, which write to it, and what therefore depends on what.
 
-Graphs keep the model's in-place ops, so data edges alone do not tell.
+Graphs keep the model's in-place ops, so data edges alone do not tell. A node without a schema says
+what it writes in `meta["writes"]`, as places among its operands. Otherwise it may write to all.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from torch import fx
 
 from shardpass.passes.compat import schema_of, storage_id, tree_leaves
 
-from .experts import is_grouped
+from .experts import is_exchange, is_grouped
+from .sizes import is_number, tensors_of
 
 # These update running statistics although their schemas do not say so.
 _UNDECLARED_WRITERS = {
@@ -49,11 +51,36 @@ def running_statistics(node: fx.Node) -> list[fx.Node]:
     return [n for n in (mean, variance) if is_training and isinstance(n, fx.Node)]
 
 
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """Unlike `all_input_nodes` with repeats, so that each keeps its place through all passes."""
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def is_kernel(node: fx.Node) -> bool:
+    """Whether a node does nothing but write to some of its operands, by the values of all."""
+    return "is_kernel" in node.meta
+
+
+def _only_reads(node: fx.Node) -> bool:
+    """For a node without a schema: whether it is Python's, or one that a pass has made."""
+    is_ours = "inner" in node.meta or is_exchange(node)
+    return (
+        node.op != "call_function" or node.target is operator.getitem or is_ours or is_number(node)
+    )
+
+
 def written_by(node: fx.Node) -> list[fx.Node]:
-    """The inputs that a node changes in place."""
+    """The inputs that a node may change in place."""
     schema = schema_of(node.target)
     if schema is None:
-        return []
+        if _only_reads(node):
+            return []
+        operands = operands_of(node)
+        if "writes" in node.meta:
+            return [operands[at] for at in node.meta["writes"]]
+        return [each for each in operands if tensors_of(each)]
     if schema.name in _UNDECLARED_WRITERS:
         return running_statistics(node)
     return aliased_arguments(node.target, node.args, node.kwargs, written=True)
@@ -88,7 +115,7 @@ def is_understood(node: fx.Node) -> bool:
     """
     schema = schema_of(node.target)
     if schema is None:
-        return node.op != "call_function" or node.target is operator.getitem or "inner" in node.meta
+        return is_kernel(node) or (_only_reads(node) and not is_exchange(node))
     values = tree_leaves(node.meta.get("val"))
     is_dense = all(v.layout == torch.strided for v in values if isinstance(v, torch.Tensor))
     return is_dense and (schema.name.startswith(("aten::", "prims::")) or is_grouped(node))

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import expression_of, hint_of, likely_expression_of, storage_bytes
+from shardpass.passes.compat import (
+    expression_of,
+    hint_of,
+    is_same_size,
+    likely_expression_of,
+    storage_bytes,
+)
 
 
 def size_inputs(graph: fx.Graph) -> dict[int, torch.SymInt]:
@@ -39,6 +45,15 @@ def traced_bytes(node: fx.Node) -> int:
 
 def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def is_contiguous(value: Tensor) -> bool:
+    """In every call that the trace serves."""
+    sizes = list(value.shape)
+    return all(
+        is_same_size(sizes[at], 1) or is_same_size(stride, math.prod(sizes[at + 1 :]))
+        for at, stride in enumerate(value.stride())
+    )
 
 
 class Sizes:

@@ -25,20 +25,23 @@ _FEWEST_OPERATORS = 2
 
 
 def group_for_fusion(halves: Halves, context: RegionContext) -> None:
-    """With a backend that compiles, give the nodes of each group its number."""
-    for graph in (halves.forward, halves.backward) if context.is_compiled else ():
-        for number, nodes in enumerate(find_groups(graph) if graph else ()):
-            for node in nodes:
-                node.meta["group"] = number
+    """Give the nodes of each group its number. What the model compiles needs no backend."""
+    for graph in filter(None, (halves.forward, halves.backward)):
+        if context.is_compiled or any("is_compiled" in node.meta for node in graph.nodes):
+            for number, nodes in enumerate(find_groups(graph, only_marked=not context.is_compiled)):
+                for node in nodes:
+                    node.meta["group"] = number
 
 
-def find_groups(graph: fx.Graph) -> list[list[fx.Node]]:
+def find_groups(graph: fx.Graph, only_marked: bool = False) -> list[list[fx.Node]]:
     roots = memory_roots(graph)
     sharers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
         sharers[roots[node]].append(node)
     writes = [(node, roots[written]) for node in graph.nodes for written in written_by(node)]
     outside = {node for node in graph.nodes if not _can_compile(node)}
+    if only_marked:
+        outside |= {node for node in graph.nodes if "is_compiled" not in node.meta}
     while True:
         group_of = _number_groups(graph, outside)
         # A backend need not keep views as views. Memory that is written to is therefore either

@@ -19,13 +19,19 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from shardpass.passes.compat import schema_of
-from shardpass.passes.ir.aliasing import aliased_input, is_random, running_statistics, written_by
+from shardpass.passes.ir.aliasing import (
+    aliased_input,
+    is_kernel,
+    is_random,
+    running_statistics,
+    written_by,
+)
 from shardpass.passes.ir.experts import combine, dispatch, is_grouped
 from shardpass.passes.ir.modules import is_within, units_around
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.plan import CHEAP, Recompute
 from shardpass.passes.ir.region import RegionContext
-from shardpass.passes.ir.sizes import is_number, tensors_of, traced_bytes
+from shardpass.passes.ir.sizes import is_contiguous, is_number, tensors_of, traced_bytes
 
 from .repeat import Lineage, inputs_when_repeated, repeat_in_backward
 
@@ -98,7 +104,7 @@ class Repeatable(Lineage):
             flow.add_node(self.origin[node])
         for origin in [each for each in flow if isinstance(each, fx.Node)]:
             # Of two cuts with the same bytes, the later one repeats less.
-            cost = traced_bytes(origin) * len(self.position) * 8 + len(self.position)
+            cost = self.bytes_of(origin) * len(self.position) * 8 + len(self.position)
             flow.add_edge(origin, (origin, "kept"), capacity=cost - self.position[origin])
             if origin in dear or origin not in made:
                 flow.add_edge("forward", origin)
@@ -135,6 +141,8 @@ class Repeatable(Lineage):
             reader
         ):
             return True  # what was looked up in a table is less to keep than a copy of the table
+        if self.may_change(source) and is_kernel(reader) and not is_contiguous(source.meta["val"]):
+            return True  # a copy would not have the strides that the kernel was given
         writers = self.writers.get(origin)
         if not writers or origin in self._origins:
             return False
@@ -143,6 +151,8 @@ class Repeatable(Lineage):
 
 
 def _is_dear(node: fx.Node) -> bool:
+    if is_kernel(node):
+        return node.meta["has_matmul"]
     if getattr(node.target, "overloadpacket", None) in flop_registry or is_random(node):
         return True
     if _DEAR.search(str(node.target)):
@@ -153,7 +163,7 @@ def _is_dear(node: fx.Node) -> bool:
 
 
 def _can_repeat(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
+    if node.target is operator.getitem or is_kernel(node):
         return True
     schema = schema_of(node.target)
     if schema is None or not (is_grouped(node) or schema.name.startswith(("aten::", "prims::"))):

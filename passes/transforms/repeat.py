@@ -7,12 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import networkx as nx
 import torch
 from torch import fx
 
 from shardpass.passes.ir.aliasing import (
     aliased_input,
+    is_kernel,
     is_random,
+    memory_roots,
     remove_dead_nodes,
     running_statistics,
     written_by,
@@ -31,19 +34,34 @@ class Lineage:
     def __init__(self, forward: fx.Graph) -> None:
         self.position = {node: index for index, node in enumerate(forward.nodes)}
         self.from_weights = weights_and_their_copies(forward, dict.fromkeys(forward.nodes))
-        #: The node that allocated each node's memory. An operator's results count as one.
+        #: The node that allocated each node's memory. An operator's results count as one, and so do
+        #: a kernel and all that it writes, since one of them cannot be made again without the rest.
         self.origin: dict[fx.Node, fx.Node] = {}
         self.writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in forward.nodes:
             is_part = node.target is operator.getitem
             source = node.all_input_nodes[0] if is_part else aliased_input(node)
             self.origin[node] = self.origin[source] if source else node
+        self._allocation = dict(self.origin)
+        together = nx.utils.UnionFind()
+        for node in filter(is_kernel, forward.nodes):
+            together.union(node, *map(self.origin.__getitem__, written_by(node)))
+        self._members: dict[fx.Node, set[fx.Node]] = {}
+        for members in together.to_sets():
+            first = min(members, key=self.position.__getitem__)
+            self._members[first] = members
+            self.origin.update(dict.fromkeys(members, first))
+        for node in forward.nodes:
+            self.origin[node] = self.origin[self.origin[node]]
             for written in written_by(node):
                 self.writers[self.origin[written]].append(node)
 
+    def bytes_of(self, origin: fx.Node) -> int:
+        return sum(map(traced_bytes, self._members.get(origin, [origin])))
+
     def may_change(self, value: fx.Node) -> bool:
         """Whether other code may write to it before backward; see `capture/state.py`."""
-        return "may_change" in self.origin[value].meta and bool(tensors_of(value))
+        return "may_change" in self._allocation[value].meta and bool(tensors_of(value))
 
 
 def inputs_when_repeated(node: fx.Node) -> list[fx.Node]:
@@ -78,6 +96,7 @@ class _Rewrite:
             if (group := self._group_of(value)) is not None:
                 wanted[group].append(value)
         position = {node: index for index, node in enumerate(self._backward.nodes)}
+        overwriters = self._overwriters()
         made: list[fx.Node] = []
         for values in wanted.values():
             placeholders = {value: self._saved.pop(value) for value in values}
@@ -87,10 +106,14 @@ class _Rewrite:
             }
             values.sort(key=lambda value: position[first_use[value]])
             # Each value is made just before its first use, unless writes fix the order of all.
-            has_writes = any(map(written_by, self._needed_for(values)))
+            needed = self._needed_for(values)
+            read = {self._lineage.origin[each] for n in needed for each in (n, *n.all_input_nodes)}
+            limits = [overwriters[origin] for origin in read & overwriters.keys()]
+            has_writes = limits or any(map(written_by, needed))
             copies: dict[fx.Node, fx.Node] = {}
             for batch in [values] if has_writes else [[value] for value in values]:
-                with self._backward.inserting_before(first_use[batch[0]]):
+                place = min([first_use[batch[0]], *limits], key=position.__getitem__)
+                with self._backward.inserting_before(place):
                     for node in self._needed_for(batch):
                         copies[node] = copies.get(node) or self._repeat(node, copies)
             for value, placeholder in placeholders.items():
@@ -104,6 +127,15 @@ class _Rewrite:
         self._forward.output_node().args = ((*self._results, *self._saved),)
         remove_dead_nodes(self._forward)
         return made
+
+    def _overwriters(self) -> dict[fx.Node, fx.Node]:
+        """For memory from forward that backward reuses, as fused kernels do: its first write."""
+        roots, found = memory_roots(self._backward), dict[fx.Node, fx.Node]()
+        values = {placeholder: value for value, placeholder in self._saved.items()}
+        for node in self._backward.nodes:
+            for root in values.keys() & map(roots.get, written_by(node)):
+                found.setdefault(self._lineage.origin[values[root]], node)
+        return found
 
     def _needed_for(self, values: list[fx.Node]) -> list[fx.Node]:
         """The nodes to run again, with every write to their memory, in forward's order."""

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import is_same_size
 from shardpass.passes.ir.aliasing import is_random, memory_roots, named_arguments, written_by
+from shardpass.passes.ir.sizes import is_contiguous
 from shardpass.passes.ir.tiles import Rows, sum_dtype
 
 aten = torch.ops.aten
@@ -69,7 +70,7 @@ class Body:
             self._sums.pop(node).update_arg(1, index)
             return list(value.shape) if value.ndim and node.target not in PRODUCTS else None
         matrix, rows = self._values[node]
-        if rows.is_transposed or not _is_contiguous(value):
+        if rows.is_transposed or not is_contiguous(value):
             raise NotRowWise(f"{node} is laid out by columns")
         self._call("put", index, matrix, rows.is_shifted)
         is_matrix = value.ndim == 2 and is_same_size(value.shape[1], rows.width)
@@ -289,14 +290,6 @@ def _width(size: Any) -> int:
 def _is_last(dim: Any, value: Tensor) -> bool:
     dims = [dim] if isinstance(dim, int) else list(dim or ())
     return value.ndim > 1 and dims in ([-1], [value.ndim - 1])
-
-
-def _is_contiguous(value: Tensor) -> bool:
-    sizes = list(value.shape)
-    return all(
-        is_same_size(sizes[at], 1) or is_same_size(stride, math.prod(sizes[at + 1 :]))
-        for at, stride in enumerate(value.stride())
-    )
 
 
 def _is_written_through(view: fx.Node) -> bool:

@@ -20,8 +20,10 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.source import LocalSource, NNModuleSource
 from torch._guards import ChainedSource, TracingContext
+from torch._higher_order_ops import triton_kernel_wrap as triton_wrap
+from torch._higher_order_ops.utils import registered_hop_fake_fns
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import (
     disable_proxy_modes_tracing,
     get_proxy_mode,
@@ -50,6 +52,13 @@ graph_break_log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_brea
 frame_log = logging.getLogger("torch._dynamo.convert_frame")
 #: Advises on Dynamo's settings at each `item()`, which users of shardpass cannot act on.
 advice_log = logging.getLogger("torch._dynamo.variables.tensor")
+
+#: How Dynamo's graphs launch a Triton kernel.
+triton_kernel = triton_wrap.triton_kernel_wrapper_mutation
+launch_triton_kernel = triton_wrap.triton_kernel_wrapper_mutation_dense
+
+#: How the error begins that `forbid_address` leads to.
+NO_ADDRESS = "Cannot access data pointer of Tensor"
 
 # Enough for lengths, batch sizes, train and eval, with and without gradients, and decoding.
 RECOMPILE_LIMIT = 24
@@ -149,6 +158,11 @@ def set_float32_precisions(precisions: Sequence[str]) -> None:
 def forbid_address(wrapper: Tensor) -> None:
     """Native code that asks a tensor without memory for its address would get a null pointer."""
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def forbid_addresses(mode: FakeTensorMode) -> None:
+    """The same for all tensors of a fake mode."""
+    mode._allow_unsafe_data_ptr_access = False
 
 
 def take_memory_of(wrapper: Tensor, plain: Tensor) -> None:
@@ -286,6 +300,43 @@ def differentiates_an_input(module: fx.GraphModule) -> bool:
     calls = (node for node in module.graph.nodes if node.target in takes_gradients)
     targets = (each for call in calls for each in tree_leaves(call.args[1:2]))
     return any(isinstance(each, fx.Node) and each.op == "placeholder" for each in targets)
+
+
+def higher_order_name(target: object) -> str:
+    """For an operator that takes graphs or kernels, and so has no schema."""
+    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else ""
+
+
+def fake_rule(op: Any) -> Any:
+    """A higher-order operator's own, which PyTorch finds only for the plain fake mode."""
+    is_apart = higher_order_name(op) and op not in registered_hop_fake_fns
+    return op.python_key_table.get(FakeTensorMode) if is_apart else None
+
+
+def triton_kernel_of(launch: Any) -> tuple[Any, dict[str, Any]]:
+    """From the keywords of a `triton_kernel` node: the kernel, and its constant arguments."""
+    table = triton_wrap.kernel_side_table
+    constants = table.get_constant_args(launch["constant_args_idx"])
+    return table.get_kernel(launch["kernel_idx"]), constants
+
+
+def triton_ir(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> str:
+    return str(triton_wrap.generate_ttir(kernel, arguments, descriptors)[0])
+
+
+def triton_writes(launch: Any, arguments: dict[str, Any]) -> list[str]:
+    """The names of the arguments that a kernel may write to."""
+    indices = launch["kernel_idx"], launch["constant_args_idx"]
+    return triton_wrap.get_mutated_tensors(*indices, arguments, launch["tma_descriptor_metadata"])
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The host does not wait for the answer."""
+    torch._assert_async(condition, message)
+
+
+def current_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
 
 
 def is_operator(target: object) -> bool:

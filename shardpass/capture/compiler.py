@@ -17,6 +17,7 @@ from shardpass.errors import ShardpassError
 from shardpass.options import Settings
 from shardpass.passes.ir.plan import Plan
 from shardpass.torch_patches.dynamo import mended, prefer_oldest_graphs
+from shardpass.torch_patches.own_compiles import BACKEND
 
 from . import compat
 from .blockwise import Loops, find_loops
@@ -74,6 +75,7 @@ class Compiler:
         weakref.finalize(self, compat.forget, self._codes).atexit = False
         backend = weakref.WeakMethod(self._backend)
         self._weak_backend = lambda module, inputs: backend()(module, inputs)  # type: ignore[misc]
+        self._weak_backend.__name__ = BACKEND
 
     @cached_property
     def _loops(self) -> Loops:

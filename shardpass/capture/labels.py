@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -28,20 +29,25 @@ class Labels:
     def newest_node(self) -> fx.Node:
         return next(iter(reversed(self._graph.nodes)))
 
-    def switch(self, module: str, is_custom: bool = False, *_: Any) -> None:
-        """With `is_custom`, what follows is the backward of a Function that is not PyTorch's."""
+    def switch(self, module: str, marks: Collection[str] = (), *_: Any) -> None:
+        """What follows also gets these keys.
+
+        "is_custom" is for the backward of a Function that is not PyTorch's, and "is_compiled" for a
+        function that the model has given to `torch.compile`.
+        """
         for node in reversed(self._graph.nodes):
             if "module" in node.meta:
                 break
             node.meta.update(self._label)
-        self._label = {"module": module, **({"is_custom": True} if is_custom else {})}
+        self._label = {"module": module, **dict.fromkeys(marks, True)}
 
-    def follow_into_backward(self, result: Any, module: str) -> None:
+    def follow_into_backward(self, result: Any, module: str, marks: Collection[str]) -> None:
         for leaf in tree_leaves(result):
             node = leaf.grad_fn if isinstance(leaf, Tensor) else None
             if node is not None and node not in self._hooked:
                 self._hooked.add(node)
-                hook = partial(self.switch, module, isinstance(node, BackwardCFunction))
+                own = [*marks, "is_custom"] if isinstance(node, BackwardCFunction) else marks
+                hook = partial(self.switch, module, own)
                 self.undo.enter_context(node.register_prehook(hook))
 
 

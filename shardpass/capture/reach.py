@@ -91,4 +91,5 @@ class Reach:
         marked = torch.ops.aten.alias.default(gradient)
         node = self._labels.newest_node()
         node.target, node.args = if_used, (node.args[0], blank, tuple(sorted(results)))
+        node.meta["writes"] = ()
         return marked

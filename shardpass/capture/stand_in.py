@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 from weakref import WeakSet
 
@@ -23,7 +23,13 @@ from shardpass.errors import ShardpassError
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.aliasing import aliased_arguments
 from shardpass.runtime.shards import Shard, Version
+from shardpass.torch_patches.addresses import is_asked_by_pytorch
+from shardpass.torch_patches.native_calls import prepare_arguments
+from shardpass.torch_patches.own_compiles import copy_for_other_backends
 from shardpass.torch_patches.parametrizations import keep_when_parametrized
+
+from .compat import forbid_address, launch_triton_kernel, take_memory_of, triton_kernel
+from .loans import LOANS, is_lending, lending, loan_for
 
 aten = torch.ops.aten
 
@@ -198,12 +204,71 @@ class StandIn(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.clone().numpy(force=force)
 
+    # Kernels that bypass the dispatcher begin with one of these.
+    @torch.compiler.disable
+    def data_ptr(self) -> int:
+        if is_asked_by_pytorch():
+            return 0
+        _borrow(self)
+        return Tensor.data_ptr(self)
+
+    const_data_ptr = data_ptr
+
+    @torch.compiler.disable
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if not is_asked_by_pytorch():
+            _borrow(self)
+        return Tensor.untyped_storage(self)
+
+    @torch.compiler.disable
+    def __dlpack__(self, **options: Any) -> Any:
+        _borrow(self)
+        return super().__dlpack__(**options)
+
+    def give_back(self) -> None:
+        """A loan has ended."""
+        with torch.inference_mode(self.is_inference()):
+            take_memory_of(self, StandIn.make(self, self.anchor, None))
+
     def __repr__(self) -> str:  # type: ignore[override]
         name = self.source.shard.name if self.source else "a weight"
         return f"StandIn({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
+def _borrow(stand_in: StandIn) -> None:
+    """Give it real memory for a while, unless it only serves a trace or a dry run."""
+    if (source := stand_in.source) is None or source.is_dry or compat.is_tracing():
+        return
+
+    def read() -> Tensor:
+        with source.runner.scope():
+            return source.runner.read([source])[source.shard.name]
+
+    with torch.inference_mode(False), torch.no_grad(), compat.without_autocast():
+        loan = loan_for(source, read)
+        if id(stand_in) not in loan.borrowers:
+            value = reduce(lambda base, step: step.apply(base), stand_in.steps, loan.memory)
+            take_memory_of(stand_in, value)
+            loan.borrowers[id(stand_in)] = stand_in
+
+
+def _lend_to_all(values: Any) -> bool:
+    found = [each for each in compat.tree_leaves(values) if isinstance(each, StandIn)]
+    for each in found:
+        _borrow(each)
+    return bool(found)
+
+
+@triton_kernel.py_impl(StandIn)
+def _launch(**launch: Any) -> None:
+    """In one of Dynamo's graphs that runs eagerly."""
+    with lending():
+        launch_triton_kernel(**launch)
+
+
 keep_when_parametrized(StandIn)
+copy_for_other_backends(StandIn)
+prepare_arguments(is_lending, _lend_to_all, lending)
 
 
 def _parameter_behind(stand_in: StandIn) -> Source | None:
@@ -215,6 +280,7 @@ def _wrapper(anchor: Tensor, size: Any, stride: Any, offset: Any, dtype: torch.d
     stand_in = compat.make_wrapper_subclass(
         StandIn, size, stride, offset, dtype=dtype, device=anchor.device
     )
+    forbid_address(stand_in)
     vars(stand_in).update(anchor=anchor, source=None, steps=())
     return stand_in
 
@@ -259,7 +325,10 @@ def _record(op: Any, base: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any
             source.views.add(steps[0])
         # As PyTorch requires, a view is an inference tensor only if its base is.
         with torch.inference_mode(base.is_inference()):
-            return StandIn.make(like, base.anchor, base.source, steps)
+            view = StandIn.make(like, base.anchor, base.source, steps)
+        if base.source in LOANS and id(base) in LOANS[base.source].borrowers:
+            _borrow(view)  # native code may get this one instead
+        return view
 
     if isinstance(result, Tensor):
         return derive(result, None)
@@ -301,6 +370,8 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
     for stand_in in written:
         if stand_in.source and all(step.written is None for step in stand_in.steps):
             stand_in.source.runner.write({stand_in.source.shard.name: wholes[stand_in.source]})
+            if stand_in.source in LOANS:
+                LOANS[stand_in.source].follow(wholes[stand_in.source])
     buffers = {storage_id(whole) for whole in wholes.values()}
 
     def own(tensor: Tensor) -> Tensor:

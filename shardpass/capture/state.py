@@ -28,7 +28,7 @@ _SMALL_STATE = 2**16
 def mark_what_may_change(
     halves: Halves, inputs: Sequence[Any], differentiable: Collection[int]
 ) -> None:
-    """Set `meta["may_change"]` on the tensors without a gradient that other code can reach."""
+    """Set `meta["may_change"]` on the tensors that other code can reach, and may write to."""
     roots = memory_roots(halves.forward)
     saved = {roots[node] for node in halves.saved}
     nodes = zip(halves.forward.find_nodes(op="placeholder"), inputs, strict=True)
@@ -50,7 +50,8 @@ def mark_what_may_change(
         if may_change:
             node.meta["may_change"] = True
     results = {at: roots[n] for at, n in enumerate(halves.results) if isinstance(n, fx.Node)}
-    for root in {*results.values()} - {results[at] for at in differentiable} - {*tensors}:
+    relied_on = saved & {results[at] for at in differentiable}
+    for root in {*results.values()} - relied_on - {*tensors}:
         root.meta["may_change"] = True
 
 

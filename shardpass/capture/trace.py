@@ -27,6 +27,7 @@ from . import compat
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
 from .deferred import defer
 from .expert_tracing import Trip, check_custom_backwards
+from .kernels import describe_kernels
 from .labels import Labels, module_path
 from .reach import Reach, Results
 from .results import CannotCapture, OutputLayout, lay_out
@@ -72,6 +73,7 @@ def trace(
     is_symbolic = bool(parts) or any(isinstance(value, torch.SymInt) for value in fakes)
     root, layout, inexact = _trace_joint(module, fakes, weights, device, is_symbolic)
     graph = root.graph
+    describe_kernels(root)
     check_custom_backwards(graph)
 
     placeholders = graph.find_nodes(op="placeholder")
@@ -89,8 +91,8 @@ def trace(
     returned: Any = graph.output_node().args[0]
     differentiable = [node.meta["tangent"] for node in graph.nodes if "tangent" in node.meta]
     halves = partition(graph)
-    if halves.backward and _has_custom_effect(halves.backward):
-        inexact = [(frozenset([each]), frozenset(differentiable)) for each in differentiable]
+    if halves.backward:
+        inexact = {*inexact, *_custom_effects(halves.backward, frozenset(differentiable))}
     mark_what_may_change(halves, inputs, differentiable)
     # Scalar results are losses. Where there is one, the others are expected to get no gradient.
     ranks = {position: halves.results[position].meta["val"].ndim for position in differentiable}
@@ -197,11 +199,20 @@ def _written_inputs(graph: fx.Graph) -> set[int]:
     return {root.meta["input"] for root in written if "input" in root.meta}
 
 
-def _has_custom_effect(backward: fx.Graph) -> bool:
-    """Whether a Function's backward writes to what it saved, which pruning could not leave out."""
+def _custom_effects(backward: fx.Graph, results: Results) -> set[tuple[Results, Results]]:
+    """As `Reach.inexact`, for Functions that write to what they saved: pruning keeps writes."""
     roots = memory_roots(backward)
     custom = (node for node in backward.nodes if node.meta.get("is_custom"))
-    return any("saved" in roots[each].meta for node in custom for each in written_by(node))
+    writers = [n for n in custom if any("saved" in roots[each].meta for each in written_by(n))]
+    if not writers or len(results) == 1:
+        return set()
+    edges, reaching = dependence(backward), dict[fx.Node, Results]()
+    for node in backward.nodes:
+        own = frozenset([node.meta["tangent"]] if "tangent" in node.meta else [])
+        reaching[node] = own.union(*map(reaching.__getitem__, edges.predecessors(node)))
+    # A write that reads no gradient may belong to any result.
+    alone = [frozenset([each]) for each in results]
+    return {(each, results) for n in writers for each in ([reaching[n]] if reaching[n] else alone)}
 
 
 def _inputs_read_by_offset(graph: fx.Graph) -> set[int]:
@@ -233,11 +244,11 @@ class _Tracer(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "get_attr", "output"):
             return super().run_node(n)
-        module = module_path(n)
-        self._labels.switch(module)
+        module, marks = module_path(n), n.meta.keys() & {"is_compiled"}
+        self._labels.switch(module, marks)
         result = super().run_node(n)
         self._labels.follow_into_backward(
-            result.arrived if isinstance(result, Trip) else result, module
+            result.arrived if isinstance(result, Trip) else result, module, marks
         )
         return result
 

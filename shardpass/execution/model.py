@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardpass import compat
 from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import Compiler, Graph
+from shardpass.capture.loans import lending
 from shardpass.capture.payoff import DECODING, RARE, Payoff
 from shardpass.capture.rewrites import CAPTURE
 from shardpass.capture.stand_in import StandIn
@@ -152,7 +153,7 @@ class ShardedModel:
             if self._has_trained:
                 notice(self, entry, args, kwargs)
         is_generate = self._decodes(entry)
-        with runner.scope(), self._generating() if is_generate else nullcontext():
+        with runner.scope(), lending(), self._generating() if is_generate else nullcontext():
             if entry.name in CALLS:
                 call = partial(self._call, entry)
                 return self._hand_out(call_from_outside(entry.module, call, args, kwargs))

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from shardpass import compat
 from shardpass.capture.breaks import Break
-from shardpass.capture.compat import without_dispatch_modes
+from shardpass.capture.compat import NO_ADDRESS, without_dispatch_modes
 from shardpass.capture.compiler import Compiler
 from shardpass.capture.shadowing import CALL
 from shardpass.capture.stand_in import Source, StandIn, Uses
@@ -145,10 +145,13 @@ def dry_run(
     def run(call: Recording) -> Any:
         try:
             return compiler.call(module, CALL, *inputs)
-        except compat.NEEDS_VALUES as error:
-            call.has_stopped = True
+        except RuntimeError as error:
+            is_kernel = str(error).startswith(NO_ADDRESS)
+            if not (is_kernel or isinstance(error, compat.NEEDS_VALUES)):
+                raise
+            call.has_stopped, what = True, "a kernel" if is_kernel else error
             stopped.append(
-                Break(*_place_of(error), f"the trace ends here: {error} needs real values")
+                Break(*_place_of(error), f"the trace ends here: {what} needs real values")
             )
         finally:
             call.opening = compiler.why_python_runs(after=None)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
+from shardpass.capture.compat import fake_rule, forbid_addresses, higher_order_name
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.aliasing import aliased_arguments
 
@@ -19,8 +20,11 @@ _MOST_REAL_ELEMENTS = 2**21
 
 
 class MostlyFakeMode(compat.FakeTensorMode):
+    supports_higher_order_operators = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(allow_non_fake_inputs=True)
+        forbid_addresses(self)
         self.device = device
         self._is_faking = False
         # Storages made here, which alone may be written to, and those whose values are now void.
@@ -45,6 +49,9 @@ class MostlyFakeMode(compat.FakeTensorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if higher_order_name(func):  # such as a kernel, which may write to all
+            self._void |= {storage_id(t) for t in _tensors((args, kwargs)) if _has_values(t)}
+            return self._fake(func, types, args, kwargs)
         if self._is_faking or func.namespace != "aten":
             return super().__torch_dispatch__(func, types, args, kwargs)
         inputs = _tensors((args, kwargs))
@@ -73,13 +80,15 @@ class MostlyFakeMode(compat.FakeTensorMode):
 
     def _fake(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Given only real tensors, the plain mode would run some operators for real."""
-        self._is_faking = True
+        was_faking, self._is_faking = self._is_faking, True
         try:
             with self:
                 args, kwargs = compat.tree_map_only(Tensor, _emptied, (args, kwargs))
+            if rule := fake_rule(func):
+                return rule(self, *args, **kwargs)
             return super().__torch_dispatch__(func, types, args, kwargs)
         finally:
-            self._is_faking = False
+            self._is_faking = was_faking
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -18,7 +18,10 @@ from .compat import storage_id, takes_as_data
 from .gathered_views import base_of, unsharded
 from .whole_values import is_replicated
 
-_ON_THE_WAY = (__package__, "torch.overrides", "torch._tensor")
+_ON_THE_WAY = (
+    *(__package__, "shardpass.capture.stand_in"),
+    *("torch.overrides", "torch._tensor", "torch._dynamo.eval_frame"),
+)
 
 
 def refuse(*_: Any, **__: Any) -> NoReturn:
@@ -69,17 +72,17 @@ class _Storage(_Place):
 
 
 def address(func: Any, tensor: DTensor) -> Any:
-    if _is_asked_by_pytorch():
+    if is_asked_by_pytorch():
         return func(tensor)
     local = local_of(tensor)
     return _Place(storage_id(local), int(local.storage_offset()) * local.itemsize)
 
 
 def storage(func: Any, tensor: DTensor) -> Any:
-    return func(tensor) if _is_asked_by_pytorch() else _Storage(local_of(tensor))
+    return func(tensor) if is_asked_by_pytorch() else _Storage(local_of(tensor))
 
 
-def _is_asked_by_pytorch() -> bool:
+def is_asked_by_pytorch() -> bool:
     """Its own code tells a tensor without memory by the null address, and so does ours."""
     frame = inspect.currentframe()
     while frame and (module := frame.f_globals.get("__name__", "")).startswith(_ON_THE_WAY):

@@ -18,6 +18,7 @@ from torch.distributed import ProcessGroup
 
 from shardpass.compat import is_transforming
 
+from . import own_compiles
 from .compat import to_replace
 from .function_state import is_library_code, mentions, state_read_by
 
@@ -101,6 +102,7 @@ _MENDS: list[tuple[Any, str, Any]] = [
     (AutogradFunctionVariable, "call_apply", _apply),
     (TensorVariable, "call_method", _call_method),
     (meta, "_meta_grouped_mm_common", _grouped_mm),
+    *own_compiles.MENDS,
 ]
 if hasattr(utils, "_get_dynamo_config_for_logging"):  # no result depends on this one
     _MENDS.append((utils, "_get_dynamo_config_for_logging", _config_for_logging))

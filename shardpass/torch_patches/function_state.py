@@ -17,6 +17,8 @@ from typing import Any
 import torch
 
 _LIBRARIES = ("torch", "numpy", "shardpass", *sys.stdlib_module_names)
+# Their Functions read only tables and sizes that are fixed at import, and launch Triton kernels.
+_KERNEL_LIBRARIES = ("liger_kernel",)
 _IMMUTABLE = (int, float, complex, str, bytes, tuple, frozenset, type(None), torch.device)
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -28,6 +30,8 @@ def state_read_by(function: Any, trusts_constants: bool, seen: set[Any] | None =
     """
     function, seen = inspect.unwrap(function), set() if seen is None else seen
     if not inspect.isfunction(function) or function in seen or is_library_code(function):
+        return ""
+    if _package_of(function) in _KERNEL_LIBRARIES:
         return ""
     seen.add(function)
     for name, value in _outside_values(function):
@@ -42,7 +46,11 @@ def state_read_by(function: Any, trusts_constants: bool, seen: set[Any] | None =
 
 
 def is_library_code(value: Any) -> bool:
-    return (getattr(value, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+    return _package_of(value) in _LIBRARIES
+
+
+def _package_of(value: Any) -> str:
+    return (getattr(value, "__module__", None) or "").partition(".")[0]
 
 
 def mentions(function: Any, attribute: str) -> bool:
@@ -55,7 +63,7 @@ def _is_fixed(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in _LIBRARIES
     is_kernel = callable(value) and type(value).__module__.startswith(("torch._", "triton"))
-    is_builtin = inspect.isbuiltin(value) or (isinstance(value, type) and is_library_code(value))
+    is_builtin = (inspect.isbuiltin(value) or isinstance(value, type)) and is_library_code(value)
     return is_kernel or is_builtin or isinstance(value, (torch.dtype, enum.Enum))
 
 
