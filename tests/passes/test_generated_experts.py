@@ -171,7 +171,8 @@ def run_rank(rank, call, barrier, posted):
     class Interpreter(fx.Interpreter):
         def run_node(self, node):
             if is_exchange(node):
-                return tokens.run(node.target, self.fetch_args_kwargs_from_env(node)[0])
+                args = self.fetch_args_kwargs_from_env(node)[0]
+                return getattr(tokens, node.target.__name__)(*args)
             return super().run_node(node)
 
     def parts(tensor):
