@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import exc, lookup_backend
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.functions import UserFunctionVariable, WrapperUserFunctionVariable
 from torch._dynamo.variables.higher_order_ops import FlexAttentionHigherOrderVariable
 from torch.nn.attention import flex_attention
 
@@ -53,19 +53,24 @@ def _call_compiled(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> An
     return result
 
 
-def _call_flex(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Only Inductor has a kernel for it, and only by way of `torch.compile`."""
-    if _may_break(tx):
-        # Its caller has to run eagerly too, since transformers' compiles it only then.
-        is_caller = tx.output.root_tx in (tx, tx.parent)
-        exc.unimplemented(
-            gb_type="flex attention, which is compiled by itself",
-            context="",
-            explanation="",
-            hints=[],
-            skip_frame=is_caller,
-        )
+def _call_function(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """A caller that asks whether it is being compiled, as transformers' does, must learn "no"."""
+    if self.fn is flex_attention.flex_attention and _may_break(tx):
+        _leave_flex(skip_frame=any("compiling" in name for name in tx.f_code.co_names))
     return stock(self, tx, args, kwargs)
+
+
+def _call_flex(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """After that break, Dynamo begins anew at `flex_attention` itself."""
+    if _may_break(tx):
+        _leave_flex(skip_frame=True)
+    return stock(self, tx, args, kwargs)
+
+
+def _leave_flex(skip_frame: bool) -> None:
+    """Only Inductor has a kernel for it, and only by way of `torch.compile`."""
+    name = "flex attention, which is compiled by itself"
+    exc.unimplemented(gb_type=name, context="", explanation="", hints=[], skip_frame=skip_frame)
 
 
 @contextmanager
@@ -88,6 +93,7 @@ def _has_a_kernel(tensor: Tensor) -> bool:
 
 MENDS: list[tuple[Any, str, Any]] = [
     (WrapperUserFunctionVariable, "call_function", _call_compiled),
+    (UserFunctionVariable, "call_function", _call_function),
     (FlexAttentionHigherOrderVariable, "_call_function", _call_flex),
     (flex_attention, "setup_compilation_env", _flex_backend),
 ]

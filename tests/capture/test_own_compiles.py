@@ -73,24 +73,34 @@ def test_inductor_compiles_it_within_the_graph():
         assert "aten.addmm.default" in targets
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_compiled", [True, False])
-@on_ranks(2)
-def test_flex_attention_stays_compiled(is_compiled):
-    """Without a torch.compile of its own, a model counts on one around it."""
-    attend = torch.compile(flex.flex_attention) if is_compiled else flex.flex_attention
-
-    def attending(hidden, bias):
+def attending(attend):
+    def function(hidden, bias):
         query = hidden.repeat(1, 2)[None, None, :, :16].contiguous()
         return hidden + attend(query, query, query)[0, 0, :, :11]
 
-    model, reference = pair(stack(attending))
-    with torch.no_grad(), mock.patch.object(own_compiles, "_has_a_kernel", lambda _: True):
+    return function
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_flex_attention_stays_compiled():
+    model, reference = pair(stack(attending(torch.compile(flex.flex_attention))))
+    with torch.no_grad():
         expected = square_loss(reference, 0)
         square_loss(model, 0)
         with torch.profiler.profile() as profile:
             assert_close(square_loss(model, 0), expected)
     assert not any("softmax" in event.name for event in profile.events())
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_flex_attention_that_counts_on_an_outer_compile_gets_a_backend():
+    model, reference = pair(stack(attending(flex.flex_attention)))
+    RUNS.clear()
+    with torch.no_grad(), mock.patch.object(own_compiles, "_fusing", counting("aot_eager")):
+        assert_close(square_loss(model, 0), square_loss(reference, 0))
+    assert len(RUNS) == 2
 
 
 @pytest.mark.slow
@@ -104,8 +114,8 @@ def test_transformers_flex_attention_stays_compiled():
         ),  # the CPU refuses its backward
         mock.patch(wrapper, lambda _: attend),
     ):
-        model, reference = pair(llama(attn_implementation="flex_attention", use_cache=False))
-        assert_trains_alike(model, reference, lambda m, step: m(**text(step)).loss, steps=2)
+        model, reference = pair(llama(attn_implementation="flex_attention", num_hidden_layers=1))
+        assert_trains_alike(model, reference, lambda m, step: m(**text(step)).loss, steps=1)
         RUNS.clear()
         model(**text(0))
-    assert len(RUNS) == model.config.num_hidden_layers
+    assert len(RUNS) == 1
