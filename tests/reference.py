@@ -40,7 +40,9 @@ def whole(tensor):
 
 def averaged(tensor, like):
     """The mean over ranks, where `None` counts as zero unless all ranks have it."""
-    count = torch.tensor(int(tensor is not None), device=like.device)
+    count = torch.tensor(
+        int(tensor is not None), device=(like if tensor is None else tensor).device
+    )
     dist.all_reduce(count)
     if not count:
         return None

@@ -35,6 +35,12 @@ def open_pickled(file: Path) -> StoredTree:
         # Mapped, so that a rank reads only its own rows. Files from before torch 1.6 cannot be.
         state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
+        if "zipfile format" in str(error):  # newer releases no longer read the older one safely
+            raise ShardpassError(
+                f"{file} is damaged, or has the format from before torch 1.6. "
+                "Download or copy it again. If you trust an old file, load it with "
+                "torch.load(weights_only=False), and save it again."
+            ) from error
         raise ShardpassError(
             f"{file} is no file of plain weights: it is damaged, or holds objects whose loading "
             "could run code. Save the model's state_dict() alone."

@@ -18,6 +18,7 @@ from shardpass.passes.planning.units import UnitChoice
 from .casts import Casting
 
 _HALVES = (torch.bfloat16, torch.float16)
+_DTYPE_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype")
 _SUPPORTED = (*_HALVES, torch.float32, torch.float64)
 
 
@@ -74,8 +75,15 @@ def choose_casts(
 
 def check_dtypes(plan: Plan) -> None:
     for name, unit in plan.owner.items():
-        for field in ("param_dtype", "reduce_dtype", "output_dtype"):
-            dtype = getattr(unit.options.mixed_precision, field, None)
+        given = vars(unit.options.mixed_precision) if unit.options.mixed_precision else {}
+        for field in given.keys() - {*_DTYPE_FIELDS, "cast_forward_inputs"}:
+            if given[field] is not None:
+                raise ShardpassError(
+                    f"mixed_precision sets {field}, which shardpass would not follow. To keep some "
+                    "modules in another dtype, give them their own mixed_precision in a policy."
+                )
+        for field in _DTYPE_FIELDS:
+            dtype = given.get(field)
             if dtype is not None and dtype not in _SUPPORTED:
                 raise ShardpassError(
                     f"mixed_precision sets {field}={dtype!r} for parameter {name!r}. Use bfloat16, "

@@ -53,7 +53,12 @@ def test_pickled_weights(form, tmp_path):
     on_first_rank(write)
     with torch.device("meta"):
         model = seeded_llama(1)
-    shardpass.load(path, shardpass.shard_compile(model))
+    shardpass.shard_compile(model)
+    if form == "before torch 1.6" and torch.__version__ >= "2.16":
+        with pytest.raises(ShardpassError, match=r"format from before torch 1\.6"):
+            shardpass.load(path, model)
+        return
+    shardpass.load(path, model)
     assert_same_weights(model, reference)
 
 

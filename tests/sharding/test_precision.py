@@ -76,9 +76,10 @@ def test_bf16_equals_one_process_and_fsdp2_over_20_steps(reduce_dtype):
     precision = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype, torch.float32)
     model, master = pair(Stack(2), policy=["blocks.*", "blocks.0.up"], mixed_precision=precision)
     peer = copy.deepcopy(master)
+    theirs = torch.bfloat16, reduce_dtype or torch.bfloat16  # its default changed in torch 2.15
     for inner in (peer.blocks[0].up, *peer.blocks):
-        fully_shard(inner, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype))
-    fully_shard(peer, mp_policy=precision)
+        fully_shard(inner, mp_policy=MixedPrecisionPolicy(*theirs))
+    fully_shard(peer, mp_policy=MixedPrecisionPolicy(*theirs, torch.float32))
     for step in range(20):
         square_loss(model, step).backward()
         square_loss(peer, step).backward()
@@ -345,3 +346,11 @@ def test_the_casts_leave_no_trace_in_the_names_of_modules():
         for n in call.meta["stop"].region.nodes
     }
     assert names - {""} == {"blocks.0", "blocks.0.up", "blocks.0.down", "head"}
+
+
+@on_ranks(2)
+def test_a_dtype_for_each_parameter_is_refused():
+    precision = copy.copy(BF16)
+    vars(precision)["param_dtype_override_fn"] = lambda param: None  # a field of newer releases
+    with pytest.raises(shardpass.ShardpassError, match="sets param_dtype_override_fn"):
+        shardpass.shard_compile(Stack(1), mixed_precision=precision)
