@@ -38,10 +38,9 @@ class Lineage:
         #: a kernel and all that it writes, since one of them cannot be made again without the rest.
         self.origin: dict[fx.Node, fx.Node] = {}
         self.writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        for node in forward.nodes:
-            is_part = node.target is operator.getitem
-            source = node.all_input_nodes[0] if is_part else aliased_input(node)
-            self.origin[node] = self.origin[source] if source else node
+        for node, root in memory_roots(forward).items():
+            is_part = root.target is operator.getitem
+            self.origin[node] = self.origin[root.all_input_nodes[0]] if is_part else root
         self._allocation = dict(self.origin)
         together = nx.utils.UnionFind()
         for node in filter(is_kernel, forward.nodes):
