@@ -242,7 +242,7 @@ class Widening(nn.Linear):
 @pytest.mark.parametrize(("mode", "is_ignored"), [("graph", False), ("eager", True)])
 @on_ranks(2)
 def test_an_fp32_module_between_bf16_units_equals_fsdp2(mode, is_ignored):
-    bf16, fp32 = MixedPrecisionPolicy(torch.bfloat16), MixedPrecisionPolicy(torch.float32)
+    bf16, fp32 = (MixedPrecisionPolicy(dtype, dtype) for dtype in (torch.bfloat16, torch.float32))
     model = nn.Sequential(Block(), Widening(WIDTH, WIDTH), Block())
     peer = copy.deepcopy(model)
     if is_ignored:
