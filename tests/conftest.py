@@ -34,6 +34,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs an empty CUDA_VISIBLE_DEVICES"))
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their objects as leaks at exit
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _rank_processes():
     # Ranks inherit this, so the tests share Inductor's cache with each other, not with the user.
