@@ -186,3 +186,16 @@ def test_double_backward_is_refused_and_a_recompute_is_not(block):
         return checkpoint(lambda x: each(x).square().mean(), x, use_reentrant=bool(step))
 
     assert_trains_alike(model, reference, checkpointed, steps=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_own_seed", [False, True])
+@on_ranks(4)
+def test_a_weight_that_was_split_by_hand_is_not_overwritten(has_own_seed):
+    mesh, model = dp_tp_mesh(), nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    torch.manual_seed(has_own_seed * rank())  # as after from_pretrained, which draws nothing
+    model[2].bias.data += mesh["tp"].get_local_rank()
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    with pytest.raises(shardpass.ShardpassError, match=r"'2\.bias' differs.*split it yourself"):
+        shardpass.shard_compile(model, mesh=mesh["dp"])
+    assert type(model[2].bias) is nn.Parameter
