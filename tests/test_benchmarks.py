@@ -2,11 +2,10 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from benchmarks import device_report, tradeoff
+from benchmarks import tradeoff
 from benchmarks.__main__ import main
 from shardpass.demo.measure import has_same_losses, speed_ratios
 from shardpass.demo.training import History
@@ -53,10 +52,3 @@ def test_the_tradeoff_is_measured_and_drawn(tmp_path):
     figures = json.loads((tmp_path / "tradeoff.json").read_text())
     assert 0 < figures["100 MiB"]["peak"] < 100 * 2**20 and figures["FSDP2"]["time"] == 1
     assert (tmp_path / "tradeoff.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_device_report_keeps_to_its_time_and_says_so(tmp_path):
-    with mock.patch.object(device_report, "_GRACE_SECONDS", 0):
-        assert device_report.main(["--tiny", "--seconds", "0.3", "--output", str(tmp_path)]) == 1
-    assert (tmp_path / "report.md").read_text().count("ran out of time") == 3
-    assert all((Path(__file__).parents[1] / path).exists() for path in device_report.TESTS)

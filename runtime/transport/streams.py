@@ -19,7 +19,9 @@ class Streams:
     def __init__(self, device_module: Any, device: torch.device) -> None:
         self._module = device_module
         # A device without streams runs everything in the order in which it was issued.
-        self._side = _urgent_stream(device_module) if hasattr(device_module, "Stream") else None
+        self._side: Any = (
+            _urgent_stream(device_module) if hasattr(device_module, "Stream") else None
+        )
         self._current: Any = getattr(device_module, "current_stream", None)
         self._switch: Any = getattr(device_module, "stream", None)
         # Both of those search for the device at each call, which takes longer than a launch.
@@ -34,10 +36,13 @@ class Streams:
             yield None
             return
         done = self._module.Event()
-        self._side.wait_stream(self._current())
+        self.after_compute()
         with self._switch(self._side):
             yield done
             done.record(self._side)
+
+    def after_compute(self) -> None:
+        self._side.wait_stream(self._current())
 
     def compute_after(self, event: Any) -> None:
         if event is not None:

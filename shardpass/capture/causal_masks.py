@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardpass.options import Settings
 from shardpass.passes.compat import schema_of, storage_id
@@ -31,6 +32,14 @@ _MOST_ELEMENTS_IN_A_DRY_RUN = 2**27
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _WRITES = re.compile(r"(?!and_$|or_$).*[^_]_|.*setitem.*|_get_data_attr")
+
+
+def masks_allowed() -> AbstractContextManager[Any]:
+    """A GPU's flash attention takes no mask, and a script may have turned the other kernels off."""
+    cuda = torch.backends.cuda
+    if cuda.math_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled():
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
 
 
 def drop_causal_masks(

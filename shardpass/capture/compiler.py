@@ -22,6 +22,7 @@ from shardpass.torch_patches.own_compiles import BACKEND
 from . import compat
 from .blockwise import Loops, find_loops
 from .breaks import ON_PURPOSE, Break, BreakLog, gist
+from .causal_masks import masks_allowed
 from .expert_tracing import CannotSendTokens
 from .experts import send_tokens
 from .results import CannotCapture
@@ -124,7 +125,8 @@ class Compiler:
     def _capturing(self) -> Iterator[None]:
         fullgraph, blocks = self._settings.fullgraph, sum(self._loops.sizes.values())
         try:
-            with compat.dynamo_settings(fullgraph, blocks), mended(), self.log.listening():
+            settings = compat.dynamo_settings(fullgraph, blocks)
+            with settings, mended(), masks_allowed(), self.log.listening():
                 yield
         except compat.TorchDynamoException as error:
             if not fullgraph:

@@ -87,5 +87,6 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def has_no_rule(error: Exception) -> bool:
     """Whether DTensor gave up on an operator, or on a view in inference mode, on every rank."""
-    texts = ("Sharding propagation failed", "Cannot set version_counter")
+    # The last is for offloaded shards, which NCCL cannot send from where they are.
+    texts = ("Sharding propagation failed", "Cannot set version_counter", "No backend type")
     return isinstance(error, NotImplementedError) or any(text in str(error) for text in texts)

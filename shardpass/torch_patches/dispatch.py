@@ -236,6 +236,8 @@ def _is_beyond_dtensor(traits: Traits, shared: list[DTensor], args: Any, kwargs:
     # Many of DTensor's gradients are wrong on uneven shards, so only the simplest are trusted.
     orders = (*args[1:2], kwargs.get("p"), kwargs.get("ord")) if "norm" in traits.name else ()
     is_simple = traits.is_simple and all(order in (None, 1, 2, "fro") for order in orders)
+    # Their backward may communicate, and NCCL cannot send what is on the host.
+    is_simple &= not (traits.is_reduction and any(map(values.is_offloaded, shared)))
     if is_recorded(shared) and not all(map(is_replicated, shared)) and not is_simple:
         return True
     # A norm of partial norms is then the same on all ranks, so that one alone may log it.

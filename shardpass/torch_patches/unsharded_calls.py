@@ -38,7 +38,11 @@ def call_unsharded(
     # A draw that autograd records, as in dropout, is this rank's own.
     is_own |= traits.is_random and traits.name[-5:] != "_like" and is_recorded(shared)
     gather = values.WholeForRank.apply if is_own else values.whole_of
-    wholes = {key: gather(base) for key, base in bases.items()}
+    sources = bases
+    if is_own and is_recorded(shared):
+        # Autograd has a thread for the host too, and collectives from two threads have no order.
+        sources = {key: values.on_mesh(base) for key, base in bases.items()}
+    wholes = {key: gather(source) for key, source in sources.items()}
     if traits.is_collective:
         wholes = {key: whole.contiguous() for key, whole in wholes.items()}
     state_of = digests.checksum if traits.is_opaque else version_of

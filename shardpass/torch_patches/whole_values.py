@@ -27,6 +27,10 @@ def is_partial(tensor: DTensor) -> bool:
     return _has_partial(compat.spec_of(tensor).placements)
 
 
+def is_offloaded(tensor: DTensor) -> bool:
+    return local_of(tensor).device.type != compat.spec_of(tensor).mesh.device_type
+
+
 def is_partial_norm(tensor: DTensor) -> bool:
     """Or a partial maximum: terms that DTensor is apt to add up as those of a sum."""
     return is_partial(tensor) and any(p.is_partial() and not _is_sum(p) for p in tensor.placements)
@@ -57,15 +61,18 @@ def has_empty_shards(tensor: DTensor) -> bool:
     return False
 
 
+def on_mesh(tensor: DTensor) -> DTensor:
+    return _ToMesh.apply(tensor) if is_offloaded(tensor) else tensor
+
+
 def whole_of(tensor: DTensor) -> Tensor:
     """Differentiable, for a use that is the same on all ranks."""
     if is_replicated(tensor):
         return DTensor.to_local(tensor) if tensor.requires_grad else local_part(tensor)
     if torch.is_inference_mode_enabled():  # where 2.11 would ask DTensor for a `detach_`
         tensor = compat.dtensor_with(local_of(tensor), compat.spec_of(tensor))
-    on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # an offloaded shard is not
     everywhere = [Replicate()] * tensor.device_mesh.ndim
-    return DTensor.redistribute(on_mesh, placements=everywhere).to_local().to(tensor.device)
+    return DTensor.redistribute(on_mesh(tensor), placements=everywhere).to_local().to(tensor.device)
 
 
 def rows_of(whole: Tensor, like: DTensor) -> DTensor:
@@ -125,6 +132,19 @@ def unscale(func: Any, grads: list[Tensor], found: Tensor, scale: Tensor) -> Non
     func(list(map(local_part, grads)), found, scale)
     for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
         found.copy_(across_ranks(found, mesh, "max"))
+
+
+class _ToMesh(torch.autograd.Function):
+    """DTensor's own `to` would first add up a partial norm on the host, which NCCL refuses."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> DTensor:
+        ctx.device, part = tensor.device, local_of(tensor).to(tensor.device_mesh.device_type)
+        return compat.dtensor_with(part, compat.spec_of(tensor))
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> Tensor:
+        return grad.to(ctx.device)
 
 
 class WholeForRank(torch.autograd.Function):

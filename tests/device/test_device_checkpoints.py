@@ -35,6 +35,18 @@ def test_a_run_resumes_from_a_save_that_training_overtook(offload, tmp_path):
 
 
 @pytest.mark.slow
+@on_simulated_device(2)
+def test_materialize_draws_on_the_host_whatever_the_default_device():
+    with torch.device("meta"):
+        model = torch.nn.Linear(5, 3)
+    with torch.device("sim"):
+        shardpass.materialize(shardpass.shard_compile(model), seed=5)
+    torch.manual_seed(5)
+    assert model.weight.device.type == "sim"
+    assert_same(snapshot(model), snapshot(torch.nn.Linear(5, 3)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True])
 @on_simulated_device(2)
 def test_unsharded_weights_reach_the_host(offload, tmp_path):

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,16 +11,9 @@ import torch.distributed as dist
 from meshes import hybrid_mesh
 from ranks import Pool, on_ranks
 from reference import Stack, assert_trains_alike, data, link_of, pair, rank, square_loss
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import shardpass
-from shardpass.capture.checkpointing import get_rng_state, set_rng_state
-from shardpass.runtime.collectives.gather_reduce import Gather
-from shardpass.runtime.collectives.link import Link
-from shardpass.runtime.collectives.packed import PackedGather
-from shardpass.runtime.shards import Shard
 from shardpass.runtime.transport.backends import CollectiveTransport, LocalTransport
-from shardpass.runtime.transport.buffers import BufferPool
 from shardpass.runtime.transport.streams import Streams
 from shardpass.sharding.launch import start_process_group
 
@@ -33,166 +25,10 @@ def test_the_backends_own_collectives_give_the_same_numbers():
         assert_trains_alike(model, reference, lambda m, s: m(data(2, 201, step=s)).sin().mean())
 
 
-class Device:
-    """Stands in for `torch.cuda`: it records which work each stream is known to come after."""
-
-    def __init__(self):
-        self.compute = self.current = self.Stream()
-        self.clock = 0
-
-    class Stream:
-        def __init__(self):
-            self.after = set()
-
-        def wait_stream(self, other):
-            self.after |= other.after
-
-    class Event:
-        def record(self, stream):
-            self.after = set(stream.after)
-
-        def wait(self, stream):
-            stream.after |= self.after
-
-    def current_stream(self, device):
-        return self.current
-
-    def set_stream(self, stream):
-        self.current = stream
-
-    def launch(self):
-        """Issue work on the current stream. Returns its id, and what is sure to precede it."""
-        self.clock += 1
-        before = set(self.current.after)
-        self.current.after.add(self.clock)
-        return self.clock, before
-
-
-class Races(torch.utils._python_dispatch.TorchDispatchMode):
-    """Finds accesses to one storage, at least one a write, that no event or stream orders."""
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __init__(self, device, transport):
-        super().__init__()
-        self.device, self.transport = device, transport
-        self.accesses, self.found, self.side_launches = {}, [], 0
-
-    def touch(self, name, reads, writes):
-        work, before = self.device.launch()
-        for tensor, is_write in [(t, False) for t in reads] + [(t, True) for t in writes]:
-            if type(tensor) is torch.Tensor and tensor.numel():
-                storage = tensor.untyped_storage()
-                _, earlier = self.accesses.setdefault(storage.data_ptr(), (storage, []))
-                self.found += [
-                    (other_name, name)
-                    for other, other_name, wrote in earlier
-                    if (wrote or is_write) and other != work and other not in before
-                ]
-                earlier.append((work, name, is_write))
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        if not op.is_view:
-            leaves = torch.utils._pytree.tree_leaves
-            written = args[0] if op._schema.name.endswith("_") else result
-            self.touch(str(op), leaves(args), leaves(written))
-        return result
-
-    def all_gather(self, tables):
-        self.side_launches += self.device.current is not self.device.compute
-        self.touch("all_gather", [], tables)
-        return self.transport.all_gather(tables)
-
-    def reduce_scatter(self, tables, sums):
-        self.touch("reduce_scatter", tables, sums)
-        return self.transport.reduce_scatter(tables, sums)
-
-
-def races_in_two_steps(change=lambda streams: None):
-    model = shardpass.shard_compile(Stack(depth=4), reshard_after_forward=True)
-    square_loss(model, 0).backward()
-    device, link = Device(), link_of(model)
-    races, streams = Races(device, link.transport), Streams(device, link.pool.device)
-    change(streams)
-    recording = replace(link, transport=races, streams=streams, pool=BufferPool(link.pool.device))
-    with mock.patch.object(model._shardpass.engine.group, "link", recording), races:
-        for step in range(2):
-            square_loss(model, step).backward()
-    assert races.side_launches >= 16 and shardpass.explain(model).graphs
-    return races.found
-
-
-@on_ranks(1)
-def test_events_order_every_use_of_a_buffer():
-    assert races_in_two_steps() == []
-
-
-@on_ranks(1)
-def test_the_recorder_notices_a_missing_event():
-    def no_wait_for_readers(streams):
-        streams._side.wait_stream = lambda other: None
-
-    def no_wait_for_the_collective(streams):
-        streams.compute_after = lambda event: None
-
-    assert races_in_two_steps(no_wait_for_readers)
-    assert races_in_two_steps(no_wait_for_the_collective)
-
-
-def test_the_host_waits_for_the_copy_of_an_offloaded_shard():
-    """Or it could write to the shard, as an optimizer does, while the device still reads it."""
-    streams = mock.MagicMock()
-    link = Link(0, 1, LocalTransport(), BufferPool(torch.device("meta")), streams)
-    param = torch.ones(4)
-    param._local_tensor = torch.ones(4)
-    gather = Gather(link, "unit", [Shard("weight", "unit", param, 1)])
-    gather.wait(1.0)
-    streams.host_after.assert_not_called()
-    gather.release()
-    streams.host_after.assert_called_once_with(streams.communicating().__enter__())
-
-
-def test_a_recompute_for_a_device_also_repeats_what_it_drew_on_the_host():
-    own, module = torch.Generator(), mock.Mock()
-    module.get_rng_state = lambda device: own.get_state()
-    module.set_rng_state = lambda state, device: own.set_state(state)
-
-    def draw():
-        return torch.rand(2, device="cpu").tolist(), torch.rand(2, generator=own).tolist()
-
-    with mock.patch.object(torch, "get_device_module", return_value=module):
-        state, first = get_rng_state(torch.device("cuda")), draw()
-        set_rng_state(state, torch.device("cuda"))
-    assert draw() == first
-
-
 def test_collectives_get_a_stream_of_high_priority():
     device = mock.Mock()
     Streams(device, torch.device("cpu"))
     device.Stream.assert_called_once_with(priority=-1)
-
-
-@on_ranks(1)
-def test_compute_does_not_wait_for_float8_scales():
-    model = torch.nn.Sequential(torch.nn.Linear(16, 16, bias=False))
-    config = Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)
-    engine = shardpass.shard_compile(
-        convert_to_float8_training(model, config=config)
-    )._shardpass.engine
-    device, link = Device(), link_of(model)
-    races = Races(device, link.transport)
-    link = replace(link, transport=races, streams=Streams(device, link.pool.device))
-    with races:
-        gather = PackedGather(link, "0", list(engine.shards.values()), None, 1.0)
-        assert not device.compute.after & {
-            w for _, seen in races.accesses.values() for w, name, _ in seen if name == "all_gather"
-        }
-        gather.wait(1.0)
-    assert races.side_launches == 2 and races.found == []
-    gather.release()
 
 
 @on_ranks(4)

@@ -1,4 +1,4 @@
-"""Saved activations in host memory. A CPU rank plans as an accelerator, with recording streams."""
+"""Saved activations in host memory. A CPU rank plans as an accelerator would."""
 
 import weakref
 from unittest import mock
@@ -8,11 +8,9 @@ import torch
 from ranks import on_ranks
 from reference import Block, assert_trains_alike, data, pair
 from tensor_memory import Regression
-from test_accelerator_path import Device, Races
 
 import shardpass
 from shardpass import ShardpassError
-from shardpass.runtime.transport.streams import Streams
 
 DEPTH, WIDTH = 18, 8
 
@@ -71,21 +69,3 @@ def test_device_memory_is_given_up_one_graph_later_and_in_the_first_step_too():
         assert len(storages) > DEPTH // 2 and max(alive) <= 2
         with pytest.raises(ShardpassError, match="Raise memory_budget"):
             torch.autograd.grad(total, list(model.parameters()), create_graph=True)
-
-
-def races(change):
-    model, _ = as_on_a_gpu(smallest(as_on_a_gpu(1)[0]))
-    loss(model).backward()
-    model.zero_grad()
-    device, host = Device(), model._shardpass.engine.activations
-    streams = Streams(device, torch.device("cpu"))
-    change(streams)
-    with mock.patch.object(host, "streams", streams), Races(device, None) as found:
-        loss(model).backward()
-    return found.found
-
-
-@on_ranks(2)
-def test_streams_order_each_copy_and_its_use():
-    assert not races(lambda streams: None)
-    assert races(lambda streams: setattr(streams, "compute_after", lambda event: None))

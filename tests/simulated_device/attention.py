@@ -104,6 +104,8 @@ def _attention(query, key, value, mask=None, rate=0.0, is_causal=False, *, scale
     if mask is not None and mask.dtype == torch.bool:
         low = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device)
         mask = torch.where(mask, 0.0, low)
+    if kind == "math" and not cuda.math_sdp_enabled():
+        raise RuntimeError("No available kernel. Aborting execution.")
     if kind == "math":
         op = aten._scaled_dot_product_attention_math
         return op(*inputs, mask, rate, is_causal, scale=scale, **gqa)[0]

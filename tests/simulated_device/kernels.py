@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from numbers import Number
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -76,11 +77,18 @@ class Kernel:
         self.names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
         self.written.update(written)
+        self.tags = set(op.tags)
+        # A number that stands for a tensor arrives as a number, which few operators take back.
+        self.needs_tensor = {a.name for a in arguments if str(a.type) == "Tensor"}
+        if torch._C._should_allow_numbers_as_tensors(self.name):
+            self.needs_tensor.clear()
 
     def __call__(self, *args, **kwargs):
         work, views = device.issue(self.name), []
 
         def lower(name, value):
+            if name in self.needs_tensor and isinstance(value, Number):
+                return torch.tensor(value, dtype=torch.result_type(*args[:2]))
             if isinstance(value, torch.device):
                 return torch.device("cpu")
             if isinstance(value, torch.Generator):
@@ -106,9 +114,9 @@ class Kernel:
         generators = [default_generator()]
         lowered = [each(partial(lower, n), v) for n, v in zip(self.names, args, strict=False)]
         named = {name: each(partial(lower, name), value) for name, value in kwargs.items()}
-        if self._synchronizes(args):
+        if self._synchronizes(args) and not kwargs.get("output_size"):
             device.host_waits(self.name, device.order.record(work.stream))
-        is_random = torch.Tag.nondeterministic_seeded in self.op.tags
+        is_random = torch.Tag.nondeterministic_seeded in self.tags
         with _drawing_from(generators[-1]) if is_random else nullcontext():
             results = self.compute(*lowered, **named)
         for tensor, view, is_written in views:
@@ -120,8 +128,7 @@ class Kernel:
         if self.name in _INDEXING:
             indices = [index for index in args[1] if index is not None]
             return any(index.dtype == torch.bool or index.is_cpu for index in indices)
-        tags = self.op.tags
-        return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+        return bool(self.tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
 
 def _copy(target, source, non_blocking=False):
@@ -155,6 +162,11 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+def _histogram(values, *args):
+    """CUDA's takes integers too."""
+    return values.double().histc(*args).to(values.dtype)
+
+
 def _record_stream(tensor, stream):
     device.answer("record_stream", tensor.untyped_storage().data_ptr(), stream.stream_id)
 
@@ -172,7 +184,7 @@ def _unseen(kernel, *args, **kwargs):
 
 def register(library, op, kernel, key="PrivateUse1"):
     """As a kernel in C++, it is hidden from Dynamo and from function modes."""
-    library.impl(op, partial(_unseen, kernel), key)
+    library.impl(op, partial(_unseen, kernel), key, allow_override=True)
 
 
 def operators_of(namespace):
@@ -190,6 +202,7 @@ def install(library):
         is_free = op.is_view or name in _METADATA
         register(library, op, partial(op.redispatch, _CPU) if is_free else Kernel(op))
     register(library, "copy_", _copy)
+    register(library, "histc", Kernel(aten.histc.default, _histogram))
     register(library, "record_stream", _record_stream)
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         register(library, "_has_compatible_shallow_copy_type", _can_share_an_object, key)

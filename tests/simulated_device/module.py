@@ -24,6 +24,7 @@ from .kernels import default_generator
 mem_get_info = accelerator.get_memory_info
 set_device, device = accelerator.set_device_index, lambda index: nullcontext()
 is_available = is_initialized = is_bf16_supported = lambda: True
+_initialized = True  # or a checkpoint would not restore the generator
 
 
 def _is_in_bad_fork():
@@ -56,7 +57,8 @@ def get_amp_supported_dtype():
 
 
 def manual_seed(seed):
-    default_generator().manual_seed(seed)
+    """As on a GPU, the same seed gives other numbers than on the host."""
+    default_generator().manual_seed(seed ^ 0x5EED)
 
 
 manual_seed_all = manual_seed
