@@ -126,6 +126,7 @@ class PackedGather(Gather):
                 whole = each.unpack([next(tables) for _ in each.shapes])
                 self.wholes[each.shard.name].copy_(whole)
         finally:
+            self._link.streams.after_compute()  # it made the scales, and gets their memory back
             self._wire.release()
 
     def release(self) -> None:

@@ -42,7 +42,8 @@ class Streams:
             done.record(self._side)
 
     def after_compute(self) -> None:
-        self._side.wait_stream(self._current())
+        if self._side is not None:
+            self._side.wait_stream(self._current())
 
     def compute_after(self, event: Any) -> None:
         if event is not None:

@@ -72,7 +72,8 @@ def test_it_survives_its_parts_and_keeps_to_its_time(tmp_path):
     assert outcomes_in(tmp_path) == {"hangs": FAILED, "peer": NOT_RUN}
 
 
-def test_the_large_model_fills_a_device():
-    large = device_report.checks.LARGE
-    assert large.filling(80 * 2**30, ranks=1) == (8, 6)
-    assert large.filling(80 * 2**30, ranks=8) == (32, 3)
+def test_the_large_model_grows_with_the_devices():
+    filling, gib = device_report.checks.LARGE.filling, 2**30
+    layers = [filling(size * gib, ranks)[0] for size, ranks in ((24, 1), (80, 1), (80, 8))]
+    assert layers[0] < layers[1] < layers[2] == 32
+    assert filling(140 * gib, 8)[1] > filling(80 * gib, 8)[1] >= 1

@@ -101,7 +101,7 @@ def test_compute_does_not_wait_for_float8_scales():
         gather = PackedGather(link_of(model), "0", shards, None, 1.0)
         assert {call.args[0] for call in wait.call_args_list}.isdisjoint({COMPUTE_STREAM})
         gather.wait(1.0)
-        assert wait.call_args.args[0] == COMPUTE_STREAM
+        assert COMPUTE_STREAM in {call.args[0] for call in wait.call_args_list}
     gather.release()
     assert not host_waits
 

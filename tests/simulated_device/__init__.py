@@ -33,6 +33,8 @@ def install():
         attention.install(aten)
         autocast.install(aten, everything)
         collectives.install(c10d)
+    if random := getattr(torch.accelerator, "random", None):  # from 2.14 on; it needs C++ hooks
+        random.get_rng_state, random.set_rng_state = module.get_rng_state, module.set_rng_state
     _tell_shardpass()
     return aten, c10d, everything
 
