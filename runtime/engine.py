@@ -17,7 +17,7 @@ from .gradients import GradientAccumulator
 from .shards import Shard, split_name
 from .waits import Waits
 from .weights import UnshardedWeights
-from .writes import write_back
+from .writes import Written, write_back
 
 
 class Engine:
@@ -72,13 +72,17 @@ class Engine:
 
     def write(self, request: Request, wholes: Mapping[str, Tensor]) -> None:
         """Carry changes to unsharded weights over to the shards. All other copies are outdated."""
-        sources = [
-            gather
+        sources = {
+            name: gather
             for gather in self.weights.roles
-            if any(gather.wholes.get(name) is whole for name, whole in wholes.items())
-        ]
-        with self.weights.writing(request.names, but=sources):
-            write_back(self.group, request, self.shards_in(request), wholes)
+            for name, whole in wholes.items()
+            if gather.wholes.get(name) is whole
+        }
+        written = {name: Written(whole, whole.dtype) for name, whole in wholes.items()}
+        for name, gather in sources.items():
+            written[name] = Written(wholes[name], self.shards[name].on_the_wire(gather.cast_to))
+        with self.weights.writing(request.names, but=list(sources.values())):
+            write_back(self.group, request, self.shards_in(request), written)
 
     def by_unit(self, names: Iterable[str]) -> dict[str, list[str]]:
         units: dict[str, list[str]] = {}

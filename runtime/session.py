@@ -176,7 +176,10 @@ class Session(Negotiator):
                     engine.gradients.end(succeeded)
                     if engine.gradients.is_pending:
                         ACCUMULATING.add(self)
-                self._run_deferred(succeeded and not self.group.failure)
+                try:
+                    self._run_deferred(succeeded and not self.group.failure)
+                finally:
+                    SIGNALS.has_hooks = False
 
     def _run_deferred(self, succeeded: bool) -> None:
         """In the order of the shards, since that of the hooks may differ by rank."""

@@ -45,6 +45,8 @@ class Signals:
         self.are_due = False
         #: Whether a handler is running, and whether one has run since the latest call began.
         self.is_handling = self.has_handled = False
+        #: Whether a backward is under way whose gradient hooks may each step an optimizer.
+        self.has_hooks = False
 
     def before_call(self) -> None:
         """Run the handlers that are due, and stand in for any that the script has set."""
@@ -74,7 +76,7 @@ class Signals:
             handler(number, frame)
         elif left > 0 and number not in self.held:
             self._hold(handler, number, left)
-        elif compat.is_in_optimizer_step(frame):  # half a step could not be saved
+        elif compat.is_in_optimizer_step(frame) or self.has_hooks:  # half a step could not be saved
             self._hold(handler, number, _SKEW_SECONDS / 10)
         else:
             self._handle(handler, number, frame)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -77,9 +78,21 @@ def is_autograd_compiled() -> bool:
     return compiled_autograd.in_compiled_autograd_region
 
 
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Within `__torch_dispatch__` too, where `enable_grad` alone records nothing."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        excluding(keys.AutogradFunctionality, False),
+        excluding(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 def accumulator_of(param: Tensor) -> Any:
     """A parameter's node in autograd. `get_gradient_edge` takes a view, which DTensor refuses."""
-    with without_subclasses(), torch.enable_grad():
+    with without_subclasses(), with_autograd():
         return torch.ops.aten.alias(param).grad_fn.next_functions[0][0]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -48,9 +49,10 @@ class Memory:
         return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in asdict(self).items())
 
 
-def format_bytes(count: float) -> str:
+def format_bytes(count: float, rounds_up: bool = False) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
+            count = math.ceil(count * 10) / 10 if rounds_up else count
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"

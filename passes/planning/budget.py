@@ -171,9 +171,10 @@ class Search:
 
 
 def refusal(budget: int, least: Memory) -> BudgetTooSmall:
+    smallest = f"{required(least)} bytes ({format_bytes(required(least), rounds_up=True)})"
     error = BudgetTooSmall(
         f"memory_budget={budget} ({format_bytes(budget)}) is too small for this call. The smallest "
-        f"that fits is {required(least)} bytes ({format_bytes(required(least))}): {least}, and "
+        f"that fits is {smallest}: {least}, and "
         f"{RESERVE:.0%} in reserve. Raise the budget, or use a smaller batch, more ranks or "
         "smaller units. Options that you set, such as reshard_after_forward=False, are kept."
     )

@@ -24,6 +24,7 @@ from torch.distributed.tensor import DTensor
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import ShardedModel, state_of
 from shardpass.runtime.compat import store_of
+from shardpass.runtime.consensus.agreement import WRITES_DIFFER
 from shardpass.runtime.consensus.connections import connect
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.consensus.stores import exchange, unused_part
@@ -39,6 +40,10 @@ _RESCUE_SECONDS = 30
 
 _coordinators: WeakKeyDictionary[Session, dict[Ranks, Coordinator]] = WeakKeyDictionary()
 _connections_made: WeakKeyDictionary[dist.ProcessGroup, Counter[Ranks]] = WeakKeyDictionary()
+_TORN = (
+    "The ranks were interrupted at different points of a step, so their shards do not belong "
+    "together. Resume from an earlier checkpoint."
+)
 
 
 class _Verdict(Exception):
@@ -222,9 +227,11 @@ def _meet(state: ShardedModel, caller: str, is_save: bool) -> bool:
         group.abandon(f"a signal's handler called {caller} during {group.phase}")
     was_interrupted = SIGNALS.has_handled or group.failure
     try:
-        with state.phase(f"the start of {caller}"):
+        with state.phase(f"setup of {caller}"):
             return False
-    except ShardpassError:
+    except ShardpassError as error:
+        if is_save and was_interrupted and WRITES_DIFFER in str(error):
+            raise ShardpassError(_TORN) from None
         if not (is_save and was_interrupted and group.failure):
             raise
     group.hang_up()
@@ -234,10 +241,7 @@ def _meet(state: ShardedModel, caller: str, is_save: bool) -> bool:
 
 def _require_one_step(writes: list[int]) -> list[None]:
     if len(set(writes)) > 1:
-        raise ShardpassError(
-            "The ranks were interrupted at different points of a step, so their shards do not "
-            "belong together. Resume from an earlier checkpoint."
-        )
+        raise ShardpassError(_TORN)
     return [None] * len(writes)
 
 

@@ -151,8 +151,9 @@ def plain_gradient(grad: Tensor) -> Tensor:
 class _Deliver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, runner: Runner, shards: list[Shard], anchor: Tensor, *_: Any) -> Any:
-        ctx.runner, ctx.shards = runner, shards
+        ctx.runner, ctx.shards, ctx.ran_in = runner, shards, None
         ctx.set_materialize_grads(False)
+        runner.deliverers.add(ctx)
         return anchor.new_empty(0)
 
     @staticmethod
@@ -162,14 +163,25 @@ class _Deliver(torch.autograd.Function):
         runner.join_backward()
         # Reentrant checkpointing runs passes inside the pass, and ranks may differ in how many.
         is_outermost = compat.graph_task_id() == runner.session.backward_task
-        grads = _last_gradients(runner, ctx.shards) if is_outermost else {}
+        shards = _delivered_last_by(ctx)
+        grads = _last_gradients(runner, shards) if is_outermost and shards else {}
         with compat.without_subclasses():
-            _mute_hooks(runner, [shard for shard in ctx.shards if shard not in grads])
+            _mute_hooks(runner, [shard for shard in shards if shard not in grads])
             if Tracing.has_seen_a_shard and not compat.is_autograd_compiled():
                 with torch.enable_grad():  # a compiled penalty's gradient may have any layout
                     for shard in ctx.shards:
                         watch_gradient(shard.param)
         return None, None, None, *(grads.get(shard) for shard in ctx.shards)
+
+
+def _delivered_last_by(node: Any) -> list[Shard]:
+    """Forwards with a backward between them have a node each, and hooks must see only the sum."""
+    if compat.is_autograd_compiled() or len(node.runner.deliverers) == 1:
+        return node.shards
+    node.ran_in = task = compat.graph_task_id()
+    others = (other for other in list(node.runner.deliverers) if other.ran_in != task)
+    later = {shard for other in filter(compat.will_execute, others) for shard in other.shards}
+    return [shard for shard in node.shards if shard not in later]
 
 
 def _last_gradients(runner: Runner, shards: list[Shard]) -> dict[Shard, Tensor]:

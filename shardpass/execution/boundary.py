@@ -197,6 +197,8 @@ class _Run:
         self._runner.join_backward()
         grads, self._replayed, self._watch = self._replayed, {}, (-1, None)
         absent = frozenset(self.trace.upstream.keys() - tangents.keys())
+        if torch.is_grad_enabled():  # a later backward also reaches the weights through this one
+            self._uses.eager.update(self._sources[at].shard.unit for at in self._collectors)
         if tangents and (torch.is_grad_enabled() or not self.trace.is_exact_without(absent)):
             grads = Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
         elif tangents:

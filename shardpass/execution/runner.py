@@ -62,8 +62,10 @@ class Runner:
         self.calls: list[Call] = []
         #: The autograd nodes that sum a unit's gradients, for all forwards that are still alive.
         self.collectors: WeakSet[Any] = WeakSet()
-        #: The node through which they reach the parameters. Forwards share one until a backward.
+        #: The newest node through which they reach the parameters, and all that are alive.
+        #: Forwards share one until a backward.
         self.link: tuple[list[int], Tensor] | None = None
+        self.deliverers: WeakSet[Any] = WeakSet()
         self._writes = ShardWrites.count
         #: Whether a later forward might reuse weights that were left. The same on all ranks.
         self._has_left_weights = False
@@ -315,6 +317,7 @@ class Runner:
     def _begin_gradients(self) -> None:
         gradients = self.engine.gradients
         hooked = {name for name, shard in self.engine.shards.items() if has_hooks(shard.param)}
+        SIGNALS.has_hooks |= bool(hooked)
         may_add_up = self.settings.memory_budget is not None or self.planner.plan.accumulates
         if not self.engine.is_deferring:
             gradients.begin(Mode.SYNC)

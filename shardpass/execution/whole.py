@@ -57,7 +57,7 @@ def with_whole(
     shards = find_shards()
     missing = [shard for shard in shards if shard not in slots.whole]
     if missing:
-        with model.phase("the start of gathered"):
+        with model.phase("setup of gathered"):
             slots.whole.update(_whole_parameters(model, missing))
     wholes = {shard.name: slots.whole[shard] for shard in shards}
     slots.refresh()

@@ -97,6 +97,13 @@ class _Comparison:
     def run(self) -> float:
         """Returns the largest relative difference."""
         self._eager, worst = self._eager_trial(), 0.0
+        # One rank's loss may be NaN for want of labels.
+        values = self._eager.results.values()
+        if not any(self._from_all(any(not each.isnan().all() for each in values))):
+            raise ShardpassError(
+                "check has nothing to compare: on every rank the eager step's loss is NaN, or no "
+                "output requires grad. Use shardpass.check with a loss that is a number."
+            )
         for _ in range(_MOST_CALLS):
             error, faults = self._compare(self._run())
             if faults:
@@ -117,7 +124,8 @@ class _Comparison:
         if self._compare(self._eager_trial())[1]:
             return (
                 "Two eager steps differ from each other, so there is nothing to compare with. Use "
-                "the same batch in each call, and no state that changes outside the model."
+                "the same batch in each call, and no state that check cannot restore, such as a "
+                "generator of your own."
             )
         found = f"The compiled step differs from the eager one in {'; and in '.join(faults)}."
         for name in dict.fromkeys(n for model in self._models for n in switches(model.settings)):

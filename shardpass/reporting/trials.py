@@ -38,7 +38,10 @@ class Trials:
     def __init__(self, root: nn.Module, models: Sequence[ShardedModel], forward: Forward) -> None:
         self._root, self._models, self._forward = root, models, forward
         # A forward may write to any of these, as batch norm and `Embedding(max_norm=...)` do.
-        state = map(_local, chain(root.parameters(), root.buffers()))
+        attributes = (value for module in root.modules() for value in vars(module).values())
+        plain = (each for each in attributes if type(each) is Tensor and not each.is_meta)
+        dense = (each for each in plain if each.layout == torch.strided)
+        state = map(_local, chain(root.parameters(), root.buffers(), dense))
         self._values = [(tensor, _on_the_host(tensor)) for tensor in state]
 
     def run(self, inputs: Any = None) -> Trial:
@@ -66,7 +69,7 @@ class Trials:
     @torch.no_grad()
     def _restore_values(self) -> None:
         for tensor, value in self._values:
-            if not torch.equal(tensor.cpu(), value):
+            if tensor.shape == value.shape and not torch.equal(tensor.cpu(), value):
                 tensor.data.copy_(value)
 
 

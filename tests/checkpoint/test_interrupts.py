@@ -148,3 +148,27 @@ def wait_for_a_held_signal():
 @pytest.mark.slow
 def test_a_signal_arrives_without_a_further_call(own_ranks):
     own_ranks.run(wait_for_a_held_signal)
+
+
+def interrupt_twice_from_a_hook():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, stepped = build()[0], []
+
+    def step(param):
+        stepped.append(param)
+        if len(stepped) == 1:
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    params = [*model.block.parameters(), *model.head.parameters()]
+    for param in params:
+        param.register_post_accumulate_grad_hook(step)
+    with pytest.raises((KeyboardInterrupt, shardpass.ShardpassError)):
+        model(data(3, WIDTH)).sum().backward()
+        time.sleep(200)
+    assert len(stepped) == len(params)
+
+
+@pytest.mark.slow
+def test_a_second_signal_waits_for_the_hooks_that_may_be_stepping(own_ranks):
+    own_ranks.run(interrupt_twice_from_a_hook)

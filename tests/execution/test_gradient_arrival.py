@@ -298,3 +298,35 @@ def test_kept_weights_follow_a_write_before_backward_and_outlast_one_to_gradient
     loss = square_loss(model, 1) + model.head.weight.square().sum()
     model.zero_grad(set_to_none=False)
     assert bytes_moved(model, loss.backward)[0] == 0
+
+
+@pytest.mark.parametrize("between", ["a penalty", slow("a saliency map"), slow("freezing")])
+@on_ranks(2)
+def test_hooks_run_once_for_forwards_that_had_something_between_them(between):
+    model, reference = pair(torch.nn.Sequential(Block(), Block()))
+    calls = []
+    for param in model.parameters():
+        param.register_hook(lambda grad: grad.clamp(-0.5, 0.5))
+        param.register_post_accumulate_grad_hook(calls.append)
+    for each in (model, reference):
+        x = data(2, WIDTH).requires_grad_()
+        first = each(x).square().sum()
+        if between == "a penalty":
+            first = torch.autograd.grad(first, x, create_graph=True)[0].square().sum()
+        elif between == "a saliency map":
+            torch.autograd.grad(first, x, retain_graph=True)
+        else:
+            each[0].requires_grad_(False)
+        second = each(data(2, WIDTH, step=1)).square().sum()
+        each.requires_grad_(True)
+        (first + second).backward()
+    average_gradients(reference)
+    for param in reference.parameters():
+        param.grad.clamp_(-0.5, 0.5)
+    assert_same_gradients(model, reference)
+    assert len(calls) == len(list(model.parameters()))
+
+    x = data(2, WIDTH).requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    slope.square().sum().backward()  # which begins in an operator on a weight
+    assert len(calls) == 2 * len(list(model.parameters()))

@@ -260,3 +260,10 @@ def test_a_pass_that_drops_a_cast_sends_the_stored_dtype_for_the_same_result():
         moved, _ = bytes_moved(model, lambda m=model: results.append(m(data(4, WIDTH))))
         results.append(moved)
     assert torch.equal(results[0], results[2]) and results[3] == 2 * results[1]
+
+
+@on_ranks(2)
+def test_a_write_to_a_weight_that_travelled_narrow_rounds_no_other_element():
+    model, reference = pair(nn.Embedding(5, 4, max_norm=100.0), passes=[narrow_the_wire])
+    model(torch.arange(3))
+    assert torch.equal(model.weight.full_tensor(), reference.weight)

@@ -145,3 +145,17 @@ def test_bad_names_are_refused():
         two_blocks(disable="recompute" if rank() else ())
     with raises("fullgraph=True needs"):
         two_blocks(disable=["capture"], fullgraph=True)
+
+
+@on_ranks(2)
+def test_a_plain_tensor_is_restored_and_a_loss_of_nan_is_no_pass():
+    model = two_blocks(disable="capture")
+    model.count = torch.zeros(())
+
+    def loss(factor):
+        return model(data(2, WIDTH)).sum() * model.count.add_(1).clone() * factor
+
+    shardpass.check(model, lambda: loss(1))
+    assert model.count == 0
+    with raises("nothing to compare"):
+        shardpass.check(model, lambda: loss(torch.nan))
