@@ -49,6 +49,8 @@ class GradientAccumulator:
     def __init__(self, group: Group, waits: Waits, shards: Mapping[str, Shard]) -> None:
         self._group, self._waits, self._shards = group, waits, shards
         self.mode = Mode.IDLE
+        #: Whether this backward's gradients may go to `.grad` without autograd, as they arrive.
+        self.fills_grad = False
         self.sums, self._set_aside = _Sums(), _Sums()
         #: Whether earlier microbatches may have left sums that need a collective. It is the same
         #: on all ranks, whatever their plans.
@@ -96,7 +98,7 @@ class GradientAccumulator:
             for shard in self._created:
                 compat.set_grad(shard.param, None)
         self.mode, self._created, self.expected = Mode.IDLE, [], Counter()
-        self.hooked_everywhere, self.hooked_early = set(), []
+        self.hooked_everywhere, self.hooked_early, self.fills_grad = set(), [], False
 
     @torch.no_grad()
     def add_unsharded(self, request: Request, grads: Mapping[str, Tensor]) -> None:
@@ -169,7 +171,7 @@ class GradientAccumulator:
         if leaving:
             if self._to_host.has_temporaries:  # the device has the next unit to work on meanwhile
                 due = self.due(self._wait_for_host())
-                if self.mode not in (Mode.IDLE, Mode.RETURN):
+                if self.fills_grad:
                     self.accumulate([shard for shard in due if not compat.has_hooks(shard.param)])
             self._to_host.send(leaving)
 

@@ -154,7 +154,7 @@ class AccumulateGrad(OnWeights):
     def run(self, node: fx.Node, executor: Executor) -> None:
         engine, names = executor.engine, self.weights(node)
         gradients = engine.gradients
-        if gradients.mode in (Mode.IDLE, Mode.RETURN):
+        if not gradients.fills_grad:
             return
         due = gradients.due(map(engine.shard_of, names))
         gradients.accumulate([shard for shard in due if not has_hooks(shard.param)])

@@ -24,7 +24,6 @@ from shardpass.errors import ShardpassError
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.compat import has_hooks
 from shardpass.runtime.consensus.agreement import SETTLE, Request
-from shardpass.runtime.gradients import Mode
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees, distribute
 from shardpass.torch_patches.anomaly import allow_nan_checks
@@ -195,7 +194,7 @@ def _last_gradients(runner: Runner, shards: list[Shard]) -> dict[Shard, Tensor]:
     if torch.is_grad_enabled() and due:
         parts = {shard: gradients.sums.averages.pop(shard) for shard in due}
         return _differentiable(runner, parts, call.differentiable)
-    if gradients.mode is not Mode.RETURN:
+    if gradients.fills_grad:
         gradients.accumulate([shard for shard in due if not has_hooks(shard.param)])
     return {shard: gradients.take(shard) for shard in gradients.due(due)}
 

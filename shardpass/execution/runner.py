@@ -323,6 +323,8 @@ class Runner:
             gradients.begin(Mode.SYNC)
         else:  # a hook has to see each microbatch's gradient
             gradients.begin(Mode.HOLD_UNSHARDED if may_add_up and not hooked else Mode.HOLD)
+        # Compiled autograd reads `.grad` when it starts, and overwrites it at its end.
+        gradients.fills_grad = not compat.is_autograd_compiled()
         # What compiled code adds to a gradient, nobody can tell.
         if hooked and not (compat.is_autograd_compiled() or Tracing.has_seen_a_shard):
             nodes = filter(compat.will_execute, list(self.collectors))
