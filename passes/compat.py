@@ -54,9 +54,25 @@ def hint_of(number: torch.SymInt) -> int:
     return int(value) if value.is_number else 0
 
 
+def plain_size(size: Any) -> Any:
+    """A number, or an expression that compares without a guard."""
+    expression = expression_of(size) if isinstance(size, torch.SymInt) else size
+    return int(expression) if isinstance(expression, sympy.Integer) else expression
+
+
+def exact_quotient(dividend: Any, divisor: Any) -> Any:
+    """Of two plain sizes, if it is whole in every call that the trace serves."""
+    if divisor == 0:
+        return None
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return None if dividend % divisor else dividend // divisor
+    quotient, remainder = sympy.fraction(sympy.cancel(sympy.sympify(dividend) / divisor))
+    return plain_size(quotient) if remainder == 1 else None
+
+
 def is_same_size(first: Any, second: Any) -> bool:
     """In every call that the trace serves. `==` would add a guard."""
-    ours, theirs = (expression_of(n) if isinstance(n, torch.SymInt) else n for n in (first, second))
+    ours, theirs = plain_size(first), plain_size(second)
     return ours == theirs or (not isinstance(ours - theirs, int) and (ours - theirs).expand() == 0)
 
 

@@ -18,6 +18,7 @@ from .ir.plan import Context, Plan, Recompute
 from .ir.recording import EXCHANGE, REGION, VOTE, Compute, GraphCall, Site
 from .ir.region import Chunking, Half, Program, Region, RegionContext
 from .transforms.activations import move_activations
+from .transforms.attention import remake_attention_scores, tile_attention
 from .transforms.cut import cut_regions
 from .transforms.fuse import group_for_fusion
 from .transforms.gather import insert_frees, insert_gathers
@@ -42,7 +43,9 @@ class Pass(NamedTuple):
 #: On a trace's forward and backward. They run once for all like blocks.
 REGION_PASSES = [
     chunk_loss,
+    remake_attention_scores,
     recompute,
+    tile_attention,
     prune_backward,
     tile_stretches,
     copy_escaping_weights,
@@ -66,8 +69,8 @@ STEP_PASSES = [
 #: The passes that only save memory or time, and so may be turned off by name. A graph cannot run
 #: without the others.
 OPTIONAL = (
-    *(chunk_loss, recompute, tile_stretches, group_for_fusion),
-    *(prefetch_gathers, delay_reduce_waits, move_activations),
+    *(chunk_loss, remake_attention_scores, recompute, tile_attention, tile_stretches),
+    *(group_for_fusion, prefetch_gathers, delay_reduce_waits, move_activations),
 )
 
 
@@ -210,6 +213,7 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         else None,
         _tiled_units(call.site, plan),
         _resending_units(call.site, plan),
+        plan.tiles_attention and not call.is_checkpointed,
     )
     key = context, plan.disabled
     program = captured.programs.get(key)

@@ -14,6 +14,7 @@ from shardpass.passes.ir.aliasing import (
     operands_of,
     written_by,
 )
+from shardpass.passes.ir.attention import attention_backward
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import Program, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
@@ -50,10 +51,11 @@ def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
         return 0.0
     if "tiles" in node.meta:
         # Each tile reads the weights, and issues the operators, once more.
+        more = node.meta["tiles"].count(sizes.of(node.meta["length"])) - 1
         products = (each for each in node.meta["inner"] if "mm" in str(each.target))
         smallest = (min(map(sizes.allocated, _operands(each))) for each in products)
-        again = sum(smallest) * (node.meta["tiles"] - 1)
-        issuing = _SECONDS_PER_OPERATOR * len(node.meta["inner"]) * (node.meta["tiles"] - 1)
+        again = sum(smallest) * more
+        issuing = _SECONDS_PER_OPERATOR * len(node.meta["inner"]) * more
         inner = sum(operator_seconds(each, sizes, hardware) for each in node.meta["inner"])
         return inner + issuing + again / hardware.memory_bytes_per_second
     outputs = tensors_of(node)
@@ -87,9 +89,10 @@ def _flops(node: fx.Node, inputs: list[Tensor], sizes: Sizes) -> int:
     if "grouped_mm" in name:  # each row meets one expert's matrix; a fused backward does two
         products = 2 if "backward" in name else 1
         return 2 * products * sizes.numel(inputs[0]) * sizes.shape(inputs[1])[-1]
-    if name.startswith("aten._scaled_dot_product"):
+    if "scaled_dot_product" in name or node.target is attention_backward:
         # Forward is two products of queries by keys. Backward, which takes a gradient first, five.
         products, (query, key) = (5, inputs[1:3]) if "backward" in name else (2, inputs[:2])
+        products += 2 * (node.target is attention_backward)  # which runs forward again
         flops = 2 * products * sizes.numel(query) * sizes.shape(key)[-2]
         is_causal = named_arguments(node.target, node.args, node.kwargs).get("is_causal")
         return flops // 2 if is_causal else flops

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -109,9 +110,12 @@ def _dying_after(half: Half) -> dict[object, list[fx.Node]]:
 def _workspace(node: fx.Node, sizes: Sizes) -> int:
     """What a tile holds, or a convolution's copies in the layout that its kernel prefers."""
     if "tiles" in node.meta:
-        widened = (t for t in node.meta["sums"] if sum_dtype(t.dtype) != t.dtype)
-        sums = sum(sizes.numel(t) * sum_dtype(t.dtype).itemsize for t in widened)
-        return sums - (-_peak_within(node, sizes) // node.meta["tiles"])
+        length = sizes.of(node.meta["length"])
+        share = node.meta["tiles"].step(length) / max(length, 1)
+        sums = (inner for inner in node.meta["inner"] if inner.meta["is_sum"])
+        return sum(_beside_sum(each, sizes) for each in sums) + ceil(
+            _peak_within(node, sizes) * share
+        )
     if is_exchange(node):  # rows travel in the order of the ranks, and are then sorted by expert
         return sum(map(sizes.allocated, tensors_of(node)))
     if node.target not in (aten.convolution.default, aten.convolution_backward.default):
@@ -120,17 +124,25 @@ def _workspace(node: fx.Node, sizes: Sizes) -> int:
     return sum(sizes.numel(t) * t.itemsize for t in _tensors([*node.all_input_nodes, *result]))
 
 
+def _beside_sum(node: fx.Node, sizes: Sizes) -> int:
+    """The total in a wider dtype, and a tile's term, unless a matmul adds that in place."""
+    (value,) = tensors_of(node)
+    widened = sum_dtype(value.dtype).itemsize * (sum_dtype(value.dtype) != value.dtype)
+    return sizes.numel(value) * (widened + value.itemsize * (node.target is not aten.mm.default))
+
+
 def _peak_within(tiled: fx.Node, sizes: Sizes) -> int:
-    """Of the values with rows, if there were one tile. Results are put away at its end."""
+    """Of the values with the axis, if there were one tile. Results are put away at its end."""
     inner: list[fx.Node] = tiled.meta["inner"]
     outside = _by_storage(
         source for node in inner for source in node.all_input_nodes if source.op == "placeholder"
     )
     first, last, nbytes = dict[int, int](), dict[int, int](), dict[int, int]()
     results = {storage_id(tensor) for tensor in tensors_of(tiled)}
+    uncounted = outside.keys() | _by_storage(node for node in inner if node.meta["is_sum"])
     for index, node in enumerate(inner):
         for key, tensor in _by_storage([node, *node.all_input_nodes]).items():
-            if key not in outside and (key not in results or node.meta.get("has_rows")):
+            if key not in uncounted:
                 nbytes[key], last[key] = (
                     sizes.allocated(tensor),
                     len(inner) if key in results else index,

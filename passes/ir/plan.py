@@ -159,6 +159,8 @@ class Plan:
     chunks_loss: bool = False
     #: Beyond this many bytes, what such a projection returns is made only when it is read.
     defers_above: int | None = None
+    #: Whether masks and written-out attention are made again in backward, in tiles of queries.
+    tiles_attention: bool = False
     #: Whether whole gradients add up under `no_sync`, for the last microbatch to reduce.
     accumulates: bool = False
     #: How many ranks divide a layer's experts among them.

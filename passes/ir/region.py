@@ -60,6 +60,7 @@ class RegionContext(NamedTuple):
     in_tiles: tuple[str, ...] = ()
     #: Those of `recompute` that may send tokens again. All ranks must, so no planner decides that.
     resending: tuple[str, ...] = ()
+    tiles_attention: bool = False
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ def size_inputs(graph: fx.Graph) -> dict[int, torch.SymInt]:
     }
 
 
+def example(value: Any) -> Any:
+    """What a node produced while tracing. Any other argument is its own example."""
+    return value.meta.get("val") if isinstance(value, fx.Node) else value
+
+
 def tensors_of(node: fx.Node) -> list[Tensor]:
     """The dense tensors that a node produced while tracing."""
     value = node.meta.get("val")
@@ -47,12 +52,13 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
 
 
-def is_contiguous(value: Tensor) -> bool:
-    """In every call that the trace serves."""
-    sizes = list(value.shape)
+def is_contiguous(value: Tensor, order: Sequence[int] = ()) -> bool:
+    """In every call that the trace serves, with its dimensions in this order or in their own."""
+    order = order or range(value.ndim)
+    sizes = [value.shape[dim] for dim in order]
     return all(
-        is_same_size(sizes[at], 1) or is_same_size(stride, math.prod(sizes[at + 1 :]))
-        for at, stride in enumerate(value.stride())
+        is_same_size(sizes[at], 1) or is_same_size(value.stride(dim), math.prod(sizes[at + 1 :]))
+        for at, dim in enumerate(order)
     )
 
 

@@ -80,7 +80,8 @@ def _ordered(plan: Plan, budget: int, recomputes: list[Saving]) -> list[Saving]:
         u.name for u in plan.units if u.options.recompute
     }
     tiled = [Saving(unit.name, "in_tiles", True) for unit in plan.units if unit.name in recomputing]
-    return [chunked, *recomputes[:at], deferred, *recomputes[at:], *tiled]
+    attention = Saving(None, "tiles_attention", True)
+    return [chunked, *recomputes[:at], attention, deferred, *recomputes[at:], *tiled]
 
 
 def _may_recompute(plan: Plan) -> list[str]:

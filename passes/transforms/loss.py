@@ -25,13 +25,13 @@ from shardpass.passes.ir.aliasing import (
 )
 from shardpass.passes.ir.partition import Halves, copy_of, inputs_of, subgraph
 from shardpass.passes.ir.region import RegionContext
-from shardpass.passes.ir.sizes import as_traced, is_number, traced_bytes
+from shardpass.passes.ir.sizes import as_traced, example, is_number, traced_bytes
 
+from .following import NotSeparable
 from .prune import prune_backward
 from .repeat import Lineage, repeat_in_backward
-from .stretches import wide_around, widens
-from .tile_body import PRODUCTS, NotRowWise, example
-from .tiling import run_in_tiles, size_before
+from .stretches import PRODUCTS, tile_rows, wide_around, widens
+from .tiling import size_before
 
 aten = torch.ops.aten
 _TILES = 16
@@ -47,7 +47,7 @@ def chunk_loss(halves: Halves, context: RegionContext) -> None:
             trial = halves.copy()
             try:
                 _chunk(trial, list(trial.forward.nodes)[index], context)
-            except NotRowWise:
+            except NotSeparable:
                 continue
             halves.forward, halves.backward = trial.forward, trial.backward
             return
@@ -76,7 +76,7 @@ def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
     copies = _run_in_forward(halves, scale, moved)
     section += _row_wise([copies[n] for n in moved if n.op != "placeholder"], section, product)
     if not {copies[end] for end in ends} <= set(section):
-        raise NotRowWise("a gradient does not come from the rows")
+        raise NotSeparable("a gradient does not come from the rows")
 
     saved = [_save(halves, copies[end]) for end in ends]
     repeated = repeat_in_backward(
@@ -90,7 +90,7 @@ def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
     for result in with_rows.intersection(halves.results):
         _defer_if_large(halves, result, with_rows, context)
     remove_dead_nodes(forward)
-    run_in_tiles(forward, set(section).intersection(forward.nodes), _TILES)
+    tile_rows(set(section).intersection(forward.nodes), _TILES)
 
 
 def _scaled(gradient: fx.Node, scale: fx.Node, place: fx.Node) -> fx.Node:
@@ -162,11 +162,11 @@ def _loss_backward(
     scalars = (n for n in nodes if getattr(example(n), "ndim", 1) == 0 and n in feeding)
     scale = next((n for n in scalars if barred.isdisjoint(_ancestors(ends, but=n))), None)
     if scale is None or not tangents or ends[-1].op == "output":
-        raise NotRowWise("the gradients do not come from one scalar")
+        raise NotSeparable("the gradients do not come from one scalar")
     needed = _ancestors(ends, but=scale)
     written = {w for n in nodes if n not in needed for w in written_by(n)}
     if needed & (written - set(ends)):
-        raise NotRowWise("other code writes to what the gradients are made of")
+        raise NotSeparable("other code writes to what the gradients are made of")
     for node in needed:
         node.meta["original"].meta["operands"] = (
             node.target,

@@ -18,22 +18,20 @@ import networkx as nx
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import (
     aliased_input,
     is_kernel,
     is_random,
-    running_statistics,
     written_by,
 )
-from shardpass.passes.ir.experts import combine, dispatch, is_grouped
+from shardpass.passes.ir.experts import combine, dispatch
 from shardpass.passes.ir.modules import is_within, units_around
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.plan import CHEAP, Recompute
 from shardpass.passes.ir.region import RegionContext
-from shardpass.passes.ir.sizes import is_contiguous, is_number, tensors_of, traced_bytes
+from shardpass.passes.ir.sizes import is_contiguous, is_number, traced_bytes
 
-from .repeat import Lineage, inputs_when_repeated, repeat_in_backward
+from .repeat import Lineage, can_repeat, inputs_when_repeated, repeat_in_backward
 
 # A result this much smaller than its input, such as a norm's, costs next to nothing to keep.
 _NEGLIGIBLE = 16
@@ -118,7 +116,7 @@ class Repeatable(Lineage):
         for node in forward.nodes:
             if node.op == "output" or is_number(node):
                 continue
-            if not (_can_repeat(node) or node in self._resent):
+            if not (can_repeat(node) or node in self._resent):
                 origins -= {self.origin[n] for n in (node, *written_by(node))}
             for source in map(self.origin.__getitem__, node.all_input_nodes):
                 if self._calls.get(source) != self._calls.get(node):
@@ -160,19 +158,6 @@ def _is_dear(node: fx.Node) -> bool:
     is_new = node.target is not operator.getitem and not aliased_input(node)
     read = max(map(traced_bytes, node.all_input_nodes), default=0)
     return is_new and traced_bytes(node) * _NEGLIGIBLE <= read
-
-
-def _can_repeat(node: fx.Node) -> bool:
-    if node.target is operator.getitem or is_kernel(node):
-        return True
-    schema = schema_of(node.target)
-    if schema is None or not (is_grouped(node) or schema.name.startswith(("aten::", "prims::"))):
-        return False
-    if not tensors_of(node) or node.kwargs.get("generator") is not None:
-        return False
-    # Only a write to the operator's own result can be repeated, on a new copy of that memory.
-    writes = set(written_by(node)) - set(running_statistics(node))
-    return writes <= {aliased_input(node)}
 
 
 def _unit_calls(forward: fx.Graph, options: Mapping[str, Recompute]) -> dict[fx.Node, UnitCall]:

@@ -11,6 +11,7 @@ import networkx as nx
 import torch
 from torch import fx
 
+from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import (
     aliased_input,
     is_kernel,
@@ -20,6 +21,7 @@ from shardpass.passes.ir.aliasing import (
     running_statistics,
     written_by,
 )
+from shardpass.passes.ir.experts import is_grouped
 from shardpass.passes.ir.partition import Halves, weights_and_their_copies
 from shardpass.passes.ir.region import RandomState
 from shardpass.passes.ir.sizes import tensors_of, traced_bytes
@@ -61,6 +63,19 @@ class Lineage:
     def may_change(self, value: fx.Node) -> bool:
         """Whether other code may write to it before backward; see `capture/state.py`."""
         return "may_change" in self._allocation[value].meta and bool(tensors_of(value))
+
+
+def can_repeat(node: fx.Node) -> bool:
+    if node.target is operator.getitem or is_kernel(node):
+        return True
+    schema = schema_of(node.target)
+    if schema is None or not (is_grouped(node) or schema.name.startswith(("aten::", "prims::"))):
+        return False
+    if not tensors_of(node) or node.kwargs.get("generator") is not None:
+        return False
+    # Only a write to the operator's own result can be repeated, on a new copy of that memory.
+    writes = set(written_by(node)) - set(running_statistics(node))
+    return writes <= {aliased_input(node)}
 
 
 def inputs_when_repeated(node: fx.Node) -> list[fx.Node]:

@@ -6,18 +6,24 @@ This follows the recompute: a wide value that is saved has to exist whole.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 
+import torch
 from torch import Tensor, fx
 
+from shardpass.passes.compat import is_same_size, plain_size
 from shardpass.passes.ir.modules import is_within
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
-from shardpass.passes.ir.sizes import as_traced
+from shardpass.passes.ir.sizes import as_traced, example, tensors_of
+from shardpass.passes.ir.tiles import Tiling
 
-from .tile_body import PRODUCTS, NotRowWise, example, name_of
+from .following import NotSeparable
 from .tiling import run_in_tiles
 
+aten = torch.ops.aten
+PRODUCTS = (aten.mm.default, aten.addmm.default)
 _TILES = 8
 # With fewer rows than this, a tile's products would mostly read their weights.
 _FEWEST_ROWS = 32
@@ -33,9 +39,24 @@ def tile_stretches(halves: Halves, context: RegionContext) -> None:
                 nodes = wide | {user for each in wide for user in each.users}
                 seen |= nodes
                 is_saved = any(u.op == "output" for n in wide for u in n.users)
-                with suppress(NotRowWise):
+                with suppress(NotSeparable):
                     if not is_saved:
-                        run_in_tiles(graph, nodes, _TILES)
+                        tile_rows(nodes, _TILES)
+
+
+def tile_rows(nodes: Collection[fx.Node], tiles: int) -> None:
+    """By the rows of the first product, or by the longest dimension that views split them into."""
+    product = min(node for node in nodes if node.target in PRODUCTS)
+    rows = example(product).shape[0]
+    choices = {(plain_size(rows), 1): (0, rows, 1)}
+    for shape in (tensor.shape for node in sorted(nodes) for tensor in tensors_of(node)):
+        if is_same_size(math.prod(shape[:-1]), rows):
+            for dim, size in enumerate(shape[:-1]):
+                inner = math.prod(shape[dim + 1 : -1])
+                choices[plain_size(size), plain_size(inner)] = 0, size, inner
+    longest = sorted(choices.values(), key=lambda choice: -as_traced(choice[1]))
+    worthwhile = [choice for choice in longest if as_traced(choice[1]) > 1]
+    run_in_tiles(product.graph, nodes, Tiling(tiles), product, worthwhile)
 
 
 def widens(node: fx.Node) -> bool:
@@ -57,8 +78,9 @@ def wide_around(start: fx.Node, product: fx.Node) -> set[fx.Node]:
         value = example(node)
         if not isinstance(value, Tensor) or value.ndim < 2 or node.op != "call_function":
             return False
-        if name_of(node) == "t":
-            return name_of(node.all_input_nodes[0]) != "t" and is_wide(node.all_input_nodes[0])
+        if node.target is aten.t.default:
+            source = node.all_input_nodes[0]
+            return source.target is not aten.t.default and is_wide(source)
         *leading, last = map(as_traced, value.shape)
         return last > width and rows // 2 <= math.prod(leading) <= rows  # a shift drops some
 

@@ -1,68 +1,96 @@
-"""Replaces nodes that work row by row with one node that runs them a few rows at a time."""
+"""Replaces nodes that treat an axis index by index with one node that runs them in tiles."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
-from functools import reduce
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from shardpass.passes.compat import box_inputs, expression_of
+from shardpass.passes.compat import box_inputs, expression_of, plain_size
 from shardpass.passes.ir.aliasing import has_effect, memory_roots, written_by
 from shardpass.passes.ir.partition import inputs_of, subgraph
-from shardpass.passes.ir.tiles import looping
+from shardpass.passes.ir.sizes import as_traced, example, is_contiguous
+from shardpass.passes.ir.tiles import Result, Tiling, looping
 
-from .tile_body import Body, NotRowWise, example
+from .following import NotSeparable, Place, Step, follow
+from .tile_body import Body
 
 aten = torch.ops.aten
 _SIZES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+#: A dimension, the length of an axis in it, and its entries for each index of that axis.
+Choice = tuple[int, Any, Any]
 
 
-def run_in_tiles(graph: fx.Graph, nodes: Collection[fx.Node], tiles: int) -> None:
-    """The rows meant are those of the first product among `nodes`."""
+def run_in_tiles(
+    graph: fx.Graph,
+    nodes: Collection[fx.Node],
+    tiling: Tiling,
+    start: fx.Node,
+    choices: Iterable[Choice],
+) -> None:
+    """Along the first of some axes of `start` that all of `nodes` treat index by index."""
     ordered = [node for node in graph.nodes if node in nodes and node.target not in _SIZES]
-    first = ordered[0]
+    before = partial(size_before, ordered[0])
     for size in [user for node in ordered for user in node.users if user.target in _SIZES]:
-        size.replace_all_uses_with(size_before(first, example(size)))
+        size.replace_all_uses_with(before(example(size)))
         graph.erase_node(size)
     later = _dependants_between(graph, ordered)
-    body = Body(ordered)
+    length, steps = _first_separable(set(ordered), start, choices)
+    known = cache(before)
+    body = Body(ordered, steps, lambda size: known(plain_size(size)))
     leaving = [n for n in ordered if any(user not in nodes for user in n.users)]
-    if len(set(map(memory_roots(graph).get, leaving))) < len(leaving):
-        raise NotRowWise("two results share memory, and each would get its own")
-    shapes = [body.hand_back(index, node) for index, node in enumerate(leaving)]
-    shapes = [shape and [size_before(first, size) for size in shape] for shape in shapes]
-    length = size_before(first, body.length)
-
+    roots = set(map(memory_roots(graph).__getitem__, leaving))
+    if len(roots) < len(leaving) or not roots <= set(ordered):
+        raise NotSeparable("a result shares memory with another value, and would get its own")
+    results = [_result(example(node), not body.place_of(node)) for node in leaving]
+    shapes = [list(map(before, example(node).shape)) for node in leaving]
+    for index, node in enumerate(leaving):
+        body.hand_back(index, node)
     body.graph.output(None)
-    dtypes = [example(node).dtype for node in leaving]
     box_inputs(body.graph)
-    run = fx.GraphModule({}, body.graph).forward
-    target = looping(run, [rows for _, rows in body.inputs], dtypes, body.kept, tiles)
+    target = looping(fx.GraphModule({}, body.graph).forward, results, tiling)
+    arguments = before(length), shapes, *body.inputs
+
+    for node in ordered:
+        node.meta["is_sum"] = isinstance(example(node), Tensor) and not body.place_of(node)
     with graph.inserting_before(ordered[-1].next):
-        call = graph.call_function(target, (length, *(node for node, _ in body.inputs)))
-        call.meta.update(val=tuple(map(example, leaving)), inner=_inner(ordered), tiles=tiles)
-        call.meta["sums"] = [example(node) for node in leaving if not node.meta["has_rows"]]
-        replacements = {}
-        for index, (node, shape) in enumerate(zip(leaving, shapes, strict=True)):
-            made = [call, graph.call_function(operator.getitem, (call, index))]
-            made += [graph.call_function(aten.view.default, (made[1], shape))] if shape else []
-            for each in made:
-                each.meta = {
-                    "val": example(node),
-                    "module": node.meta.get("module", ""),
-                    **each.meta,
-                }
-            replacements[node] = made[-1]
+        last = call = graph.call_function(target, arguments)
+        call.meta.update(val=tuple(map(example, leaving)), inner=_inner(ordered))
+        call.meta.update(tiles=tiling, length=length, module=start.meta.get("module", ""))
+        for index, node in enumerate(leaving):
+            last = graph.call_function(operator.getitem, (call, index))
+            last.meta.update(val=example(node), module=node.meta.get("module", ""))
+            node.replace_all_uses_with(last, lambda user: user not in nodes)
     for node in reversed(later):
-        made[-1].append(node)
+        last.append(node)
     for node in reversed(ordered):
-        if node in replacements:
-            node.replace_all_uses_with(replacements[node])
         graph.erase_node(node)
+
+
+def _first_separable(
+    nodes: set[fx.Node], start: fx.Node, choices: Iterable[Choice]
+) -> tuple[Any, Mapping[fx.Node, Step]]:
+    refusal = NotSeparable("there is no axis to cut")
+    for dim, length, inner in choices:
+        try:
+            place = Place(dim, plain_size(length), inner=plain_size(inner))
+            return length, follow(nodes, start, place)
+        except NotSeparable as error:
+            refusal = error
+    raise refusal
+
+
+def _result(value: Any, is_sum: bool) -> Result:
+    """Later nodes take views of it, so it keeps its strides."""
+    if isinstance(value, Tensor) and not (is_sum and value.dtype == torch.bool):
+        order = sorted(range(value.ndim), key=lambda dim: -as_traced(value.stride(dim)))
+        if is_contiguous(value, order):
+            return Result(value.dtype, value.device, tuple(order), is_sum)
+    raise NotSeparable("a result is not dense")
 
 
 def _dependants_between(graph: fx.Graph, ordered: list[fx.Node]) -> list[fx.Node]:
@@ -75,16 +103,16 @@ def _dependants_between(graph: fx.Graph, ordered: list[fx.Node]) -> list[fx.Node
         written = {roots[each] for each in written_by(node)}
         if node in inside:
             if not later.keys().isdisjoint(node.all_input_nodes) or written - own:
-                raise NotRowWise(f"{node} needs all rows first, or writes to an input")
+                raise NotSeparable(f"{node} needs all rows first, or writes to an input")
             if any(roots[source] in written for each in later for source in each.all_input_nodes):
-                raise NotRowWise(f"{node} changes what another node has yet to read")
+                raise NotSeparable(f"{node} changes what another node has yet to read")
         elif any(source in inside or source in later for source in node.all_input_nodes):
             if has_effect(node):
-                raise NotRowWise(f"{node} cannot move")
+                raise NotSeparable(f"{node} cannot move")
             later[node] = None
             read |= {roots[source] for source in node.all_input_nodes}
         elif written & read and _was_read(node, written, inside | later.keys(), roots):
-            raise NotRowWise(f"{node} changes an input")
+            raise NotSeparable(f"{node} changes an input")
         node = node.next
     return list(later)
 
@@ -106,15 +134,14 @@ def _inner(nodes: list[fx.Node]) -> list[fx.Node]:
 
 def size_before(place: fx.Node, size: Any) -> Any:
     """A number, or a node before `place` that has the value of a symbolic size."""
-    expression = expression_of(size) if isinstance(size, torch.SymInt) else size
-    if isinstance(expression, int) or expression.is_Integer:
-        return int(expression)
+    if isinstance(expression := plain_size(size), int):
+        return expression
     node = place
     while (node := node.prev).op != "root":
         if isinstance(example(node), torch.SymInt) and expression_of(example(node)) == expression:
             return node
     if not (expression.is_Add or expression.is_Mul):
-        raise NotRowWise(f"no node has the size {size}")
+        raise NotSeparable(f"no node has the size {size}")
 
     def combine(first: Any, second: Any) -> fx.Node:
         operation = operator.add if expression.is_Add else operator.mul

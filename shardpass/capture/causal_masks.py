@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardpass.options import Settings
-from shardpass.passes.compat import schema_of, storage_id
+from shardpass.passes.compat import storage_id
+from shardpass.passes.ir.aliasing import has_effect
 from shardpass.passes.ir.partition import copy_of, subgraph
+from shardpass.passes.transforms.attention import SHORTEST, tile_squares_around
+from shardpass.passes.transforms.following import NotSeparable
 
 from . import compat
 from .checkpointing import run_checkpointed
@@ -48,9 +51,6 @@ def drop_causal_masks(
     weights = [value for value in inputs if isinstance(value, StandIn)]
     if not weights:
         return rest(module, inputs)
-    # A mask that can change takes two graphs, and a budget would need a plan for each. The guard's
-    # look at the mask waits for the device, which compiled regions must not do.
-    may_guard = settings.memory_budget is None and settings.backend == "eager"
     is_dry = any(weight.source and weight.source.is_dry for weight in weights)
     examples = [compat.example_of(value) for value in inputs]
     checks = {}
@@ -58,7 +58,7 @@ def drop_causal_masks(
         # A look costs a wait for the device, which a single attention does not repay.
         if _is_mask(mask) and len(list(_attentions(mask))) > 1:
             check = _Check.of(module, mask)
-            if check and check.pays(may_guard, is_dry) and check.passes_safely(examples):
+            if check and check.pays(is_dry) and check.passes_safely(examples):
                 checks[mask] = check
     if not checks:
         return rest(module, inputs)
@@ -81,6 +81,7 @@ class _Check:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.positions = [at for at, node in enumerate(placeholders) if node in nodes]
         self._compute = fx.GraphModule(module, subgraph(nodes, nodes[-1])).forward
+        self._examples = [_value(node) for node in nodes if node.op == "placeholder"]
         self._shape = torch.Size(map(compat.example_of, _value(nodes[-1]).shape))
         self._by_sizes: dict[tuple[int, ...], bool] = {}
 
@@ -98,10 +99,10 @@ class _Check:
             return None
         return _Check(module, [node for node in module.graph.nodes if node in needed])
 
-    def pays(self, may_guard: bool, is_dry: bool) -> bool:
+    def pays(self, is_dry: bool) -> bool:
         if is_dry and self._shape.numel() > _MOST_ELEMENTS_IN_A_DRY_RUN:
             return False
-        return not self.positions or (may_guard and self._shape[-1] >= MIN_LENGTH_FOR_A_GUARD)
+        return not self.positions or self._shape[-1] >= MIN_LENGTH_FOR_A_GUARD
 
     def passes(self, inputs: Sequence[Any]) -> bool:
         args = tuple(inputs[at] for at in self.positions)
@@ -114,25 +115,37 @@ class _Check:
     def passes_safely(self, inputs: Sequence[Any]) -> bool:
         """The first look, which stops short of any operator that may not run twice."""
         try:
-            return self._is_causal([inputs[at] for at in self.positions], _OnlyPureOperators)
+            self._differs = self._traced()
+            return self._is_causal([inputs[at] for at in self.positions])
         except Exception:  # the graph itself raises whatever is a fault of the model
             return False
 
-    def _is_causal(self, args: Sequence[Any], mode: Callable[[], Any] = nullcontext) -> bool:
+    def _traced(self) -> Callable[..., Tensor]:
+        """For each query, whether its row is not the causal one. No long mask is made whole."""
+
+        def differs(*args: Any) -> Tensor:
+            mask = self._compute(*args)
+            positions = torch.arange(mask.shape[-1], device=mask.device)
+            return (mask != (positions[:, None] >= positions)).any(-1)
+
+        with compat.fake_mode(), compat.enable_python_dispatcher():
+            traced = compat.make_fx(differs, decomposition_table={})(*self._examples)
+        if any(has_effect(node) for node in traced.graph.nodes if node.op == "call_function"):
+            raise RuntimeError("The mask may not be made twice.")
+        if self._shape[-1] >= SHORTEST:
+            with suppress(NotSeparable):
+                tile_squares_around(
+                    traced.graph.output_node().all_input_nodes[0].all_input_nodes[0]
+                )
+        traced.recompile()
+        self._examples = []
+        return traced.forward
+
+    def _is_causal(self, args: Sequence[Any]) -> bool:
         if any(type(arg) not in (int, Tensor) for arg in args):
             return False
         with compat.without_dispatch_modes():
-            with mode():
-                mask = self._compute(*args)
-            return torch.equal(mask, mask.new_ones(mask.shape[-2:]).tril_().expand_as(mask))
-
-
-class _OnlyPureOperators(compat.TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if op.namespace != "aten" or is_random or schema_of(op).is_mutable:
-            raise RuntimeError(f"{op} may not run twice")
-        return op(*args, **(kwargs or {}))
+            return not self._differs(*args).any()
 
 
 def _value(node: fx.Node) -> Any:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,22 +16,12 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import expect, expression_of, is_same_size, schema_of
 from shardpass.passes.ir import experts
-from shardpass.passes.ir.aliasing import is_random, memory_roots, named_arguments, written_by
+from shardpass.passes.ir.aliasing import is_random, memory_roots, written_by
+from shardpass.passes.ir.axes import RESHAPES, SHAPE_ARGUMENTS, Application, Axis
 from shardpass.passes.ir.partition import if_used
-from shardpass.passes.ir.sizes import is_number, tensors_of
+from shardpass.passes.ir.sizes import example, is_number, tensors_of
 
 from . import compat
-
-#: Beside the pointwise operators. Each may be given dimensions, of which none may be the first.
-_ROW_WISE = frozenset(
-    {
-        *("_to_copy", "alias", "detach", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"),
-        *("slice", "select", "split", "split_with_sizes", "unbind", "cat", "stack", "transpose"),
-        *("sum", "mean", "amax", "var", "glu", "_softmax", "linalg_vector_norm", "gelu", "silu"),
-        *("softplus", "masked_fill", "native_layer_norm", "_fused_rms_norm", "permute"),
-    }
-)
-_TAKE_SIZES = frozenset({"view", "_unsafe_view", "expand", "slice"})
 
 
 class CannotSendTokens(Exception):
@@ -184,39 +173,27 @@ def _name(node: fx.Node) -> str:
     return schema.name.partition("::")[2].removesuffix("_") if schema else node.name
 
 
-def _has_rows(tensor: Tensor, count: Any) -> bool:
-    return any(is_same_size(size, count) for size in tensor.shape)
+def _has_rows(tensor: Tensor, count: Any, first: int = 0) -> bool:
+    return any(is_same_size(size, count) for size in tensor.shape[first:])
 
 
 def _keeps_dimension_0(node: fx.Node, count: Any) -> bool:
+    """It counts the rows or, in a view of the stacked weights, the experts."""
     if is_number(node) or node.op == "get_attr" or node.target is operator.getitem:
         return True
-    name, has_rows = _name(node), partial(_has_rows, count=count)
+    call = Application.of(node)
     # How many rows arrive may shape a tensor, but must not go into its values.
-    takes_a_size = any(map(is_number, node.all_input_nodes))
-    is_known = getattr(node.target, "namespace", "") == "aten" or experts.is_grouped(node)
-    if not is_known or (takes_a_size and name not in _TAKE_SIZES):
+    if any(map(is_number, node.all_input_nodes)) and call.name not in (*SHAPE_ARGUMENTS, "slice"):
         return False
-    inputs = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
-    results = tensors_of(node)
-    if any(map(has_rows, inputs)) and not all(
-        each.ndim and is_same_size(each.shape[0], count) for each in results
-    ):
+    if any(_has_rows(each, count, first=1) for each in tensors_of(node)):
         return False
-    if any(is_same_size(size, count) for each in results for size in each.shape[1:]):
-        return False
-    if experts.is_grouped(node) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+    if experts.is_grouped(node):
         return True
-    if name == "index":  # a bias, by each row's expert
-        return not has_rows(inputs[0])
-    given = named_arguments(node.target, node.args, node.kwargs)
-    if name == "permute":
-        return given["dims"][0] == 0
-    dims = [given[key] for key in ("dim", "dim0", "dim1") if key in given]
-    dims = [each for dim in dims for each in (dim if isinstance(dim, (list, tuple)) else [dim])]
-    if name not in _ROW_WISE or (name == "squeeze" and not dims):  # there may be just one row
-        return False
-    ndim = inputs[0].ndim + (name in ("unsqueeze", "stack"))
-    # The size of its result has shown that such a slice, as in `x[:, :n]`, takes all rows.
-    is_whole = name == "slice" and has_rows(inputs[0])
-    return is_whole or all(dim is not None and dim % ndim for dim in dims)
+    with_rows = tuple(0 if _has_rows(example(each), count) else None for _, each in call.operands)
+    results = (0,) * len(call.results)
+    if 0 in with_rows or any(_has_rows(each, count) for each in tensors_of(node)):
+        return Axis(with_rows, results) in call.axes()
+    is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if is_elementwise or call.name in ("_to_copy", "detach", "alias", *RESHAPES):
+        return True
+    return any(axis.results == results and not any(axis.operands) for axis in call.axes())

@@ -14,7 +14,7 @@ from shardpass.passes.ir.aliasing import aliased_input, memory_roots
 from shardpass.passes.ir.listing import counted, op_name
 from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.ir.region import Program
-from shardpass.passes.ir.sizes import tensors_of
+from shardpass.passes.ir.sizes import Sizes, tensors_of
 from shardpass.passes.pipeline import bind
 from shardpass.passes.step import Step
 
@@ -59,7 +59,8 @@ def _changes(program: Program, call: GraphCall) -> Iterator[str]:
         for node in graph.nodes if graph else ():
             if "tiles" in node.meta:
                 work = _counted(n for n in node.meta["inner"] if not aliased_input(n))
-                yield f"{phase} runs in {node.meta['tiles']} tiles of rows: {work}"
+                length = Sizes(forward, dict(call.sizes)).of(node.meta["length"])
+                yield f"{phase} runs in {node.meta['tiles'].count(length)} tiles of rows: {work}"
             elif "is_deferred" in node.meta:
                 yield "makes a wide output only when it is read"
 

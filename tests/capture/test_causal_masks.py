@@ -72,9 +72,9 @@ def test_each_call_and_rank_takes_the_graph_that_its_padding_needs():
 
 
 @on_ranks(1)
-def test_under_a_budget_one_graph_serves_all_padding():
+def test_a_mask_of_ones_is_dropped_under_a_budget_too():
     masked = trained(lambda back, keep: (back >= 0) & keep, [5, 5], [1], memory_budget="1GiB")
-    assert masked == [True, True]
+    assert masked == [False, True]
 
 
 @on_ranks(1)
