@@ -65,6 +65,8 @@ class Step:
             for node in graph.nodes:
                 ops.kind_of(node).memory(node, ledger)
                 ledger.tick()
+            if graph is self.forward:
+                ledger.end_forward()
         return ledger.close()
 
     def peak(self, recording: Recording) -> Memory:

@@ -90,7 +90,7 @@ class Ledger:
         )
         #: Under `no_sync` unsharded gradients stay to the end of backward, and no shards arrive.
         self.unsharded_sums = 0
-        if self.conditions.has_gradients:
+        if self.conditions.has_gradients or self.conditions.forwards > 1:
             self.add_gradients(self._trainable)
         if self.conditions.has_whole_gradients:
             trainable = self.conditions.trainable
@@ -103,7 +103,7 @@ class Ledger:
         #: The latest compute of backward, and the bytes that autograd holds until the next.
         self.running: fx.Node | None = None
         self.with_autograd = 0
-        self.is_backward = False
+        self.is_backward, self._of_other_forwards = False, 0
         self._highs: list[Counter[str]] = []
         self._high: Counter[str] = Counter()
         self._pool_events: list[tuple[Hashable, int]] = []
@@ -145,8 +145,14 @@ class Ledger:
         self._highs.append(self._high)
         self._high = Counter()
 
+    def end_forward(self) -> None:
+        self._of_other_forwards = (self.conditions.forwards - 1) * self.now["activations"]
+        self.observe(activations=self._recording.outside.for_the_loss)
+
     def close(self) -> list[Memory]:
         """The most that is held during each node, and last in the optimizer."""
+        for high in self._highs:
+            high["activations"] += self._of_other_forwards
         self.now["activations"] = self._lasting - self._deferred
         if self.unsharded_sums:
             self.now["gradients"] -= self.unsharded_sums

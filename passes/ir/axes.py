@@ -201,7 +201,10 @@ def _reshape(call: Application) -> Signature:
 
 
 def _fill(call: Application) -> Signature:
-    return {}, [range(call.results[0].ndim)]
+    """Its operand gives only the dtype, and so may come in pieces too."""
+    shape, own = call.results[0].shape, call.shape("self")
+    labels = range(len(shape))
+    return {"self": _broadcast_to(labels, shape, own) if len(own) == len(shape) else ()}, [labels]
 
 
 def _matmul(call: Application) -> Signature:

@@ -161,6 +161,8 @@ class Conditions:
     #: Whole gradients of earlier microbatches wait for their reduce.
     has_whole_gradients: bool = False
     device_type: str = "cpu"
+    #: How many calls like this one hold their activations for one backward.
+    forwards: int = 1
 
 
 @dataclass
@@ -179,6 +181,9 @@ class Outside:
     lasting: int = 0
     #: What a plan that defers outputs saves of that. The lists count them at their full size.
     deferrable: int = 0
+    #: What a loss on lazy logits needs after the call, and the operators that made them instead.
+    for_the_loss: int = 0
+    logits_made_by: list[str] = field(default_factory=list)
     #: For a piece's moment: the inputs that need a gradient and that only it has kept alive.
     private_inputs: dict[int, int] = field(default_factory=dict)
     #: Whether eager operators were watched. If not, only the graphs' inputs and results count.

@@ -35,6 +35,8 @@ class Operators(NamedTuple):
     random: RandomState
     #: `defer(make, inputs, shape, strides, dtype, device)` becomes `make(*inputs)` when it is read.
     defer: Callable[..., Any]
+    #: What `make` calls in place of the head's matmul, so that a read may make just some rows.
+    lazy_product: Callable[..., Any]
 
 
 class Chunking(NamedTuple):

@@ -21,6 +21,14 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        for piece, rows in zip(total.chunk(_PIECES), left.chunk(_PIECES), strict=True):
+            piece.add_(rows @ right)
+
+
 class Tiling(NamedTuple):
     """An axis is cut into this many tiles, or into more if each would be too long."""
 
@@ -72,12 +80,7 @@ class Tile:
         self._results[index].add_(term)
 
     def add_product(self, index: int, left: Tensor, right: Tensor) -> None:
-        total = self._results[index]
-        if total.dtype == left.dtype:
-            total.addmm_(left, right)
-        else:
-            for piece, rows in zip(total.chunk(_PIECES), left.chunk(_PIECES), strict=True):
-                piece.add_(rows @ right)
+        add_product(self._results[index], left, right)
 
     def _within(self, span: Span) -> tuple[int, int, int]:
         """Of a span's indices: how many lie before this tile, how many in it, and all."""

@@ -99,7 +99,8 @@ class Search:
                     candidates.append(found)
                     most = found.saved - 1
         if not candidates:
-            raise refusal(budget, min((o.memory for o in self._outcomes.values()), key=required))
+            least = min((outcome.memory for outcome in self._outcomes.values()), key=required)
+            raise refusal(budget, least, self._recording.conditions.forwards)
         best = candidates[0]
         for candidate in candidates[1:]:
             if self._beats(candidate, best):
@@ -170,10 +171,11 @@ class Search:
         return self._outcomes[candidate]
 
 
-def refusal(budget: int, least: Memory) -> BudgetTooSmall:
+def refusal(budget: int, least: Memory, forwards: int = 1) -> BudgetTooSmall:
+    call = "this call" if forwards == 1 else f"{forwards} forwards before one backward"
     smallest = f"{required(least)} bytes ({format_bytes(required(least), rounds_up=True)})"
     error = BudgetTooSmall(
-        f"memory_budget={budget} ({format_bytes(budget)}) is too small for this call. The smallest "
+        f"memory_budget={budget} ({format_bytes(budget)}) is too small for {call}. The smallest "
         f"that fits is {smallest}: {least}, and "
         f"{RESERVE:.0%} in reserve. Raise the budget, or use a smaller batch, more ranks or "
         "smaller units. Options that you set, such as reshard_after_forward=False, are kept."

@@ -163,7 +163,8 @@ class Planner:
             history.expected.clear()
         history.path, history.was_captured = path, call.has_new_graphs
         if expected and was_planned:
-            call.outside = expected.outside if self.budget else call.outside
+            if self.budget:
+                call.outside = replace(expected.outside, logits_made_by=call.outside.logits_made_by)
             if self.budget and call.shapes != expected.shapes:
                 return
         elif self._has_passes and call.is_training not in self._has_tried_passes:

@@ -18,7 +18,7 @@ from shardpass.passes.pipeline import recompute_options
 from shardpass.passes.transforms.recompute import Repeatable
 
 # An output below this share of the budget is not worth being made when it is read.
-_DEFERRED_SHARE = 32
+DEFERRED_SHARE = 32
 _REASON = "the fastest way to fit the budget"
 
 
@@ -73,7 +73,7 @@ def with_savings(plan: Plan, savings: Iterable[Saving]) -> Plan:
 def _ordered(plan: Plan, budget: int, recomputes: list[Saving]) -> list[Saving]:
     """A chunked loss costs next to no time, and tiles help only where units recompute."""
     chunked = Saving(None, "chunks_loss", True)
-    deferred = Saving(None, "defers_above", budget // _DEFERRED_SHARE)
+    deferred = Saving(None, "defers_above", budget // DEFERRED_SHARE)
     # Deferring costs nothing unless the output is read, but it comes as a tensor subclass.
     at = next((at for at, each in enumerate(recomputes) if each.value is True), len(recomputes))
     recomputing = {each.unit for each in recomputes} | {

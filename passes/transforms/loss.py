@@ -273,6 +273,10 @@ def _defer_if_large(
     if not is_large or changed.intersection(steps) or roots[result] in map(roots.get, others):
         return
     graph = subgraph(steps, steps[-1], inputs)
+    for node in graph.nodes:
+        has_vector = node.target is aten.addmm.default and example(node.args[0]).ndim == 1
+        if (node.target is aten.mm.default or has_vector) and not node.kwargs:
+            node.target = context.operators.lazy_product
     layout = [[size_before(steps[0], n) for n in part] for part in (value.shape, value.stride())]
     target = _deferring(fx.GraphModule({}, graph).forward, value, context)
     with forward.inserting_before(forward.output_node()):

@@ -1,93 +1,197 @@
-"""An output, such as logits, that is computed only if something reads it.
+"""Logits, and what is computed from them row by row, as tensors that are made only when read.
 
-It holds copies of its inputs, the unsharded weight among them. So a read needs no other rank, and
-is right at any time, even after the optimizer's step. From its first read on it has real memory.
+They hold copies of the head's inputs, the unsharded weight among them. So a read needs no other
+rank, and is right at any time, even after the optimizer's step. An operator with a narrow result
+runs in tiles. Any other makes the tensor, which from then on has real memory.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from shardpass import compat
+from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import aliased_arguments
+from shardpass.passes.ir.axes import Application
+from shardpass.runtime.compat import version_of
 
-from .compat import forbid_address, take_memory_of, without_dispatch_modes
+from . import row_operators
+from .compat import FakeTensor, forbid_address, take_memory_of, without_dispatch_modes
+from .row_gradients import FromHead, Shortcut
+from .rows import Detached, Head, Reduction, Rows, whole
 from .state import Numerics
 
 aten = torch.ops.aten
+_MEAN, _SUM = 1, 2
+# An operator that only reads a view of this share of the rows, or less, does not make the rest.
+_FEW = 8
+_WATCHERS = (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)  # type: ignore[attr-defined]
+#: The narrow results of the function that is running. Autograd gives them nodes after we return.
+_UNHOOKED: ContextVar[list[tuple[Tensor, Shortcut]] | None] = ContextVar("unhooked", default=None)
 
 
-class Recipe:
-    def __init__(self, make: Callable[..., Tensor], inputs: tuple[Any, ...], like: Tensor) -> None:
-        self._make, self._numerics = make, Numerics.current()
-        #: Empty once the value exists.
-        self.inputs = compat.tree_map_only(Tensor, Tensor.clone, inputs)
-        #: The value's layout, on the meta device.
-        self.like = like
-        self._value: Tensor | None = None
+@dataclass(eq=False)
+class Origin:
+    """What all tensors share that come from one head."""
 
-    def value(self) -> Tensor:
-        if self._value is None:
-            with torch.no_grad(), compat.without_autocast(), self._numerics.restored():
-                self._value, self.inputs = self._make(*self.inputs), ()
-        return self._value
+    #: What the memory model counts for them, and how much of that only another plan would need.
+    counted: Sequence[Tensor] = ()
+    spared: int = 0
+    #: The operators that have made one of them, and who is told of the first.
+    made_by: list[str] = field(default_factory=list)
+    notify: Callable[[str], None] | None = None
+
+
+class Memory:
+    """The storage that a lazy tensor and its views will have."""
+
+    def __init__(self, make: Callable[[], Tensor], like: Tensor, origin: Origin) -> None:
+        self._make: Callable[[], Tensor] | None = make
+        self.like, self.origin = like, origin
+        self.value: Tensor | None = None
+
+    @cached_property
+    def recipe(self) -> Tensor:
+        """For an output of a graph: a lazy tensor with the same values, if the graph gives one."""
+        assert self._make is not None
+        with torch.inference_mode(False), torch.no_grad():
+            made, self._make = self._make(), None
+        if not isinstance(made, Deferred):
+            self.value = made
+        return made
+
+    def made(self, by: str) -> Tensor:
+        if self.value is None:
+            if self.origin.notify and not self.origin.made_by:
+                self.origin.notify(by)
+            self.origin.made_by.append(by)
+            self.origin.spared = 0
+            recipe = self.recipe
+            self.value = recipe.plain() if isinstance(recipe, Deferred) else recipe
+        return self.value
 
 
 class Deferred(Tensor):
-    recipe: Recipe
+    memory: Memory
+    #: Its layout, on the meta device, and a recipe for its rows. A graph's output has none yet.
+    _like: Tensor
+    _rows: Rows | None
     #: Once it has been read: an ordinary tensor with the same memory and layout.
     _plain: Tensor | None
 
-    __torch_function__ = compat.no_torch_function
-
     @staticmethod
-    def of(recipe: Recipe, device: torch.device) -> Deferred:
-        like = recipe.like
-        deferred = compat.make_wrapper_subclass(
-            Deferred, like.shape, like.stride(), dtype=like.dtype, device=device
-        )
+    def of(memory: Memory, like: Tensor, rows: Rows | None, device: torch.device) -> Deferred:
+        layout = like.shape, like.stride(), like.storage_offset()
+        deferred = compat.make_wrapper_subclass(Deferred, *layout, dtype=like.dtype, device=device)
         forbid_address(deferred)
-        deferred.recipe, deferred._plain = recipe, None
+        deferred.memory, deferred._like, deferred._rows, deferred._plain = memory, like, rows, None
         return deferred
 
+    @staticmethod
+    def of_rows(rows: Rows, like: Tensor, origin: Origin, device: torch.device) -> Deferred:
+        memory = Memory(partial(whole, rows, like, device), like, origin)
+        return Deferred.of(memory, like, rows, device)
+
+    def rows(self) -> Rows | None:
+        """`None` once it has memory, to which anyone may have written."""
+        if self._plain is None and self._rows is None and self.memory.value is None:
+            recipe = self.memory.recipe
+            self._rows = recipe.rows() if isinstance(recipe, Deferred) else None
+        return self._rows if self._plain is None and self.memory.value is None else None
+
     @torch.compiler.disable
-    def plain(self) -> Tensor:
+    def plain(self, by: str = "a use of its memory") -> Tensor:
         if self._plain is None:
-            with torch.inference_mode(False):
-                self._become(self.recipe.value().detach())
+            with torch.inference_mode(False), compat.without_subclasses():
+                like, value = self._like, self.memory.made(by)
+                offset = value.storage_offset() + like.storage_offset()
+                self._become(value.as_strided(like.shape, like.stride(), offset).detach())
         assert self._plain is not None
         return self._plain
 
     def _become(self, plain: Tensor) -> None:
         self._plain = plain
         if not compat.is_fake(plain):
-            take_memory_of(self, plain)
+            with compat.without_subclasses():
+                take_memory_of(self, plain)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind not in (Deferred, Tensor) for kind in types):  # which must have its turn
+            args, kwargs = compat.tree_map_only(Deferred, _ordinary, (args, kwargs))
+            return func(*args, **kwargs)
+        if func in _WATCHERS and args[0]._rows:
+            for head in args[0]._rows.heads:
+                head.is_watched = True
+        unhooked: list[tuple[Tensor, Shortcut]] = []
+        outer = _UNHOOKED.set(unhooked)
+        try:
+            with compat.without_subclasses():
+                result = func(*args, **kwargs)
+        finally:
+            _UNHOOKED.reset(outer)
+        for narrow, shortcut in unhooked:
+            if narrow.grad_fn is not None and version_of(narrow) == 0:
+                narrow.grad_fn.register_prehook(shortcut)
+        return result
 
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is aten.detach.default:
-            with torch.inference_mode(args[0].is_inference()):
-                twin = Deferred.of(args[0].recipe, args[0].device)
-                if args[0]._plain is not None:
-                    twin._become(args[0]._plain.detach())
-            return twin
-        plain_args, plain_kwargs = compat.tree_map_only(Deferred, Deferred.plain, (args, kwargs))
-        result = op(*plain_args, **plain_kwargs)
-        written = [w for w in aliased_arguments(op, args, kwargs, True) if isinstance(w, Deferred)]
-        for each in written:  # whose shape or memory may be another now
-            each._become(each.plain())
-        owners = {id(each.plain()): each for each in written}
-        return compat.tree_map_only(Tensor, lambda t: owners.get(id(t), t), result)
+        with compat.without_subclasses():
+            if op is aten.detach.default:
+                return args[0]._detached()
+            if op.namespace == "aten" and op.__name__.startswith("new_"):  # which read no values
+                empty = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+                return op(empty, *args[1:], **kwargs)
+            if compat.graph_task_id() == -1 and (found := _lazily(op, args, kwargs)) is not None:
+                return found
+            read = partial(Deferred._read_by, op=op)
+            plain_args, plain_kwargs = compat.tree_map_only(Deferred, read, (args, kwargs))
+            result = op(*plain_args, **plain_kwargs)
+            written = aliased_arguments(op, args, kwargs, True)
+            written = [each for each in written if isinstance(each, Deferred)]
+            for each in written:  # whose shape or memory may be another now
+                each._become(each.plain())
+            owners = {id(each.plain()): each for each in written}
+            return compat.tree_map_only(Tensor, lambda t: owners.get(id(t), t), result)
+
+    def _detached(self) -> Deferred:
+        with torch.inference_mode(self.is_inference()):
+            rows = self._rows and Detached(self._rows)
+            twin = Deferred.of(self.memory, self._like, rows, self.device)
+            if self._plain is not None:
+                twin._become(self._plain.detach())
+        return twin
+
+    def _read_by(self, op: Any) -> Tensor:
+        schema = schema_of(op)
+        only_reads = op.namespace == "aten" and not (_is_view(op) or schema.is_mutable)
+        is_small = 0 < self.numel() * _FEW <= self.memory.like.numel()
+        if only_reads and is_small and (rows := self.rows()):
+            return whole(rows, self._like, self.device)
+        return self.plain(str(op))
+
+    def _is_as_recorded(self) -> bool:
+        """Whether its gradient takes the way of its recipe. A custom Function's need not."""
+        is_ours = not isinstance(self.grad_fn, BackwardCFunction) or isinstance(self._rows, Head)
+        return bool(self._rows and self._rows.heads) and is_ours
 
     @property
     def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        with compat.without_subclasses():
+            return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -107,13 +211,13 @@ class Deferred(Tensor):
         return self.plain().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.view_as(self).numpy(force=force)
+        return _ordinary(self).numpy(force=force)
 
     def as_subclass(self, cls: Any) -> Any:
-        return self.view_as(self).as_subclass(cls)
+        return _ordinary(self).as_subclass(cls)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.view_as(self).__dlpack__(**options)
+        return _ordinary(self).__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
@@ -122,7 +226,119 @@ class Deferred(Tensor):
         return self.plain().clone().requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.view_as(self))
+        return repr(_ordinary(self))
+
+
+def _ordinary(deferred: Deferred) -> Tensor:
+    """With the same memory, and the same way for gradients."""
+    deferred.plain()
+    return deferred.view_as(deferred)
+
+
+def _is_view(op: Any) -> bool:
+    return op is aten._unsafe_view.default or any(r.alias_info for r in schema_of(op).returns)
+
+
+def _lazily(op: Any, args: Any, kwargs: Any) -> Any:
+    """The operator's result, or `None` if it needs its operands whole."""
+    if op.namespace != "aten" or schema_of(op).is_mutable:
+        return None
+    tensors = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    lazy = {id(t): rows for t in tensors if isinstance(t, Deferred) and (rows := t.rows())}
+    plain = (Tensor, torch.nn.Parameter, FakeTensor)
+    if not lazy or not all(id(t) in lazy or type(t) in plain for t in tensors):
+        return None
+    source: Any = next(each for each in tensors if id(each) in lazy)
+    sources = [each for each in tensors if each.requires_grad and torch.is_grad_enabled()]
+    is_traced = all(isinstance(each, Deferred) and each._is_as_recorded() for each in sources)
+    flowing = {id(each) for each in sources if is_traced}
+    lazy = {key: rows if key in flowing else Detached(rows) for key, rows in lazy.items()}
+    origin, device = source.memory.origin, source.device
+    if not source.numel() or kwargs.get("device", device) != device or kwargs.get("pin_memory"):
+        return None
+    if op is aten.index.Tensor:
+        found = args[0] is source and row_operators.looked_up(source, lazy[id(source)], args[1])
+        return (
+            Deferred.of_rows(found[0], _meta(found[1], source.dtype), origin, device)
+            if found
+            else None
+        )
+
+    divides = op is aten.nll_loss_forward.default and args[3] == _MEAN
+    if divides and source.dtype == torch.float16:  # whose sum could overflow
+        return None
+    args = (*args[:3], _SUM, *args[4:]) if divides else args
+    if (likes := _on_meta(op, args, kwargs)) is None:
+        return None
+    call = Application(op, args, kwargs, likes)
+
+    def wrap(rows: Rows, like: Tensor) -> Deferred:
+        if not _is_view(op):
+            return Deferred.of_rows(rows, like, origin, device)
+        with torch.inference_mode(source.is_inference()):
+            return Deferred.of(source.memory, like, rows, device)
+
+    if selections := row_operators.selected(call, lazy[id(source)]):
+        results = list(map(wrap, selections, call.results))
+        return results[0] if isinstance(likes, Tensor) else results
+    if (recorded := row_operators.row_by_row(call, lazy)) is None:
+        return None
+    (operation, are_sums), first = recorded, call.results[0]
+    has_rows = first.ndim == source.ndim and not are_sums[0]
+    if has_rows and (_is_view(op) or 2 * first.shape[-1] > source.shape[-1]):
+        return wrap(operation, first) if isinstance(likes, Tensor) and first.numel() else None
+    unhooked, needs_grad = _UNHOOKED.get(), bool(sources) and first.is_floating_point()
+    if (
+        _is_view(op)
+        or not first.numel()
+        or (needs_grad and not (is_traced and unhooked is not None))
+    ):
+        return None
+
+    count = source.numel() // source.shape[-1]
+    factors = [(1 / count if call.name == "mean" else 1) if is_sum else None for is_sum in are_sums]
+    reduction = Reduction(operation, count, call.results, factors, device)
+    shortcut = Shortcut(reduction, needs_grad and are_sums[0] and first.numel() == 1, device)
+    narrow = shortcut.forward()
+    narrow[0] = narrow[0].clone()  # at version zero, so that a later write shows
+    if divides:
+        narrow[0], shortcut.divisor = narrow[0] / narrow[1], narrow[1].detach()
+    if needs_grad and unhooked is not None:
+        unhooked.append((narrow[0], shortcut))
+    return narrow[0] if isinstance(likes, Tensor) else tuple(narrow)
+
+
+def _meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    with without_dispatch_modes():
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
+    def like(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Deferred):
+            return tensor._like
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    with without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
+        try:
+            args, kwargs = compat.tree_map_only(Tensor, like, (args, kwargs))
+            likes = op(*args, **{k: "meta" if k == "device" else v for k, v in kwargs.items()})
+        except Exception:  # real tensors can do it, or raise the error that the user should see
+            return None
+    return likes if all(isinstance(each, Tensor) for each in compat.tree_leaves(likes)) else None
+
+
+def head(hidden: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin) -> Tensor:
+    """`linear`, made when it is read. Nobody else may write to its operands."""
+    like = _meta((*hidden.shape[:-1], len(weight)), weight.dtype)
+    wrap = partial(Deferred.of_rows, like=like, origin=origin, device=hidden.device)
+    return FromHead.apply(wrap, hidden.reshape(-1, hidden.shape[-1]), weight, bias)
+
+
+def lazy_product(*operands: Tensor) -> Tensor:
+    """In place of `mm` or `addmm`, in the graph that `defer` is given."""
+    *bias, left, right = operands
+    return head(left, right.t(), bias[0] if bias else None, Origin())
 
 
 def defer(
@@ -133,6 +349,15 @@ def defer(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Tensor:
+    """An output of a graph that has computed its loss itself."""
     with without_dispatch_modes():
         like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return Deferred.of(Recipe(make, inputs, like), device)
+    copies, numerics = compat.tree_map_only(Tensor, Tensor.clone, inputs), Numerics.current()
+
+    def run() -> Tensor:
+        with compat.without_autocast(), numerics.restored():
+            return make(*copies)
+
+    # At its full size, which another plan may need.
+    origin = Origin([like], like.nbytes - sum(t.nbytes for t in copies if isinstance(t, Tensor)))
+    return Deferred.of(Memory(run, like, origin), like, None, device)

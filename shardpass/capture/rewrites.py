@@ -16,6 +16,7 @@ from . import compat
 from .causal_masks import drop_causal_masks
 from .checkpointing import rewrite_checkpoints
 from .experts import send_tokens
+from .heads import defer_logits
 from .split_weights import Backend, compile_on_parts
 from .stand_in import StandIn
 
@@ -40,6 +41,7 @@ GRAPH_REWRITES = [
     _in_place(rewrite_checkpoints),
     _in_place(compat.inherit_grad_mode),
     _in_place(expose_data_assignments),
+    defer_logits,
     drop_causal_masks,
 ]
 #: This one comes last, with the trace, which is made again without it if it fails.
@@ -47,7 +49,7 @@ SEND_TOKENS = name_of(send_tokens)
 #: Without it the model runs eagerly, and only the passes on the graphs of its gathers are left.
 CAPTURE = "capture"
 #: To turn one of these off takes another trace.
-BEFORE_THE_TRACE = (name_of(drop_causal_masks), SEND_TOKENS)
+BEFORE_THE_TRACE = (name_of(defer_logits), name_of(drop_causal_masks), SEND_TOKENS)
 
 
 def with_rewrites(backend: Backend, settings: Settings, disabled: Collection[str]) -> Backend:

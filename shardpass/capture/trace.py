@@ -25,7 +25,7 @@ from shardpass.passes.ir.sizes import size_inputs
 
 from . import compat
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
-from .deferred import defer
+from .deferred import defer, lazy_product
 from .expert_tracing import Trip, check_custom_backwards
 from .kernels import describe_kernels
 from .labels import Labels, module_path
@@ -34,7 +34,7 @@ from .results import CannotCapture, OutputLayout, lay_out
 from .stand_in import StandIn
 from .state import mark_what_may_change, small_state
 
-OPERATORS = Operators(RANDOM_STATE, defer)
+OPERATORS = Operators(RANDOM_STATE, defer, lazy_product)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ from .call import Call, Phase
 from .decoding import DecodingWeights, has_room_for_decoding
 from .entries import CALLS, DECODING_METHODS, Entry, add_entries, lifted
 from .experts import require_tokens_travel
-from .outputs import shapes_in, tensors_in
+from .outputs import nodes_of, shapes_in, tensors_in
 from .runner import Runner
 
 #: All sharded models that are alive, for functions that are given only a parameter.
@@ -289,9 +289,8 @@ class ShardedModel:
             if self.slots.installed is None:
                 self.slots.install(stand_ins)
 
-        for node in {tensor.grad_fn for tensor in tensors_in(output)}:
-            if node is not None:
-                node.register_prehook(on_backward)
+        for node in nodes_of(output):
+            node.register_prehook(on_backward)
         return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardpass.compat import without_subclasses
+
 _OPAQUE = (nn.Module, type, ModuleType, FunctionType, MethodType, str, bytes)
 
 
@@ -29,6 +31,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         else:
             stack += getattr(item, "__dict__", {}).values()
             stack += (getattr(item, slot, None) for slot in getattr(item, "__slots__", ()))
+
+
+def nodes_of(value: Any) -> set[Any]:
+    """Autograd's nodes for those tensors. Lazy logits would take the question for a user's."""
+    with without_subclasses():
+        return {tensor.grad_fn for tensor in tensors_in(value)} - {None}
 
 
 def shapes_in(value: Any) -> tuple[int, ...]:

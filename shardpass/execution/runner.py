@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakSet
@@ -36,6 +37,7 @@ from shardpass.torch_patches.owners import Tracing
 from shardpass.torch_patches.whole_values import is_watched
 
 from .call import Call, Phase
+from .forwards import Forwards
 from .outputs import shapes_in, tensors_in
 from .tracker import Tracker
 
@@ -66,7 +68,7 @@ class Runner:
         #: Forwards share one until a backward.
         self.link: tuple[list[int], Tensor] | None = None
         self.deliverers: WeakSet[Any] = WeakSet()
-        self._writes = ShardWrites.count
+        self._writes, self._forwards = ShardWrites.count, Forwards()
         #: Whether a later forward might reuse weights that were left. The same on all ranks.
         self._has_left_weights = False
         #: How many graphs have got to send their tokens. The same on all ranks.
@@ -157,7 +159,8 @@ class Runner:
         """
         planner, is_training = self.planner, torch.is_grad_enabled()
         kind = kind, is_training, obstacle
-        recording = Recording(self.conditions(), kind, shapes_in(inputs), is_training)
+        conditions = replace(self.conditions(), forwards=self._forwards.including_next(kind))
+        recording = Recording(conditions, kind, shapes_in(inputs), is_training)
         planner.may_bucket = not self.engine.buckets_differ
         recording.outside.has_eager = self.measures_eager_code(recording)
         tracker = Tracker(recording.outside, self.engine.group.link.pool.device, is_training)
@@ -175,6 +178,8 @@ class Runner:
             tracker.begin(2 * len(recording.pieces))
             tracker.close(tensors_in(output))
         self._has_left_weights = is_training or self.engine.is_carrying
+        if is_training and planner.budget is not None:
+            self._forwards.add(kind, output)
         if recording.pieces:
             planner.learn(recording, step)
         return output
@@ -196,6 +201,7 @@ class Runner:
                 call.expected, call.step = self.planner.trained
             self.calls.append(call)
             closers.push(partial(self._end_backward, call))
+            self._forwards.end_step()
             refuse_double_backward(engine.shards.values())
             if engine.gradients.mode is not Mode.RETURN:
                 self._begin_gradients()

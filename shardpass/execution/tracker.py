@@ -112,9 +112,9 @@ class Tracker(TorchDispatchMode):
 
     def close(self, outputs: Iterable[Any]) -> None:
         outputs = list(outputs)
-        for recipe in {each.recipe for each in outputs if isinstance(each, Deferred)}:
-            copies = sum(each.nbytes for each in recipe.inputs if isinstance(each, Tensor))
-            self._outside.deferrable += recipe.like.nbytes - copies if copies else 0
+        for origin in {each.memory.origin for each in outputs if isinstance(each, Deferred)}:
+            self._outside.deferrable += origin.spared
+            self._outside.logits_made_by = origin.made_by
         returned = set(map(storage_id, self._tensors(outputs)))
         alive, self._alive, outside = self._alive, {}, self._outside
         changes, private = [0] * (len(outside.peaks) + 1), Counter[int]()
@@ -140,8 +140,8 @@ class Tracker(TorchDispatchMode):
     def _tensors(self, values: Iterable[Any]) -> list[Tensor]:
         found = []
         for value in (own_part(each) for each in values if type(each) is not StandIn):
-            if isinstance(value, Deferred):  # at its full size, which another plan may need
-                found.append(value.recipe.like)
+            if isinstance(value, Deferred):
+                found += value.memory.origin.counted
             elif type(value) in (Tensor, torch.nn.Parameter, FakeTensor):
                 is_here = compat.has_storage(value) and value.device.type == self._device.type
                 found += [value] * is_here

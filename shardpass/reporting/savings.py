@@ -36,6 +36,10 @@ def savings_in(step: Step, recording: Recording) -> Iterator[str]:
     if moved := [str(node.args[0]) for node in ops.find(step.forward, ops.to_host)]:
         yield f"{moved[0]} to {moved[-1]}, to fit the budget:"
         yield "  what is kept waits in pinned host memory, and comes back one graph ahead"
+    if recording.outside.for_the_loss:
+        yield "the logits are lazy, so that a loss outside the model runs in tiles of rows"
+    if made_by := recording.outside.logits_made_by:
+        yield f"lazy logits were made by {made_by[0]}, on top of the budget"
 
 
 def _reason(step: Step) -> str:

@@ -73,7 +73,7 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 def test_it_behaves_as_an_ordinary_tensor(use):
     lazy, plain = both()
-    assert lazy.recipe.inputs
+    assert lazy.memory.value is None
     for ours, theirs in ((USES[use](lazy), USES[use](plain)), (lazy, plain)):
         assert (ours.shape, ours.stride(), ours.dtype) == (
             theirs.shape,

@@ -1,6 +1,7 @@
 """A wide projection and its loss, a few rows at a time."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from architectures import gpt2, llama, text
 from ranks import on_ranks, slow
 from reference import (
+    Block,
     assert_close,
     assert_same_gradients,
     assert_trains_alike,
@@ -15,6 +17,7 @@ from reference import (
     pair,
     rank,
     seeded,
+    tokens,
     whole,
 )
 from tensor_memory import measure_training
@@ -59,6 +62,7 @@ LOSSES = {
     "a detached weight": focal,
     "soft labels": lambda z, y: cross_entropy(z.flatten(0, 1), soft(y.flatten())),
     "squares": lambda z, y: (z - y[..., None] / 99).square().mean(),
+    "a softmax over positions": lambda z, y: plain(z.softmax(1), y),
     "a root": lambda z, y: plain(z, y).sqrt(),
 }
 
@@ -74,7 +78,7 @@ class Clipped(torch.autograd.Function):
 
 
 NOT_BY_ROWS = {
-    "a softmax over positions": lambda z, y: plain(z.softmax(1), y),
+    "a softmax over all rows": lambda z, y: plain(z.flatten(0, 1).softmax(0).view_as(z), y),
     "a centred batch": lambda z, y: plain(z - z.mean((0, 1)), y),
     "a product of two sums": lambda z, y: plain(z, y) * z.square().mean(),
     "a Function that clips": lambda z, y: plain(Clipped.apply(z), y),
@@ -165,7 +169,7 @@ def test_logits_that_are_made_when_read_are_right_at_any_time_and_on_one_rank():
     model, reference = tight(Tagger(classes=400), run)
     budget = shardpass.explain(model).memory_budget
     assert_trains_alike(model, reference, run, steps=1)
-    (_, logits), (_, expected) = model(labels(0, 200)), reference(labels(0, 200))
+    logits, expected = (each(labels(0, 200))[1].detach() for each in (model, reference))
     assert "when_read" in names(model, 0) and logits.shape == expected.shape
     assert measure_training(model, run) <= budget < expected.nbytes
     if rank():
@@ -241,3 +245,70 @@ def test_a_rank_without_labels_adds_no_gradient(divides):
     average_gradients(reference)
     assert_same_gradients(model, reference)
     assert "in_tiles" in names(model, 0)
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(400, 8), nn.Linear(8, 400)
+        self.blocks, self.head.weight = nn.Sequential(Block(8), Block(8)), self.table.weight
+
+    def forward(self, ids):
+        return (self.head(self.blocks(self.table(ids))) / 9).tanh() * 9
+
+
+def ids_of(step, length=200):
+    return tokens(400, 4, length, step=step)
+
+
+def outside(model, step=0, length=200):
+    ids = ids_of(step, length)
+    return nn.functional.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+
+def two_forwards(model, step=0):
+    halves = ids_of(step).chunk(2)
+    scores = [model(ids).log_softmax(-1).gather(-1, ids[..., None]).mean((1, 2)) for ids in halves]
+    return -nn.functional.logsigmoid(scores[0] - scores[1]).mean()
+
+
+@pytest.mark.parametrize("run", [outside, slow(two_forwards)])
+@on_ranks(2)
+def test_a_budget_holds_for_a_loss_outside_the_model(run):
+    budget = 4 * 200 * 400 * 4 * 3 // 4  # three quarters of one copy of the logits
+    model, reference = pair(Language(), memory_budget=budget)
+    assert_trains_alike(model, reference, run, steps=2)
+    assert measure_training(model, run) <= budget
+    assert "the logits are lazy" in str(shardpass.explain(model))
+    shardpass.check(model, lambda: run(model))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_lazy_logits_at_any_length_and_for_any_use():
+    model, reference = pair(Language(), memory_budget="1MiB")
+    lengths = [200, 150, 2, 170]
+    assert_trains_alike(model, reference, lambda m, step: outside(m, step, lengths[step]), steps=4)
+    with pytest.warns(UserWarning, match="had to make the logits for aten.flip"):
+        assert_trains_alike(model, reference, lambda m, _: m(ids_of(0)).flip(1)[:, 0].mean(), 1)
+    assert "were made by aten.flip" in str(shardpass.explain(model))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_metrics_do_not_make_the_logits_of_a_loss_inside():
+    model, reference = tight(Tagger(classes=400), lambda m, step: m(labels(step, 200))[0])
+    logits, expected = (each(labels(0, 200))[1] for each in (model, reference))
+    with torch.no_grad():
+        assert_close(logits.float().logsumexp(-1), expected.logsumexp(-1))
+    assert "were made by" not in str(shardpass.explain(model))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_budget_counts_the_forwards_that_wait_for_one_backward():
+    model, _ = tight(Tagger(classes=400), lambda m, step: m(labels(step, 200))[0])
+    with pytest.raises(shardpass.ShardpassError, match="forwards before one backward"):
+        [model(labels(0, 200))[0] for _ in range(20)]
+    gc.collect()
+    model(labels(0, 200))[0].backward()

@@ -1,0 +1,233 @@
+"""Recipes for the rows of logits and of what is computed from them, and their runs in tiles.
+
+All values are matrices here. A recipe holds copies of what it reads, and never changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardpass import compat
+from shardpass.passes.ir.tiles import Tiling, add_product, sum_dtype
+
+from .state import Numerics
+
+TILING = Tiling(16)
+#: Of a head's input, weight and bias, in the dtype that tiles add up in.
+Gradients = list[Tensor | None]
+
+
+class Rows:
+    #: The heads that a gradient of these rows reaches, and how many rows a tile has.
+    heads: frozenset[Head] = frozenset()
+    step = 1
+
+    def make(self, at: Tensor, tile: Tile) -> Tensor:
+        """The rows with these numbers."""
+        raise NotImplementedError
+
+
+class Tile:
+    """What has been made for one run of rows, so that nothing is made twice."""
+
+    def __init__(self) -> None:
+        self.values: dict[tuple[Rows, Tensor], Tensor] = {}
+        self.leaves: list[tuple[Head, Tensor, Tensor]] = []
+
+    def value(self, rows: Rows, at: Tensor) -> Tensor:
+        if (rows, at) not in self.values:
+            self.values[rows, at] = rows.make(at, self)
+        return self.values[rows, at]
+
+
+class Head(Rows):
+    """`linear(hidden, weight, bias)`."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.operands, self._numerics = (hidden, weight, bias), Numerics.current()
+        self.step, self.wanted = TILING.step(len(hidden)), (False, False, False)
+        #: Whether the user may want the gradient of some value on the way from here to the loss.
+        self.is_watched = False
+        #: What the running backward has found for the operands, after autograd's number for it.
+        self.found: dict[int, Gradients] = {}
+
+    @property
+    def heads(self) -> frozenset[Head]:  # type: ignore[override]
+        return frozenset([self] if any(self.wanted) else [])
+
+    def make(self, at: Tensor, tile: Tile) -> Tensor:
+        hidden, weight, bias = self.operands
+        with self._numerics.restored():
+            value = torch.nn.functional.linear(hidden[at], weight, bias)
+        if self.heads and torch.is_grad_enabled():
+            tile.leaves.append((self, at, value.requires_grad_()))
+        return value
+
+    def zeros(self) -> Gradients:
+        return [
+            each.new_zeros(each.shape, dtype=sum_dtype(each.dtype))
+            if each is not None and is_wanted
+            else None
+            for each, is_wanted in zip(self.operands, self.wanted, strict=True)
+        ]
+
+    def add_gradients(self, totals: Gradients, at: Tensor, grad: Tensor) -> None:
+        (hidden, weight, _), (of_hidden, of_weight, of_bias) = self.operands, totals
+        if of_hidden is not None:
+            of_hidden.index_put_((at,), (grad @ weight).to(of_hidden.dtype), accumulate=True)
+        if of_weight is not None:
+            add_product(of_weight, grad.t(), hidden[at])
+        if of_bias is not None:
+            of_bias.add_(grad.sum(0, dtype=of_bias.dtype))
+
+
+class Table(Rows):
+    """A narrow operand, such as labels."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix = matrix
+
+    def make(self, at: Tensor, tile: Tile) -> Tensor:
+        return self._matrix[at]
+
+
+class Selection(Rows):
+    def __init__(self, source: Rows, numbers: Tensor) -> None:
+        self._source, self._numbers = source, numbers.reshape(-1)
+        self.heads, self.step = source.heads, source.step
+
+    def make(self, at: Tensor, tile: Tile) -> Tensor:
+        return tile.value(self._source, self._numbers[at])
+
+
+class Detached(Rows):
+    def __init__(self, source: Rows) -> None:
+        self._source, self.step = source, source.step
+
+    def make(self, at: Tensor, tile: Tile) -> Tensor:
+        return tile.value(self._source, at).detach()
+
+
+class Operand(NamedTuple):
+    rows: Rows
+    #: How many of its dimensions count rows, and the sizes of the others.
+    leading: int
+    trailing: Sequence[int]
+
+
+class Operation(Rows):
+    """An operator that treats each row by itself. Its arguments keep their dimensions."""
+
+    def __init__(self, op: Any, args: Any, kwargs: Any, operands: Sequence[Operand]) -> None:
+        self._op, self._arguments, self._numerics = op, (args, kwargs), Numerics.current()
+        self.heads = frozenset().union(*(each.rows.heads for each in operands))
+        self.step = max(each.rows.step for each in operands)
+
+    def results(self, at: Tensor, tile: Tile) -> list[Tensor]:
+        def piece(value: Any) -> Any:
+            if not isinstance(value, Operand):
+                return value
+            shape = *[1] * (value.leading - 1), len(at), *value.trailing
+            return tile.value(value.rows, at).reshape(shape)
+
+        args, kwargs = self._arguments
+        with self._numerics.restored():
+            return compat.tree_leaves(self._op(*map(piece, args), **kwargs))
+
+    def make(self, at: Tensor, tile: Tile) -> Tensor:
+        return self.results(at, tile)[0].reshape(len(at), -1)
+
+
+def _tiles(rows: Rows, count: int, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    for start in range(0, count, rows.step):
+        stop = min(start + rows.step, count)
+        yield slice(start, stop), torch.arange(start, stop, device=device)
+
+
+@contextmanager
+def _apart(has_gradients: bool) -> Iterator[None]:
+    """The caller's autocast has had its say, and its checkpoint must not see what tiles save."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with compat.without_autocast(), torch.no_grad():
+        if has_gradients:
+            with compat.with_autograd(), hooks:
+                yield
+        else:
+            yield
+
+
+def whole(rows: Rows, like: Tensor, device: torch.device) -> Tensor:
+    """All rows, laid out as `like`."""
+    count = like.numel() // like.shape[-1]
+    matrix = torch.empty(count, like.shape[-1], dtype=like.dtype, device=device)
+    with _apart(has_gradients=False):
+        for part, at in _tiles(rows, count, device):
+            matrix[part] = Tile().value(rows, at)
+    if (value := matrix.view(like.shape)).stride() == like.stride():
+        return value
+    return torch.empty_like(like, device=device).copy_(value)
+
+
+class Reduction:
+    """An operation with narrow results: a few numbers for each row, or sums over all rows."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        count: int,
+        likes: Sequence[Tensor],
+        factors: Sequence[float | None],
+        device: torch.device,
+    ) -> None:
+        """A result's factor is `None` if it has rows, 1 for a sum and 1 / `count` for a mean."""
+        self.operation, self._count, self._device = operation, count, device
+        self._likes, self._factors = likes, factors
+
+    def run(self, grad: Tensor | None = None) -> tuple[list[Tensor], dict[Head, Gradients]]:
+        """With a gradient of the first result, also the heads' gradients."""
+        results = [
+            torch.zeros(like.shape, dtype=sum_dtype(like.dtype), device=self._device)
+            for like in self._likes
+        ]
+        totals = {head: head.zeros() for head in self.operation.heads if grad is not None}
+        for part, at in _tiles(self.operation, self._count, self._device):
+            self._run_tile(part, at, results, grad, totals)
+        return [
+            each.to(like.dtype) for each, like in zip(results, self._likes, strict=True)
+        ], totals
+
+    def _run_tile(
+        self,
+        part: slice,
+        at: Tensor,
+        results: list[Tensor],
+        grad: Tensor | None,
+        totals: dict[Head, Gradients],
+    ) -> None:
+        tile = Tile()
+        shares = [f if f in (None, 1) else len(at) / self._count for f in self._factors]
+        with _apart(has_gradients=grad is not None):
+            pieces = self.operation.results(at, tile)
+            tile.values.clear()
+            with torch.no_grad():
+                for result, piece, share in zip(results, pieces, shares, strict=True):
+                    if share is None:
+                        result.view(self._count, -1)[part] = piece.reshape(len(at), -1)
+                    else:
+                        result.add_(piece.reshape(result.shape), alpha=share)
+            if grad is None or not pieces[0].requires_grad:
+                return
+            own = grad.reshape(self._count, -1)[part] if shares[0] is None else grad * shares[0]
+            leaves = [leaf for *_, leaf in tile.leaves]
+            found = torch.autograd.grad(
+                pieces[0], leaves, own.reshape(pieces[0].shape), allow_unused=True
+            )
+        with _apart(has_gradients=False):
+            for (head, rows, _), each in zip(tile.leaves, found, strict=True):
+                if each is not None:
+                    head.add_gradients(totals[head], rows, each)
