@@ -51,7 +51,7 @@ def kernels_run(are_analysed=True):
             gpu = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
             stack.enter_context(mock.patch.object(driver, "_active", gpu))
             stack.enter_context(mock.patch.multiple(JITFunction, run=_launch, __call__=_call))
-            stack.enter_context(mock.patch("torch.utils._triton.has_triton", lambda: True))
+            stack.enter_context(mock.patch("torch.utils._triton.has_triton", lambda **_: True))
         if not are_analysed:
             stack.enter_context(mock.patch(f"{_WRAPPER}.generate_ttir", side_effect=RuntimeError))
         yield

@@ -52,13 +52,12 @@ def drop_causal_masks(
     if not weights:
         return rest(module, inputs)
     is_dry = any(weight.source and weight.source.is_dry for weight in weights)
-    examples = [compat.example_of(value) for value in inputs]
     checks = {}
     for mask in module.graph.nodes:
         # A look costs a wait for the device, which a single attention does not repay.
         if _is_mask(mask) and len(list(_attentions(mask))) > 1:
             check = _Check.of(module, mask)
-            if check and check.pays(is_dry) and check.passes_safely(examples):
+            if check and check.pays(is_dry) and check.passes_safely(inputs):
                 checks[mask] = check
     if not checks:
         return rest(module, inputs)
@@ -81,7 +80,6 @@ class _Check:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.positions = [at for at, node in enumerate(placeholders) if node in nodes]
         self._compute = fx.GraphModule(module, subgraph(nodes, nodes[-1])).forward
-        self._examples = [_value(node) for node in nodes if node.op == "placeholder"]
         self._shape = torch.Size(map(compat.example_of, _value(nodes[-1]).shape))
         self._by_sizes: dict[tuple[int, ...], bool] = {}
 
@@ -114,13 +112,14 @@ class _Check:
 
     def passes_safely(self, inputs: Sequence[Any]) -> bool:
         """The first look, which stops short of any operator that may not run twice."""
+        args = [inputs[at] for at in self.positions]
         try:
-            self._differs = self._traced()
-            return self._is_causal([inputs[at] for at in self.positions])
+            self._differs = self._traced(args)
+            return self._is_causal(list(map(compat.example_of, args)))
         except Exception:  # the graph itself raises whatever is a fault of the model
             return False
 
-    def _traced(self) -> Callable[..., Tensor]:
+    def _traced(self, args: Sequence[Any]) -> Callable[..., Tensor]:
         """For each query, whether its row is not the causal one. No long mask is made whole."""
 
         def differs(*args: Any) -> Tensor:
@@ -128,8 +127,9 @@ class _Check:
             positions = torch.arange(mask.shape[-1], device=mask.device)
             return (mask != (positions[:, None] >= positions)).any(-1)
 
+        fakes = [compat.fake_like(each) if isinstance(each, Tensor) else each for each in args]
         with compat.fake_mode(), compat.enable_python_dispatcher():
-            traced = compat.make_fx(differs, decomposition_table={})(*self._examples)
+            traced = compat.make_fx(differs, decomposition_table={})(*fakes)
         if any(has_effect(node) for node in traced.graph.nodes if node.op == "call_function"):
             raise RuntimeError("The mask may not be made twice.")
         if self._shape[-1] >= SHORTEST:
@@ -138,7 +138,6 @@ class _Check:
                     traced.graph.output_node().all_input_nodes[0].all_input_nodes[0]
                 )
         traced.recompile()
-        self._examples = []
         return traced.forward
 
     def _is_causal(self, args: Sequence[Any]) -> bool:
