@@ -43,6 +43,11 @@ def _call(kernel, *args, **options):
         patches.restore()
 
 
+def _has_triton(**_):
+    """A module that is first imported under the patch keeps this function for good."""
+    return JITFunction.run is _launch
+
+
 @contextmanager
 def kernels_run(are_analysed=True):
     """Without `are_analysed`, PyTorch cannot tell what a kernel writes."""
@@ -51,7 +56,7 @@ def kernels_run(are_analysed=True):
             gpu = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
             stack.enter_context(mock.patch.object(driver, "_active", gpu))
             stack.enter_context(mock.patch.multiple(JITFunction, run=_launch, __call__=_call))
-            stack.enter_context(mock.patch("torch.utils._triton.has_triton", lambda **_: True))
+            stack.enter_context(mock.patch("torch.utils._triton.has_triton", _has_triton))
         if not are_analysed:
             stack.enter_context(mock.patch(f"{_WRAPPER}.generate_ttir", side_effect=RuntimeError))
         yield
