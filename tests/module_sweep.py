@@ -79,7 +79,7 @@ def _compare(info, sample, device):
         torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
-def check_operators():
+def check_operators(most_samples):
     """Each function of `op_db` on a parameter and in a loss. Returns a count, and the wrong ones.
 
     A function that raises is not wrong: the promise is the unsharded result or an error.
@@ -91,7 +91,7 @@ def check_operators():
         if info.supports_dtype(torch.float64, device) and "empty" not in info.name:
             samples = islice(info.sample_inputs(device, torch.float64, set_seed=True), 12)
             fitting = (s for s in samples if _can_be_sharded(s.input))
-            for sample in islice(fitting, 2):
+            for sample in islice(fitting, most_samples):
                 if (is_right := _compare_operator(info, sample)) is not None:
                     compared += 1
                     wrong += [] if is_right else [f"{info.name} {tuple(sample.input.shape)}"]

@@ -78,7 +78,7 @@ class Body:
             given[SHAPE_ARGUMENTS[call.name]] = shape
         if is_shift(step):
             part = result if call.name == "slice" else step.operands[0]
-            bounds = fx.Proxy(self._call("bounds", part and part.span))
+            bounds: Any = fx.Proxy(self._call("bounds", part and part.span))
             given |= {"start": bounds[0].node, "end": bounds[1].node}
         if result is None and call.name in ("sum", "mean"):
             return self._sum(node, given)

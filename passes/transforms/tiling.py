@@ -87,7 +87,8 @@ def _first_separable(
 def _result(value: Any, is_sum: bool) -> Result:
     """Later nodes take views of it, so it keeps its strides."""
     if isinstance(value, Tensor) and not (is_sum and value.dtype == torch.bool):
-        order = sorted(range(value.ndim), key=lambda dim: -as_traced(value.stride(dim)))
+        strides = list(map(as_traced, value.stride()))
+        order = sorted(range(value.ndim), key=lambda dim: -strides[dim])
         if is_contiguous(value, order):
             return Result(value.dtype, value.device, tuple(order), is_sum)
     raise NotSeparable("a result is not dense")

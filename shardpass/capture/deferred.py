@@ -33,7 +33,7 @@ aten = torch.ops.aten
 _MEAN, _SUM = 1, 2
 # An operator that only reads a view of this share of the rows, or less, does not make the rest.
 _FEW = 8
-_WATCHERS = (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)  # type: ignore[attr-defined]
+_WATCHERS = (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 #: The narrow results of the function that is running. Autograd gives them nodes after we return.
 _UNHOOKED: ContextVar[list[tuple[Tensor, Shortcut]] | None] = ContextVar("unhooked", default=None)
 

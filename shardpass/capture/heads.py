@@ -22,7 +22,7 @@ from shardpass.passes.planning.savings import DEFERRED_SHARE
 
 from . import compat
 from .deferred import Origin, head
-from .rows import TILING
+from .rows import rows_in_a_tile
 from .split_weights import Backend
 from .stand_in import StandIn
 
@@ -143,7 +143,7 @@ def _is_large(elements: int, weight: Tensor, dtype: torch.dtype, budget: int) ->
 
 def _for_the_loss(rows: int, weight: Tensor, dtype: torch.dtype) -> int:
     classes, width = weight.shape
-    tile = _VALUES_IN_A_TILE * TILING.step(rows) * classes * max(dtype.itemsize, 4)
+    tile = _VALUES_IN_A_TILE * rows_in_a_tile(rows, width) * classes * max(dtype.itemsize, 4)
     has_gradients = torch.is_grad_enabled()
     return tile + has_gradients * (classes + rows) * width * sum_dtype(dtype).itemsize
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
+from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.axes import RESHAPES, SHAPE_ARGUMENTS, Application, Axis
 
 from .rows import Operand, Operation, Rows, Selection, Table
@@ -27,7 +28,7 @@ def selected(call: Application, rows: Rows) -> list[Rows] | None:
     if call.name in (*RESHAPES, "alias", "clone"):
         return [rows]
     last = Axis((source.ndim - 1,), tuple(result.ndim - 1 for result in call.results))
-    is_view = all(each.alias_info for each in call.op._schema.returns)
+    is_view = all(each.alias_info for each in schema_of(call.op).returns)
     if not is_view or call.name in SHAPE_ARGUMENTS or last not in call.axes():
         return None
     args, kwargs = call.arguments(call.given | {"self": _numbers(source.shape[:-1], source)})
@@ -61,15 +62,12 @@ def row_by_row(call: Application, lazy: Mapping[int, Rows]) -> tuple[Operation, 
         return None
     given, operands = dict(call.given), []
     for at, (name, tensor) in enumerate(call.operands):
-        dims = {
-            axis.operands[at] - dim
-            for dim, axis in enumerate(axes)
-            if axis.operands[at] is not None
-        }  # type: ignore[operator]
+        own_dims = [axis.operands[at] for axis in axes]
+        dims = {own - dim for dim, own in enumerate(own_dims) if own is not None}
         if given[name] is not tensor:  # one of a list
             return None
         if id(tensor) in lazy:
-            if tensor.shape[:-1] != leading or any(a.operands[at] != d for d, a in enumerate(axes)):
+            if tensor.shape[:-1] != leading or own_dims != list(range(len(leading))):
                 return None
             given[name] = Operand(lazy[id(tensor)], len(leading), tensor.shape[-1:])
         elif tensor.numel() > max(source.numel() // _LARGER, source.shape[-1]) or len(dims) > 1:

@@ -17,9 +17,13 @@ from shardpass.passes.ir.tiles import Tiling, add_product, sum_dtype
 
 from .state import Numerics
 
-TILING = Tiling(16)
 #: Of a head's input, weight and bias, in the dtype that tiles add up in.
 Gradients = list[Tensor | None]
+
+
+def rows_in_a_tile(rows: int, width: int) -> int:
+    """Beyond a quarter of the head's width, a tile's values would outweigh the head itself."""
+    return Tiling(16, longest=max(width // 4, 32)).step(rows)
 
 
 class Rows:
@@ -50,7 +54,7 @@ class Head(Rows):
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.operands, self._numerics = (hidden, weight, bias), Numerics.current()
-        self.step, self.wanted = TILING.step(len(hidden)), (False, False, False)
+        self.step, self.wanted = rows_in_a_tile(*hidden.shape), (False, False, False)
         #: Whether the user may want the gradient of some value on the way from here to the loss.
         self.is_watched = False
         #: What the running backward has found for the operands, after autograd's number for it.

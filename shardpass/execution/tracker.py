@@ -138,7 +138,7 @@ class Tracker(TorchDispatchMode):
             self._bytes -= allocation.nbytes
 
     def _tensors(self, values: Iterable[Any]) -> list[Tensor]:
-        found = []
+        found: list[Tensor] = []
         for value in (own_part(each) for each in values if type(each) is not StandIn):
             if isinstance(value, Deferred):
                 found += value.memory.origin.counted

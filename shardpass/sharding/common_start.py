@@ -70,7 +70,7 @@ def _refuse_own_splits(
     sums, is_drawn = [], []
     for tensor in plain.values():
         part = next(plain_parts(tensor.detach())).flatten()
-        sums.append(zlib.crc32(part.cpu().contiguous().view(torch.uint8).numpy()))
+        sums.append(zlib.crc32(part.cpu().contiguous().view(torch.uint8).numpy().data))
         is_drawn.append(isinstance(tensor, nn.Parameter) and bool((part != part[:1]).any()))
     ours = [torch.initial_seed() % 2**48, *sums]
     extremes = torch.tensor([ours, [-each for each in ours]])

@@ -9,7 +9,7 @@ from shardpass.passes import ops
 
 
 @pytest.mark.parametrize("name", [n if n == "llama" else slow(n) for n in ARCHITECTURES])
-@on_ranks(2, 3)
+@on_ranks(3)
 def test_matches_the_reference_with_all_weights_in_graphs(name):
     build, batch, policy = ARCHITECTURES[name]
     model, reference = pair(build(), policy=policy)

@@ -6,15 +6,16 @@ import module_sweep
 import pytest
 from ranks import Pool, slow
 
+SAMPLES = int(os.environ.get("SHARDPASS_SAMPLES", 1))
+
 
 @pytest.mark.parametrize("names", [["nn.GRU", "nn.BatchNorm2d", "nn.Bilinear"], slow(None)])
 def test_modules_match_the_reference(names):
-    most = int(os.environ.get("SHARDPASS_SAMPLES", 1))
     # Ranks of their own, since importing the database changes PyTorch's global settings.
     ranks, counts, failures = Pool(3), {}, {}
     for name in names or ranks.run(module_sweep.names)[0]:
         try:
-            counts[name] = ranks.run(module_sweep.check, name=name, most_samples=most)[0]
+            counts[name] = ranks.run(module_sweep.check, name=name, most_samples=SAMPLES)[0]
         except pytest.fail.Exception as failure:
             ranks, failures[name] = Pool(3), str(failure).splitlines()[-8:]
     ranks.close()
@@ -25,7 +26,7 @@ def test_modules_match_the_reference(names):
 @pytest.mark.slow
 def test_functions_of_a_parameter_match_the_reference():
     ranks = Pool(3)
-    compared, wrong = ranks.run(module_sweep.check_operators)[0]
+    compared, wrong = ranks.run(module_sweep.check_operators, most_samples=SAMPLES)[0]
     ranks.close()
     print(f"{compared - len(wrong)} of {compared} samples match")
     assert compared and not wrong

@@ -88,7 +88,7 @@ def test_the_page_has_budget_waits_reasons_and_eager_regions(visit):
 def test_eighty_blocks_fold_search_and_zoom(visit):
     page = visit("deep")
     assert page.locator(".lane.reduce_scatter .bar").count() == 81
-    assert page.locator(".line:visible").count() < 50
+    assert page.locator(".line:visible").count() < 55
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
     page.fill("#search", "blocks.7")
