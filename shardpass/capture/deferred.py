@@ -35,7 +35,9 @@ _MEAN, _SUM = 1, 2
 _FEW = 8
 _WATCHERS = (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 #: The narrow results of the function that is running. Autograd gives them nodes after we return.
-_UNHOOKED: ContextVar[list[tuple[Tensor, Shortcut]] | None] = ContextVar("unhooked", default=None)
+_UNHOOKED: ContextVar[list[tuple[Tensor, Shortcut, set[Any]]] | None] = ContextVar(
+    "unhooked", default=None
+)
 
 
 @dataclass(eq=False)
@@ -86,6 +88,8 @@ class Deferred(Tensor):
     _rows: Rows | None
     #: Once it has been read: an ordinary tensor with the same memory and layout.
     _plain: Tensor | None
+    #: Autograd's nodes for the lazy tensors that it was computed from.
+    _sources: set[Any] | None = None
 
     @staticmethod
     def of(memory: Memory, like: Tensor, rows: Rows | None, device: torch.device) -> Deferred:
@@ -133,15 +137,15 @@ class Deferred(Tensor):
         if func in _WATCHERS and args[0]._rows:
             for head in args[0]._rows.heads:
                 head.is_watched = True
-        unhooked: list[tuple[Tensor, Shortcut]] = []
+        unhooked: list[tuple[Tensor, Shortcut, set[Any]]] = []
         outer = _UNHOOKED.set(unhooked)
         try:
             with compat.without_subclasses():
                 result = func(*args, **kwargs)
         finally:
             _UNHOOKED.reset(outer)
-        for narrow, shortcut in unhooked:
-            if narrow.grad_fn is not None and version_of(narrow) == 0:
+        for narrow, shortcut, sources in unhooked:
+            if _leads_only_to(narrow.grad_fn, sources) and version_of(narrow) == 0:
                 narrow.grad_fn.register_prehook(shortcut)
         return result
 
@@ -152,6 +156,10 @@ class Deferred(Tensor):
         with compat.without_subclasses():
             if op is aten.detach.default:
                 return args[0]._detached()
+            # Without autograd, as in inference mode, composite operators arrive whole.
+            may_be_composite = torch.is_inference_mode_enabled()
+            if may_be_composite and (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return parts
             if op.namespace == "aten" and op.__name__.startswith("new_"):  # which read no values
                 empty = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
                 return op(empty, *args[1:], **kwargs)
@@ -185,8 +193,12 @@ class Deferred(Tensor):
 
     def _is_as_recorded(self) -> bool:
         """Whether its gradient takes the way of its recipe. A custom Function's need not."""
-        is_ours = not isinstance(self.grad_fn, BackwardCFunction) or isinstance(self._rows, Head)
-        return bool(self._rows and self._rows.heads) and is_ours
+        if not (self._rows and self._rows.heads):
+            return False
+        if self._sources is None:  # the head's own result
+            return True
+        is_custom = isinstance(self.grad_fn, BackwardCFunction)
+        return not is_custom and _leads_only_to(self.grad_fn, self._sources)
 
     @property
     def data(self) -> Tensor:
@@ -235,6 +247,11 @@ def _ordinary(deferred: Deferred) -> Tensor:
     return deferred.view_as(deferred)
 
 
+def _leads_only_to(node: Any, sources: set[Any]) -> bool:
+    """Another subclass may have unwrapped an operand, and so hidden that it needs a gradient."""
+    return node is not None and all(each in sources for each, _ in node.next_functions if each)
+
+
 def _is_view(op: Any) -> bool:
     return op is aten._unsafe_view.default or any(r.alias_info for r in schema_of(op).returns)
 
@@ -253,16 +270,22 @@ def _lazily(op: Any, args: Any, kwargs: Any) -> Any:
     is_traced = all(isinstance(each, Deferred) and each._is_as_recorded() for each in sources)
     flowing = {id(each) for each in sources if is_traced}
     lazy = {key: rows if key in flowing else Detached(rows) for key, rows in lazy.items()}
-    origin, device = source.memory.origin, source.device
+    nodes, device = {each.grad_fn for each in sources}, source.device
+
+    def wrap(rows: Rows, like: Tensor) -> Deferred:
+        if _is_view(op):
+            with torch.inference_mode(source.is_inference()):
+                made = Deferred.of(source.memory, like, rows, device)
+        else:
+            made = Deferred.of_rows(rows, like, source.memory.origin, device)
+        made._sources = nodes
+        return made
+
     if not source.numel() or kwargs.get("device", device) != device or kwargs.get("pin_memory"):
         return None
     if op is aten.index.Tensor:
         found = args[0] is source and row_operators.looked_up(source, lazy[id(source)], args[1])
-        return (
-            Deferred.of_rows(found[0], _meta(found[1], source.dtype), origin, device)
-            if found
-            else None
-        )
+        return wrap(found[0], _meta(found[1], source.dtype)) if found else None
 
     divides = op is aten.nll_loss_forward.default and args[3] == _MEAN
     if divides and source.dtype == torch.float16:  # whose sum could overflow
@@ -271,13 +294,6 @@ def _lazily(op: Any, args: Any, kwargs: Any) -> Any:
     if (likes := _on_meta(op, args, kwargs)) is None:
         return None
     call = Application(op, args, kwargs, likes)
-
-    def wrap(rows: Rows, like: Tensor) -> Deferred:
-        if not _is_view(op):
-            return Deferred.of_rows(rows, like, origin, device)
-        with torch.inference_mode(source.is_inference()):
-            return Deferred.of(source.memory, like, rows, device)
-
     if selections := row_operators.selected(call, lazy[id(source)]):
         results = list(map(wrap, selections, call.results))
         return results[0] if isinstance(likes, Tensor) else results
@@ -287,25 +303,27 @@ def _lazily(op: Any, args: Any, kwargs: Any) -> Any:
     has_rows = first.ndim == source.ndim and not are_sums[0]
     if has_rows and (_is_view(op) or 2 * first.shape[-1] > source.shape[-1]):
         return wrap(operation, first) if isinstance(likes, Tensor) and first.numel() else None
-    unhooked, needs_grad = _UNHOOKED.get(), bool(sources) and first.is_floating_point()
-    if (
-        _is_view(op)
-        or not first.numel()
-        or (needs_grad and not (is_traced and unhooked is not None))
-    ):
+    needs_grad = bool(sources) and first.is_floating_point()
+    can_hook = is_traced and _UNHOOKED.get() is not None
+    if _is_view(op) or not first.numel() or (needs_grad and not can_hook):
         return None
-
     count = source.numel() // source.shape[-1]
     factors = [(1 / count if call.name == "mean" else 1) if is_sum else None for is_sum in are_sums]
     reduction = Reduction(operation, count, call.results, factors, device)
     shortcut = Shortcut(reduction, needs_grad and are_sums[0] and first.numel() == 1, device)
+    narrow = _run(shortcut, divides, nodes if needs_grad else None)
+    return narrow[0] if isinstance(likes, Tensor) else tuple(narrow)
+
+
+def _run(shortcut: Shortcut, divides: bool, sources: set[Any] | None) -> list[Tensor]:
+    """With `sources`, the first result is to get the shortcut as its hook."""
     narrow = shortcut.forward()
     narrow[0] = narrow[0].clone()  # at version zero, so that a later write shows
     if divides:
         narrow[0], shortcut.divisor = narrow[0] / narrow[1], narrow[1].detach()
-    if needs_grad and unhooked is not None:
-        unhooked.append((narrow[0], shortcut))
-    return narrow[0] if isinstance(likes, Tensor) else tuple(narrow)
+    if sources and (unhooked := _UNHOOKED.get()) is not None:
+        unhooked.append((narrow[0], shortcut, sources))
+    return narrow
 
 
 def _meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -75,6 +75,7 @@ IN_TILES = [
     preference,
     sequence_by_sequence,
     metrics,
+    lambda z, y: torch.inference_mode()(shifted)(z, y),
     with_changed_labels,
     under_autocast,
 ]

@@ -312,3 +312,24 @@ def test_a_budget_counts_the_forwards_that_wait_for_one_backward():
         [model(labels(0, 200))[0] for _ in range(20)]
     gc.collect()
     model(labels(0, 200))[0].backward()
+
+
+@on_ranks(2)
+def test_a_weight_that_eager_code_applies_to_lazy_logits_gets_its_gradient():
+    class Twice(Language):
+        def forward(self, ids):
+            logits = self.last(self.table(ids))
+            torch._dynamo.graph_break()
+            return self.scaled(logits)
+
+        def last(self, x):
+            torch._dynamo.graph_break()
+            return self.head(x)
+
+        @torch.compiler.disable
+        def scaled(self, logits):
+            return (logits * self.head.bias).square().mean() + (logits @ self.table.weight).mean()
+
+    model, reference = pair(Twice(), memory_budget="8MiB")
+    assert_trains_alike(model, reference, lambda m, step: m(ids_of(step)), steps=1)
+    assert "the logits are lazy" in str(shardpass.explain(model))
