@@ -26,7 +26,7 @@ from shardpass.runtime.compat import version_of
 from . import row_operators
 from .compat import FakeTensor, forbid_address, take_memory_of, without_dispatch_modes
 from .row_gradients import FromHead, Shortcut
-from .rows import Detached, Head, Reduction, Rows, whole
+from .rows import Detached, Reduction, Rows, whole
 from .state import Numerics
 
 aten = torch.ops.aten

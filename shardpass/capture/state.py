@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.ir.aliasing import memory_roots
 from shardpass.passes.ir.partition import Halves
-from shardpass.passes.ir.sizes import traced_bytes
+from shardpass.passes.ir.sizes import tensors_of, traced_bytes
 
 from . import compat
 
@@ -51,7 +51,7 @@ def mark_what_may_change(
             node.meta["may_change"] = True
     results = {at: roots[n] for at, n in enumerate(halves.results) if isinstance(n, fx.Node)}
     relied_on = saved & {results[at] for at in differentiable}
-    for root in {*results.values()} - relied_on - {*tensors}:
+    for root in filter(tensors_of, {*results.values()} - relied_on - {*tensors}):
         root.meta["may_change"] = True
 
 
