@@ -146,7 +146,7 @@ class Ledger:
         self._high = Counter()
 
     def end_forward(self) -> None:
-        self._of_other_forwards = (self.conditions.forwards - 1) * self.now["activations"]
+        self._of_other_forwards = int((self.conditions.forwards - 1) * self.now["activations"])
         self.observe(activations=self._recording.outside.for_the_loss)
 
     def close(self) -> list[Memory]:

@@ -270,7 +270,7 @@ _RULES: dict[str, Callable[[Application], Signature]] = {
     **_for(_slice, "slice slice_backward"),
     **_for(_pad, "constant_pad_nd"),
     **_for(partial(_reduce, is_sum=True), "sum mean"),
-    **_for(_reduce, "logsumexp amax amin argmax argmin any all var linalg_vector_norm"),
+    **_for(_reduce, "logsumexp amax amin argmax argmin any all var std linalg_vector_norm"),
     **_for(_extreme, "max min"),
     **_for(_take_out, "select unbind"),
     **_for(_put_in, "stack select_backward"),

@@ -162,7 +162,7 @@ class Conditions:
     has_whole_gradients: bool = False
     device_type: str = "cpu"
     #: How many calls like this one hold their activations for one backward.
-    forwards: int = 1
+    forwards: float = 1
 
 
 @dataclass

@@ -171,8 +171,8 @@ class Search:
         return self._outcomes[candidate]
 
 
-def refusal(budget: int, least: Memory, forwards: int = 1) -> BudgetTooSmall:
-    call = "this call" if forwards == 1 else f"{forwards} forwards before one backward"
+def refusal(budget: int, least: Memory, forwards: float = 1) -> BudgetTooSmall:
+    call = "this call" if forwards == 1 else f"{forwards:g} such forwards before one backward"
     smallest = f"{required(least)} bytes ({format_bytes(required(least), rounds_up=True)})"
     error = BudgetTooSmall(
         f"memory_budget={budget} ({format_bytes(budget)}) is too small for {call}. The smallest "

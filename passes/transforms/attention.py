@@ -113,7 +113,9 @@ def _joined(start: fx.Node) -> set[fx.Node]:
     queries, keys = map(as_traced, example(start).shape[-2:])
 
     def is_square(node: fx.Node) -> bool:
-        value = example(node)
+        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        is_dropout = maker.target is aten.native_dropout.default  # whose two results are squares
+        value = example(maker)[0] if is_dropout else example(maker)
         if node.op != "call_function" or not isinstance(value, Tensor) or value.ndim < 2:
             return False
         sizes = [as_traced(size) for size in value.shape[-2:]]

@@ -196,7 +196,7 @@ class Deferred(Tensor):
         if not (self._rows and self._rows.heads):
             return False
         if self._sources is None:  # the head's own result
-            return True
+            return getattr(self.grad_fn, "head", None) is self._rows
         is_custom = isinstance(self.grad_fn, BackwardCFunction)
         return not is_custom and _leads_only_to(self.grad_fn, self._sources)
 

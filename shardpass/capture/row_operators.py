@@ -75,6 +75,9 @@ def row_by_row(call: Application, lazy: Mapping[int, Rows]) -> tuple[Operation, 
         elif dims:
             count = len(leading) + dims.pop()
             own = tensor.shape[:count]
+            others = (size for dim, size in enumerate(own) if dim not in own_dims)
+            if count > len(leading) or math.prod(others) != 1:  # as in a matmul
+                return None
             table = Table(tensor.detach().clone().reshape(math.prod(own), -1))
             rows = Selection(table, _numbers(own, tensor).expand(*leading, 1))
             given[name] = Operand(rows, count, tensor.shape[count:])

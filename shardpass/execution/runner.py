@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpass import compat
+from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import not_one_graph
 from shardpass.capture.lowering import Lowering
 from shardpass.capture.stand_in import Source
@@ -37,7 +38,7 @@ from shardpass.torch_patches.owners import Tracing
 from shardpass.torch_patches.whole_values import is_watched
 
 from .call import Call, Phase
-from .forwards import Forwards
+from .forwards import Forward, Forwards
 from .outputs import shapes_in, tensors_in
 from .tracker import Tracker
 
@@ -159,7 +160,10 @@ class Runner:
         """
         planner, is_training = self.planner, torch.is_grad_enabled()
         kind = kind, is_training, obstacle
-        conditions = replace(self.conditions(), forwards=self._forwards.including_next(kind))
+        conditions, waiting = self.conditions(), None
+        if is_training and planner.budget is not None and not checkpoint_region()[0]:
+            waiting = Forward(kind, sum(each.numel() for each in tensors_in(inputs)))
+            conditions = replace(conditions, forwards=self._forwards.beside(waiting))
         recording = Recording(conditions, kind, shapes_in(inputs), is_training)
         planner.may_bucket = not self.engine.buckets_differ
         recording.outside.has_eager = self.measures_eager_code(recording)
@@ -174,12 +178,15 @@ class Runner:
                     output = run(recording)
                 with compat.outside_transforms():
                     step = call.finish()
+        except Exception:
+            self._forwards.forget_last_step()  # or a refusal that it caused would repeat for good
+            raise
         finally:
             tracker.begin(2 * len(recording.pieces))
             tracker.close(tensors_in(output))
         self._has_left_weights = is_training or self.engine.is_carrying
-        if is_training and planner.budget is not None:
-            self._forwards.add(kind, output)
+        if waiting:
+            self._forwards.add(waiting, output)
         if recording.pieces:
             planner.learn(recording, step)
         return output

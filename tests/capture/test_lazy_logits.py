@@ -97,6 +97,17 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class Dirty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        ctx.mark_dirty(z)
+        return z
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 10
+
+
 def hooked_afterwards(z, y):
     scaled = z * 2
     loss = shifted(scaled, y)
@@ -145,6 +156,9 @@ OTHERS = [
     lambda z, y: checkpoint(shifted, z, y, use_reentrant=True),
     lambda z, y: z[0, -1].softmax(-1)[3] + shifted(z, y),
     lambda z, y: z.sum(-1).mul_(2).square().mean(),
+    lambda z, y: shifted(Dirty.apply(z), y),
+    lambda z, y: ((y >= 0).flatten().float() @ z.flatten(0, 1).softmax(-1)).square().sum(),
+    lambda z, y: torch.bmm(z, torch.ones(3, CLASSES, 2)).square().mean(),
     hooked_afterwards,
     hooked_at_its_node,
     with_a_retained_gradient,

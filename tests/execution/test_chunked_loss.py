@@ -26,6 +26,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.functional import cross_entropy
 
 import shardpass
+from shardpass.execution.forwards import Forward, Forwards
 from shardpass.passes.ir.listing import op_name, operators_of
 
 WIDTH, CLASSES = 6, 51
@@ -333,3 +334,15 @@ def test_a_weight_that_eager_code_applies_to_lazy_logits_gets_its_gradient():
     model, reference = pair(Twice(), memory_budget="8MiB")
     assert_trains_alike(model, reference, lambda m, step: m(ids_of(step)), steps=1)
     assert "the logits are lazy" in str(shardpass.explain(model))
+
+
+def test_forwards_are_weighed_by_their_inputs():
+    forwards, output = Forwards(), torch.ones((), requires_grad=True)
+    kept = [output * 2 for _ in range(12)]
+    for each in kept:
+        forwards.add(Forward("kind", 20), each)
+    assert forwards.beside(Forward("kind", 20)) == 13
+    assert forwards.beside(Forward("kind", 3200)) == 1.125
+    assert forwards.beside(Forward("other", 20)) == 1
+    forwards.end_step()
+    assert [forwards.beside(Forward("kind", size)) for size in (20, 3200)] == [12, 1]
