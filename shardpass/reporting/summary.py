@@ -15,10 +15,6 @@ from .findings import Findings, UnitReport
 from .folding import folded
 from .lines import Line, lines_of
 
-_BUDGET_NOTE = (
-    "The budget holds for one forward and its backward. With several forwards before a backward, "
-    "the activations of the others come on top."
-)
 _UNPLANNED_NOTE = (
     "The latest call had no plan, and gathered each unit when it was needed. The graphs below run "
     "once calls repeat its path."
@@ -127,8 +123,6 @@ def recompute_label(unit: UnitReport) -> str:
 def memory_notes(report: Findings) -> Iterator[str]:
     if not report.counts_eager_memory:
         yield "What eager pieces keep is not counted. A budget, or example inputs, has it measured."
-    if report.memory_budget is not None:
-        yield _BUDGET_NOTE
 
 
 def bytes_moved(report: Findings) -> str:
