@@ -133,6 +133,7 @@ OTHERS = {
         (torch.randn(3, 4), torch.rand(3, 1) > 0.5, 2),
         {},
     ),
+    "alias": lambda: (aten.alias.default, (torch.randn(3, 4),), {}),
     "_to_copy": lambda: (aten._to_copy.default, (torch.randn(3, 4),), {"dtype": torch.float64}),
 }
 
