@@ -145,8 +145,9 @@ class Deferred(Tensor):
         finally:
             _UNHOOKED.reset(outer)
         for narrow, shortcut, sources in unhooked:
-            if _leads_only_to(narrow.grad_fn, sources) and version_of(narrow) == 0:
-                narrow.grad_fn.register_prehook(shortcut)
+            node: Any = narrow.grad_fn
+            if _leads_only_to(node, sources) and version_of(narrow) == 0:
+                node.register_prehook(shortcut)
         return result
 
     @classmethod
