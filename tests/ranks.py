@@ -62,6 +62,7 @@ def _serve(rank, world_size, device, store, connection, path):
     from shardpass.capture import payoff
     from shardpass.demo.launch import take_device
     from shardpass.runtime.transport.buffers import BufferPool
+    from shardpass.torch_patches.owners import Tracing
 
     torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = str(rank)
@@ -86,6 +87,7 @@ def _serve(rank, world_size, device, store, connection, path):
             function = getattr(importlib.import_module(module), name)
             function = getattr(function, "on_each_rank", function)
             torch.manual_seed(0)
+            Tracing.has_seen_a_shard = False  # or an earlier test would hold back all hooks
             result = _run_checked(function, kwargs) if device == SIMULATED else function(**kwargs)
             connection.send((True, result))
         except BaseException:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from shardpass.passes.compat import is_same_size, plain_size
+from shardpass.passes.ir.aliasing import aliased_input
 from shardpass.passes.ir.modules import is_within
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
@@ -38,7 +39,9 @@ def tile_stretches(halves: Halves, context: RegionContext) -> None:
                 wide = wide_around(node, node)
                 nodes = wide | {user for each in wide for user in each.users}
                 seen |= nodes
+                views = {each for each in nodes if aliased_input(each) in wide}
                 is_saved = any(u.op == "output" for n in wide for u in n.users)
+                is_saved |= any(user not in nodes for view in views for user in view.users)
                 with suppress(NotSeparable):
                     if not is_saved:
                         tile_rows(nodes, _TILES)

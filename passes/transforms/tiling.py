@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -74,14 +75,12 @@ def run_in_tiles(
 def _first_separable(
     nodes: set[fx.Node], start: fx.Node, choices: Iterable[Choice]
 ) -> tuple[Any, Mapping[fx.Node, Step]]:
-    refusal = NotSeparable("there is no axis to cut")
     for dim, length, inner in choices:
-        try:
+        # An exception that was kept would keep the frames of the running call, and their tensors.
+        with suppress(NotSeparable):
             place = Place(dim, plain_size(length), inner=plain_size(inner))
             return length, follow(nodes, start, place)
-        except NotSeparable as error:
-            refusal = error
-    raise refusal
+    raise NotSeparable("the nodes mix every axis")
 
 
 def _result(value: Any, is_sum: bool) -> Result:

@@ -88,7 +88,7 @@ def test_the_smallest_budget_holds_in_every_step(name):
     torch.manual_seed(0)
     model, reference = pair(build(), memory_budget=budget)
     measured = peaks(model, run)
-    assert 0.75 * budget < max(measured) <= budget
+    assert 0.75 * budget < max(measured) <= budget, (measured, budget)
     assert shardpass.explain(model).ran_as_planned
     assert_trains_alike(model, reference, run, steps=1)
 
