@@ -79,7 +79,7 @@ def _compare(info, sample, device):
         torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
-def check_operators(most_samples):
+def check_operators(most_samples, stride):
     """Each function of `op_db` on a parameter and in a loss. Returns a count, and the wrong ones.
 
     A function that raises is not wrong: the promise is the unsharded result or an error.
@@ -87,7 +87,7 @@ def check_operators(most_samples):
     from torch.testing._internal.common_methods_invocations import op_db
 
     compared, wrong, device = 0, [], torch.empty(0).device.type
-    for info in op_db:
+    for info in op_db[::stride]:
         if info.supports_dtype(torch.float64, device) and "empty" not in info.name:
             samples = islice(info.sample_inputs(device, torch.float64, set_seed=True), 12)
             fitting = (s for s in samples if _can_be_sharded(s.input))

@@ -109,6 +109,7 @@ def test_past_the_recompile_limit_it_trains_eagerly():
     assert any("recompile limit" in r.reason for r in shardpass.explain(model).eager_regions)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_lengths_that_change_compile_twice():
     model, reference = pair(llama(num_hidden_layers=1))

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from ranks import on_ranks
 from reference import WIDTH, Stack, assert_trains_alike, data, operators, pair
@@ -13,6 +14,7 @@ def communication(report):
     return [[node.name for node in ops.find(g.graph, *COMMUNICATION)] for g in report.graphs]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_matches_the_reference_on_changing_lengths_and_keeps_the_schedule():
     model, reference = pair(Stack(), backend="inductor")

@@ -226,6 +226,7 @@ def stays_lazy(seed):
     return not origin.made_by
 
 
+@pytest.mark.slow
 def test_random_losses():
     lazy = list(map(stays_lazy, seeds(150)))
     assert sum(lazy) > len(lazy) // 3

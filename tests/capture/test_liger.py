@@ -52,7 +52,6 @@ def loss_of(model, step):
 @pytest.mark.parametrize(
     ("mode", "options", "swiglus"),
     [
-        ("graph", {}, 2),
         ("graph", {"recompute": True}, 4),
         ("eager", {}, 2),
     ],

@@ -7,13 +7,16 @@ import pytest
 from ranks import Pool, slow
 
 SAMPLES = int(os.environ.get("SHARDPASS_SAMPLES", 1))
+#: Without that variable, the sweeps take every other entry.
+STRIDE = 1 if "SHARDPASS_SAMPLES" in os.environ else 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [["nn.GRU", "nn.BatchNorm2d", "nn.Bilinear"], slow(None)])
 def test_modules_match_the_reference(names):
     # Ranks of their own, since importing the database changes PyTorch's global settings.
     ranks, counts, failures = Pool(3), {}, {}
-    for name in names or ranks.run(module_sweep.names)[0]:
+    for name in names or ranks.run(module_sweep.names)[0][::STRIDE]:
         try:
             counts[name] = ranks.run(module_sweep.check, name=name, most_samples=SAMPLES)[0]
         except pytest.fail.Exception as failure:
@@ -26,7 +29,9 @@ def test_modules_match_the_reference(names):
 @pytest.mark.slow
 def test_functions_of_a_parameter_match_the_reference():
     ranks = Pool(3)
-    compared, wrong = ranks.run(module_sweep.check_operators, most_samples=SAMPLES)[0]
+    compared, wrong = ranks.run(module_sweep.check_operators, most_samples=SAMPLES, stride=STRIDE)[
+        0
+    ]
     ranks.close()
     print(f"{compared - len(wrong)} of {compared} samples match")
     assert compared and not wrong

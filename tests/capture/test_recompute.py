@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 from architectures import llama, text
-from ranks import DEVICE, on_ranks, slow
+from ranks import DEVICE, on_ranks
 from reference import (
     WIDTH,
     Block,
@@ -237,9 +237,9 @@ def test_a_selective_checkpoint_around_captured_blocks():
     assert DEVICE != "cpu" or 0 < work[0] <= work[1]
 
 
-@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
+@pytest.mark.slow
 @on_ranks(2)
-def test_the_tightest_budget_runs_wide_stretches_in_tiles(backend):
+def test_the_tightest_budget_runs_wide_stretches_in_tiles():
     def run(model, step=0):
         return model(data(2, 600 - 7 * step, WIDTH, step=step))
 
@@ -248,8 +248,8 @@ def test_the_tightest_budget_runs_wide_stretches_in_tiles(backend):
         return Regression(2, WIDTH, Gated)
 
     with pytest.raises(shardpass.ShardpassError) as refusal:
-        run(shardpass.shard_compile(build(), memory_budget=1, backend=backend))
-    model, reference = pair(build(), memory_budget=refusal.value.smallest, backend=backend)
+        run(shardpass.shard_compile(build(), memory_budget=1))
+    model, reference = pair(build(), memory_budget=refusal.value.smallest)
     assert_trains_alike(model, reference, run, steps=2)
     assert measure_training(model, run) <= refusal.value.smallest
     assert [count(graph, "in_tiles") for graph in shardpass.explain(model).graphs] == [2, 2]

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from meshes import dp_tp_mesh
@@ -54,6 +55,7 @@ def resume_as_one_group(path):
     assert len(list((path / "stage 1").iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_each_pipeline_stage_gets_its_own_back(tmp_path, capsys):
     pool(4).run(save_stages, path=tmp_path)
     pool(2).run(resume_as_one_group, path=tmp_path)

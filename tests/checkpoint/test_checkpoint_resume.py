@@ -66,8 +66,9 @@ def resume_training(path, layout, backend):
     assert_same(snapshot(*resumed), snapshot(*reference), exactly=False)
 
 
-@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "backend"), [*((layout, "eager") for layout in LAYOUTS), slow("hsdp", "inductor")]
+)
 def test_resumed_training_is_bit_exact_and_as_unsharded(tmp_path, layout, backend):
     pool(2 if layout == "fsdp" else 4).run(
         resume_training, path=tmp_path, layout=layout, backend=backend
@@ -89,6 +90,7 @@ def resume_third_step(path, layout="fsdp"):
     assert_same(weights, {} if rank() else expected[0].state_dict(), exactly=False)
 
 
+@pytest.mark.slow
 def test_resumes_on_other_ranks_policies_and_meshes(tmp_path):
     pool(2).run(save_two_steps, path=tmp_path)
     for ranks in (1, 3, 4):

@@ -110,6 +110,7 @@ def stop_at_once(path, places, handler_saves=False, error=None):
     assert_holds(path, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "places",
     [

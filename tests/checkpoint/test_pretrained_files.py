@@ -48,6 +48,7 @@ def own_head(weights):
     weights["lm_head.weight"][-1] += 1
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_tied_head_with_values_of_its_own_is_untied_trains_and_resumes(tmp_path):
     write(tmp_path / "hub", source := llama(tie_word_embeddings=True), own_head)

@@ -15,6 +15,7 @@ from shardpass.demo.launch import Launcher, RankFailed
 SMALL = ["demo", "--layers", "1", "--width", "64", "--tokens", "32"]
 
 
+@pytest.mark.slow
 def test_trains_and_compares_with_fsdp2(capfd):
     assert main([*SMALL, "--steps", "20"]) == 0
     out, err = capfd.readouterr()

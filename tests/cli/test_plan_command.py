@@ -102,6 +102,7 @@ def inserted(report):
     return [line for graph in report["graphs"] for line in graph["lines"] if line[0] != " "]
 
 
+@pytest.mark.slow
 def test_the_plan_is_what_a_real_run_then_does(planned, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     forecast = planned(f"{tmp_path} --world-size 2 --batch 2 --seq 96 --hardware cpu")

@@ -16,6 +16,7 @@ def train(model, optimizer, steps):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, slow(True)])
 @on_simulated_device(2)
 def test_a_run_resumes_from_a_save_that_training_overtook(offload, tmp_path):

@@ -20,6 +20,7 @@ DEPTH, WIDTH, ROWS = 18, 8, 512
 build = partial(Regression, DEPTH, WIDTH)
 
 
+@pytest.mark.slow
 @on_simulated_device(2)
 def test_the_smallest_budget_moves_activations_to_the_host():
     batch = rows(ROWS, WIDTH)

@@ -26,8 +26,8 @@ def results_in(folder):
 
 @pytest.mark.slow
 def test_it_runs_on_the_simulated_device(tmp_path):
-    # Inductor has no code for this device.
-    names = [name for name in device_report.parts_for("sim", 2, True) if "compiled" not in name]
+    # Inductor has no code for this device, and test_steps.py has the other kinds of numbers.
+    names = ["machine", "numbers", "budget", "fsdp2", "shardpass"]
     command = [sys.executable, "-m", "benchmarks.device_report", "--tiny", "--ranks", "2"]
     command += ["--import", "simulated_device.installed", "transformers.modeling_utils"]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}

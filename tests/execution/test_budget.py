@@ -39,6 +39,7 @@ def chosen(model, option):
     return [unit.options[option] for unit in shardpass.explain(model).units if unit.name]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_each_budget_holds_and_buys_speed():
     refusing = shardpass.shard_compile(build(), policy=Block, memory_budget="1 kB")

@@ -192,6 +192,7 @@ def test_logits_that_are_made_when_read_can_be_trained_on():
     assert_close(model.head.weight.grad, reference.head.weight.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build, backend", [(llama, "eager"), (gpt2, "eager"), slow(llama, "inductor")]
 )

@@ -80,6 +80,7 @@ def peaks(model, run, steps=3):
     return [peak_of_step(model, optimizer, step) for _ in range(steps)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*list(CASES)[:1], *map(slow, list(CASES)[1:])])
 @on_ranks(2)
 def test_the_smallest_budget_holds_in_every_step(name):

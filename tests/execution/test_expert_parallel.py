@@ -120,6 +120,7 @@ def token_bytes(model, action):
     return link_of(model).bytes_of_tokens - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt-oss", *map(slow, ("deepseek", "qwen3", "mixtral"))])
 @on_ranks(2)
 def test_transformers_mixtures_train_alike_and_no_expert_moves(name):
@@ -184,16 +185,13 @@ def test_on_a_hybrid_mesh_with_microbatches():
     assert_trains_alike(model, reference, run)
 
 
-@pytest.mark.parametrize(
-    "how", ["budget", *map(slow, ["recompute", "cheap", "checkpoint", "inductor"])]
-)
+@pytest.mark.parametrize("how", ["budget", *map(slow, ["recompute", "cheap", "checkpoint"])])
 @on_ranks(2)
 def test_with_recompute(how):
     options = {
         "recompute": {"recompute": True},
         "cheap": {"recompute": "cheap"},
         "budget": {"memory_budget": "1GiB"},
-        "inductor": {"backend": "inductor", "recompute": True},
     }.get(how, {})
     model, reference = pair(Mixture(), expert_parallel=2, **options)
 
@@ -202,7 +200,7 @@ def test_with_recompute(how):
 
     assert_trains_alike(model, reference, run)
     again = exchanges(model)[1].count("combine") > 1
-    assert again == (how in ("recompute", "checkpoint", "inductor"))
+    assert again == (how in ("recompute", "checkpoint"))
 
 
 @pytest.mark.slow

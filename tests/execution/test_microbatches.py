@@ -102,6 +102,7 @@ def test_a_hook_still_sees_each_microbatch():
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_whole_gradients_are_predicted_and_kept_only_where_they_fit():
     def measure(budget):

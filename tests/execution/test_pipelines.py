@@ -140,6 +140,7 @@ def resume_split(path):
     assert_holds_the_saved_step(*resumed)
 
 
+@pytest.mark.slow
 def test_stages_save_to_one_folder_and_load_under_any_split(tmp_path):
     for size, run in ((4, save_and_split_anew), (2, resume_unsplit), (4, resume_split)):
         pool(size).run(run, path=tmp_path)

@@ -72,6 +72,7 @@ def shown_by_the_dump(model):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_breaks", [False, True])
 @pytest.mark.parametrize("depth", [2, 32])
 @on_ranks(2)
@@ -91,6 +92,7 @@ def test_the_transport_sees_the_collectives_of_the_dump_in_order(depth, has_brea
         assert_trains_alike(model, reference, square_loss, steps=1)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_dump_of_a_deep_llama_is_short_and_shows_its_prefetching():
     model = llama(num_hidden_layers=32, use_cache=False)
@@ -123,6 +125,7 @@ def note_shapes(seen, graph, context):
                 graph.call_function(lambda w: seen.append(w["blocks.1.up.weight"].shape), (node,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [3, 18])
 @on_ranks(2)
 def test_a_pass_of_the_users_is_predicted_shown_and_run(depth):
@@ -193,6 +196,7 @@ class Synchronizing(Block):
         return self.synchronize(super().forward(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [None, slow("1GiB")])
 @on_ranks(2)
 def test_one_rank_may_retrace_around_the_models_own_collectives(budget):
@@ -213,6 +217,7 @@ def narrow_the_wire(graph, context):
             node.update_kwarg("sum_in", torch.bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_breaks", [False, True])
 @on_ranks(2)
 def test_a_pass_sets_the_dtypes_on_the_wire_in_planned_and_unplanned_steps(has_breaks):

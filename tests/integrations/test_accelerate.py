@@ -39,6 +39,7 @@ def test_the_loop_matches_ddp(precision, tolerance):
         torch.testing.assert_close(whole(ours), theirs, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_the_example(tmp_path):
     variables, losses = run_example("accelerate_loop.py", tmp_path)

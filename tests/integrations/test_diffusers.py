@@ -35,6 +35,7 @@ def drift(model, average, steps=range(4)):
         average.step(model.parameters())
 
 
+@pytest.mark.slow
 @on_two_ranks
 @eagerly()
 def test_the_example_matches_ddp(tmp_path):

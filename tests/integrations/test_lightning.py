@@ -31,6 +31,7 @@ def fit_both(build=Regression, strategy=None, **settings):
     return model, reference, trainers
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_fit_validate_test_and_predict_match_ddp():
     model, reference, (ours, theirs) = fit_both(accumulate_grad_batches=3, gradient_clip_val=0.5)
@@ -142,6 +143,7 @@ def test_ranks_may_skip_other_modules_before_a_synced_log():
         assert_same_weights(*fit_both(Skipping, ShardpassStrategy(timeout=20))[:2])
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_hooks_see_the_parameters_and_their_gradients():
     class Logging(Regression):

@@ -17,6 +17,7 @@ from shardpass import ShardpassError
 from shardpass.integrations.lightning import read_checkpoint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [True, "link"])
 @on_two_ranks
 @eagerly()
@@ -34,6 +35,7 @@ def test_top_k_last_and_best_are_those_of_ddp(last, tmp_path):
     torch.testing.assert_close(results[0][1:], results[1][1:])
 
 
+@pytest.mark.slow
 @on_two_ranks
 @eagerly()
 def test_resuming_continues_ddps_run_and_its_own(tmp_path):

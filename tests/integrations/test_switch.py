@@ -139,6 +139,7 @@ def test_a_save_on_one_rank_is_an_error_on_all(tmp_path):
         ranks.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optim", ["adamw_torch", "adafactor", "adamw_bnb_8bit"])
 @on_two_ranks
 @eagerly()

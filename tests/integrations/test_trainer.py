@@ -68,6 +68,7 @@ def assert_close(ours, theirs, tolerance=1e-5):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_evaluate_train_predict_and_save_match_ddp(tmp_path):
     settings = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5, "logging_steps": 1}

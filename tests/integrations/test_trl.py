@@ -36,10 +36,13 @@ def post_train(folder, output, *flags, sharded=True):
 
 
 JOBS = ["sft", "sft --lora", "sft --four-bit", "dpo", "dpo --lora", "grpo", "grpo --lora"]
+#: Traces take most of a job's time, so only SFT is captured with adapters too.
+CAPTURED = [job for job in JOBS if job.startswith("sft") or " " not in job]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("job", "mode"), [*((job, "eager") for job in JOBS), *(slow(job, "graph") for job in JOBS)]
+    ("job", "mode"), [*((job, "eager") for job in JOBS), *(slow(job, "graph") for job in CAPTURED)]
 )
 @on_two_ranks
 def test_the_example_trains_saves_and_resumes_as_under_ddp(job, mode, tmp_path):

@@ -68,6 +68,7 @@ def assert_predicted(model, measured, label):
     assert report.memory.gathered == pytest.approx(pooled_bytes(model), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2", slow("vit"), slow("resnet")])
 @on_ranks(2)
 def test_peak_is_within_a_tenth_of_the_measured_one(name):

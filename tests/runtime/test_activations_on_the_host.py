@@ -32,6 +32,7 @@ def smallest(model):
     return refusal.value.smallest
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_smallest_budget_moves_them_and_changes_no_number():
     on_the_device = smallest(shardpass.shard_compile(Regression(DEPTH, WIDTH), memory_budget=1))

@@ -74,6 +74,7 @@ def die_between_steps():
     return time.monotonic() - start
 
 
+@pytest.mark.slow
 def test_a_dead_rank_is_named_without_waiting_for_the_timeout():
     ranks = Pool(4)
     try:

@@ -83,6 +83,7 @@ def connections():
     return sum(each.status == psutil.CONN_ESTABLISHED for each in found)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_the_ways_of_a_large_job(tmp_path):
     mesh = new_mesh()

@@ -28,6 +28,7 @@ def rounds_of(model, action):
     return group.rounds - before
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_deep_model_settles_at_five_rounds_a_step():
     model, reference = pair(Stack(depth=18))
@@ -58,6 +59,7 @@ def train_with_surprises(model, reference, microbatches):
         assert_trains_alike(model, reference, run, steps=4 * (STEADY_STEPS + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("microbatches", [1, slow(2)])
 @on_ranks(1, 3)
 def test_ranks_leave_their_plan(microbatches):

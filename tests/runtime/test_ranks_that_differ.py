@@ -29,6 +29,7 @@ import shardpass
 from shardpass import ShardpassError
 
 
+@pytest.mark.slow
 @both_modes
 @on_ranks(2, 3)
 def test_a_rank_skips_units(mode):
@@ -182,6 +183,7 @@ def get_stuck_in_forward():
     return str(error.value)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_or_is_stuck_is_named():
     ranks = Pool(3)
     try:

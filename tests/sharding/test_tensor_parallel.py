@@ -64,6 +64,7 @@ def loss(model, step, skip=()):
     return model(torch.randn(4 + step, WIDTH, generator=generator), skip).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_trains_in_one_graph():
     model, reference = split_pair(fullgraph=True)
