@@ -25,6 +25,7 @@ from shardpass.passes.transforms.following import NotSeparable
 
 from . import compat
 from .checkpointing import run_checkpointed
+from .compat import value_of
 from .split_weights import Backend
 from .stand_in import StandIn
 
@@ -80,7 +81,7 @@ class _Check:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.positions = [at for at, node in enumerate(placeholders) if node in nodes]
         self._compute = fx.GraphModule(module, subgraph(nodes, nodes[-1])).forward
-        self._shape = torch.Size(map(compat.example_of, _value(nodes[-1]).shape))
+        self._shape = torch.Size(map(compat.example_of, value_of(nodes[-1]).shape))
         self._by_sizes: dict[tuple[int, ...], bool] = {}
 
     @staticmethod
@@ -92,7 +93,7 @@ class _Check:
                 needed.update(node.all_input_nodes)
         if not all(map(_is_exact_and_unchanged, needed)):
             return None
-        storages = {storage_id(v) for v in map(_value, needed) if isinstance(v, Tensor)}
+        storages = {storage_id(v) for v in map(value_of, needed) if isinstance(v, Tensor)}
         if any(storage_id(target) in storages for target in _perhaps_written(module)):
             return None
         return _Check(module, [node for node in module.graph.nodes if node in needed])
@@ -147,13 +148,9 @@ class _Check:
             return not self._differs(*args).any()
 
 
-def _value(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _is_mask(node: fx.Node) -> bool:
     """One that arrives as an input comes from eager code, which has had its look."""
-    value = _value(node)
+    value = value_of(node)
     is_boolean = isinstance(value, Tensor) and value.dtype == torch.bool
     # Masks of other shapes get the plain kernel, which alone has a second derivative.
     return is_boolean and value.ndim in (2, 4) and node.op != "placeholder"
@@ -161,7 +158,7 @@ def _is_mask(node: fx.Node) -> bool:
 
 def _is_exact_and_unchanged(node: fx.Node) -> bool:
     """No floats, which autocast could round, and so no weights either."""
-    value = _value(node)
+    value = value_of(node)
     if node.op not in ("placeholder", "call_function", "call_method"):
         return False
     if type(value) is not compat.FakeTensor:
@@ -179,7 +176,7 @@ def _perhaps_written(module: fx.GraphModule) -> Iterator[Tensor]:
                 targets = node.all_input_nodes
             elif node.op.startswith("call") and _WRITES.fullmatch(name):
                 fx.map_arg(node.args[:1], targets.append)
-            yield from (v for v in map(_value, targets) if type(v) is compat.FakeTensor)
+            yield from (v for v in map(value_of, targets) if type(v) is compat.FakeTensor)
 
 
 def _attentions(mask: fx.Node) -> Iterator[fx.Node]:
@@ -188,8 +185,8 @@ def _attentions(mask: fx.Node) -> Iterator[fx.Node]:
         if user.target is _ATTENTION:
             given: dict[str, Any] = dict(zip(_ARGUMENTS, user.args, strict=False)) | user.kwargs
             if given.get("attn_mask") is mask and given.get("is_causal", False) is False:
-                rows, columns = _value(mask).shape[-2:]
-                lengths = [columns, *(_value(given[name]).shape[-2] for name in ("query", "key"))]
+                rows, columns = value_of(mask).shape[-2:]
+                lengths = [columns, *(value_of(given[name]).shape[-2] for name in ("query", "key"))]
                 if all(statically_known_true(length == rows) for length in lengths):
                     yield user
         for _, inner in _passed_into_checkpoint(user, mask):

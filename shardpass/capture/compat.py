@@ -171,6 +171,11 @@ def take_memory_of(wrapper: Tensor, plain: Tensor) -> None:
         Tensor.data.__set__(wrapper, plain)  # type: ignore[attr-defined]
 
 
+def value_of(node: fx.Node) -> Any:
+    """What a node of Dynamo's graph produced while tracing."""
+    return node.meta.get("example_value")
+
+
 def example_of(value: Any) -> Any:
     """The number that a symbolic size had in this call. `int` would add a guard on it."""
     return value.node.hint if isinstance(value, torch.SymInt) else value

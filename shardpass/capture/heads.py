@@ -21,6 +21,7 @@ from shardpass.passes.ir.tiles import sum_dtype
 from shardpass.passes.planning.savings import DEFERRED_SHARE
 
 from . import compat
+from .compat import value_of
 from .deferred import Origin, head
 from .rows import rows_in_a_tile
 from .split_weights import Backend
@@ -49,11 +50,11 @@ def defer_logits(
     if budget is None or found is None:
         return rest(module, inputs)
     position, linear, after = found
-    logits, weight = _value(linear), linear.all_input_nodes[1]
+    logits, weight = value_of(linear), linear.all_input_nodes[1]
     shape = list(logits.shape)
     rows_of, is_fixed = _rows_for(graph, shape[:-1]), all(type(size) is int for size in shape)
     if not rows_of or (
-        is_fixed and not _is_large(logits.numel(), _value(weight), logits.dtype, budget)
+        is_fixed and not _is_large(logits.numel(), value_of(weight), logits.dtype, budget)
     ):
         return rest(module, inputs)
 
@@ -92,10 +93,6 @@ def defer_logits(
     return run
 
 
-def _value(node: Any) -> Any:
-    return node.meta.get("example_value")
-
-
 def _find_head(graph: fx.Graph, inputs: Sequence[Any]) -> _Found | None:
     placeholders = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
     weights = {node for node, value in placeholders if isinstance(value, StandIn) and value.source}
@@ -107,10 +104,10 @@ def _find_head(graph: fx.Graph, inputs: Sequence[Any]) -> _Found | None:
         if not chain or chain[0].target is not _LINEAR or any(len(n.users) > 1 for n in chain):
             continue
         hidden, *others = chain[0].all_input_nodes
-        values = [_value(each) for each in (hidden, *chain)]
+        values = [value_of(each) for each in (hidden, *chain)]
         is_plain = all(type(value) is compat.FakeTensor and value.ndim > 1 for value in values)
         if is_plain and others and weights.issuperset(others) and not chain[0].kwargs:
-            shapes = [_value(each).shape for each in others]
+            shapes = [value_of(each).shape for each in others]
             is_head = len(shapes[0]) == 2 and shapes[1:] in ([], [shapes[0][:1]])
             is_wide = is_head and shapes[0][0] >= 2 * shapes[0][1]
             if is_wide and len({value.requires_grad for value in values[1:]}) == 1:
@@ -126,7 +123,7 @@ def _rows_for(graph: fx.Graph, leading: Sequence[Any]) -> Callable[[Sequence[Any
     """How many rows the logits of a call will have, if its inputs tell."""
     placeholders = enumerate(graph.find_nodes(op="placeholder"))
     symbols = {
-        at: plain_size(v) for at, n in placeholders if isinstance(v := _value(n), torch.SymInt)
+        at: plain_size(v) for at, n in placeholders if isinstance(v := value_of(n), torch.SymInt)
     }
     rows = plain_size(math.prod(leading))
     if isinstance(rows, int):

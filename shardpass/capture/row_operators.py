@@ -53,8 +53,8 @@ def looked_up(
 def row_by_row(call: Application, lazy: Mapping[int, Rows]) -> tuple[Operation, list[bool]] | None:
     """With whether each result is a sum over the rows. `lazy` has operands by their `id`."""
     first, source = next((at, t) for at, (_, t) in enumerate(call.operands) if id(t) in lazy)
-    leading = source.shape[:-1]
-    axes = [a for dim in range(len(leading)) for a in call.axes() if a.operands[first] == dim]
+    leading, separable = source.shape[:-1], call.axes()
+    axes = [a for dim in range(len(leading)) for a in separable if a.operands[first] == dim]
     if not leading or len(axes) < len(leading) or call.name in (*SHAPE_ARGUMENTS, *RESHAPES):
         return None
     places = list(zip(*(axis.results for axis in axes), strict=True))
