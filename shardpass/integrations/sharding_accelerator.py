@@ -23,6 +23,7 @@ from shardpass.sharding.launch import start_process_group
 from . import splitting
 from .forwarding import Forwarding, current, forward_to
 from .options import Options
+from .prepared import with_module, without_module
 from .saving_accelerator import SavingAccelerator
 
 
@@ -49,7 +50,11 @@ class ShardingAccelerator(SavingAccelerator):
         if not self.shards_all_models or (evaluation_mode and device_placement is False):
             return super().prepare_model(model, device_placement, evaluation_mode)
         self.shard(model, is_trained=not evaluation_mode)
-        return super().prepare_model(model)
+        model = super().prepare_model(without_module(model))
+        return model if evaluation_mode else with_module(model)
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return super().unwrap_model(without_module(model), *args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         params = (param for group in optimizer.param_groups for param in group["params"])
@@ -59,6 +64,7 @@ class ShardingAccelerator(SavingAccelerator):
     def shard(
         self, model: nn.Module, optimizers: Iterable[Optimizer] = (), is_trained: bool = True
     ) -> None:
+        model = without_module(model)
         if not dist.is_initialized():
             start_process_group()
         self._check(model)

@@ -200,6 +200,20 @@ def test_parameters_that_were_listed_before_prepare_stand_for_their_shards():
 
 
 @on_two_ranks
+@eagerly()
+def test_a_prepared_model_has_ddps_module():
+    with switched_on():
+        accelerator, model = Accelerator(cpu=True), tiny()
+    prepared = accelerator.prepare(model)
+    assert prepared.module is model is accelerator.unwrap_model(prepared)
+    assert not hasattr(model, "module") and isinstance(prepared, type(model))
+    assert list(prepared.state_dict()) == list(model.state_dict())
+    assert not prepared.eval().module.training
+    twin, x = copy.deepcopy(prepared), torch.tensor([[3, 4]])
+    assert twin.module is not model and torch.equal(twin(x).logits, prepared(x).logits)
+
+
+@on_two_ranks
 def test_what_would_lose_a_scripts_work_is_refused(tmp_path):
     with switched_on():
         accelerator, first, second = Accelerator(cpu=True), tied(), tied()

@@ -16,6 +16,7 @@ from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.checkpoint.pretrained import write_pretrained
 from shardpass.integrations import splitting, states
 from shardpass.integrations.options import NAMES, Options
+from shardpass.integrations.prepared import without_module
 from shardpass.integrations.saving_accelerator import OPTIMIZER_FOLDER, check_accelerate
 from shardpass.integrations.sharding_accelerator import ShardingAccelerator
 from shardpass.torch_patches.clip import clip_grad_norm_
@@ -66,9 +67,9 @@ class ShardpassTrainer(compat.TrainerHooks):
         self.accelerator.options = self._options
 
     def shard(self, model: Any) -> nn.Module:
-        if model is not self._sharded:
+        if without_module(model) is not self._sharded:
             self.accelerator.shard(model, [self.optimizer] if self.optimizer else [])
-            self._sharded = model
+            self._sharded = without_module(model)
         return model
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
