@@ -29,9 +29,10 @@ class Traffic(NamedTuple):
     sent_in_place: tuple[str, ...] = ()
     #: The bytes of gradient shards that share a message, and are copied apart when it arrives.
     unpacked: int = 0
-    #: For float8 weights: the buffer that they arrive in, which is held only until the wait,
-    #: and the bytes of scales that a rank receives first, in a collective of their own.
-    wire: int = 0
+    #: The buffers that a gather holds only until its wait, and one that it takes there.
+    wire: tuple[int, ...] = ()
+    late: int = 0
+    #: The bytes of float8's scales, which a rank receives first, in a collective of their own.
     scales: int = 0
 
 
@@ -78,9 +79,10 @@ def of_gather(
             for rank in (0, ranks - 1)
         )
     widened = _bytes([(weight.numel, unit.dtype_of(weight)) for weight in float8])
-    buffers = _bytes(layout.gather_pieces), widened, parts
+    tables, late = _bytes(layout.gather_pieces), _bytes(layout.late_pieces)
+    buffers, wire = (0 if late else tables, widened, parts), (tables if late else 0, ranks * narrow)
     scales = _SCALE_BYTES * len(float8) * (ranks - 1)
-    return Traffic(chunk, received, buffers, wire=ranks * narrow, scales=scales)
+    return Traffic(chunk, received, buffers, wire=wire, late=late, scales=scales)
 
 
 def of_reduce(

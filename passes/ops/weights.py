@@ -76,9 +76,11 @@ class AllGather(Gather):
     def memory(self, node: fx.Node, ledger: Ledger) -> None:
         sent = self._traffic(node, ledger.plan)
         ledger.borrow(_owner(node), sent.buffers)
-        ledger.borrow((node, "wire"), [sent.wire])
+        ledger.borrow((node, "wire"), sent.wire)
+        ledger.notes[node] = sent.late
 
     def finish_memory(self, node: fx.Node, ledger: Ledger) -> None:
+        ledger.borrow(_owner(node), [ledger.notes.pop(node)])
         ledger.give_back((node, "wire"))
 
     def time(self, node: fx.Node, clock: Clock) -> None:

@@ -30,30 +30,39 @@ class Gather:
         self.unit, self.cast_to, self._link = unit, cast_to, link
         self._is_offloaded = any(shard.local.device != link.pool.device for shard in shards)
         experts, forms = _forms(shards, [shard.on_the_wire(cast_to) for shard in shards])
-        layout = layout_of(tuple(forms.values()), link.size)
-        self._arena = Arena(link.pool, layout.gather_pieces)
-        views = self._arena.views(
-            (layout, link.rank), lambda: layout.gather_views(self._arena.pieces, link.rank)
-        )
+        self._layout = layout = layout_of(tuple(forms.values()), link.size)
+        self._arena = arena = Arena(link.pool, layout.gather_pieces)
+        wire = arena.views((layout, link.rank), lambda: layout.wire_views(arena.pieces, link.rank))
         with link.streams.communicating() as self._done:
-            compat.copy_all(views.own, [shard.local for shard in forms])
-            self._finish = link.transport.all_gather(views.tables)
+            compat.copy_all(wire.own, [shard.local for shard in forms])
+            self._finish = link.transport.all_gather(wire.tables)
         link.bytes_gathered += layout.received
-        self._unpack = views.unpacked, views.columns
-        self.wholes = {shard.name: whole for shard, whole in zip(forms, views.wholes, strict=True)}
+        self._names, self._columns = [shard.name for shard in forms], wire.columns
+        #: By name. The values are there after `wait`.
+        self.wholes: dict[str, Any] = dict.fromkeys(self._names)
         self._experts = ExpertGather(link, experts) if experts else None
         if self._experts:
             self.wholes |= self._experts.wholes
         self.has_arrived = False
 
     def wait(self, timeout: float) -> None:
-        if not self.has_arrived:
-            self._finish(timeout)
-            self._link.streams.compute_after(self._done)
-            compat.copy_all(*self._unpack)
-            if self._experts:
-                self._experts.wait(timeout)
-            self.has_arrived = True
+        if self.has_arrived:
+            return
+        self._finish(timeout)
+        self._link.streams.compute_after(self._done)
+        layout, wire = self._layout, self._arena
+        if layout.late_pieces:
+            self._arena = Arena(self._link.pool, layout.late_pieces)
+        views = self._arena.views(layout, lambda: layout.weight_views(self._arena.pieces))
+        compat.copy_all(views.unpacked, self._columns)
+        self.wholes.update(zip(self._names, views.wholes, strict=True))
+        self._columns = []
+        del self._finish  # which may refer to the tables
+        if layout.late_pieces:
+            wire.release()
+        if self._experts:
+            self._experts.wait(timeout)
+        self.has_arrived = True
 
     def release(self) -> None:
         assert self.has_arrived, "a buffer that the transport still writes to cannot be reused"
@@ -62,7 +71,7 @@ class Gather:
         self._arena.release()
         if self._experts:
             self._experts.release()
-        self.wholes, self._unpack, self._experts = {}, ([], []), None
+        self.wholes, self._experts = {}, None
 
 
 class Reduce:
@@ -192,5 +201,5 @@ def _stage(grad: Tensor | None, column: Column, table: Tensor) -> None:
     elif column.width:
         full = column.form.shape[column.form.dim] // column.padded_shape[column.form.dim]
         column.of(table)[full:].zero_()
-        for target, source in column.matching_views(table, grad):
+        for target, source in zip(column.parts_in(table), column.parts_of(grad), strict=True):
             target.copy_(source)

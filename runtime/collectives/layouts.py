@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -58,18 +57,23 @@ class Column(NamedTuple):
     def own_part_of(self, row: Tensor) -> Tensor:
         return row.as_strided(self.form.own_shape, self.strides, row.storage_offset() + self.start)
 
-    def matching_views(self, table: Tensor, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Views of a table and of the unsharded weight with the same elements, without padding."""
-        if not (self.form.shape and self.width):
-            return []
-        dim, size = self.form.dim, self.padded_shape[self.form.dim]
+    def parts_in(self, table: Tensor) -> list[Tensor]:
+        """Views without the padding. `parts_of` has the same elements of the unsharded weight."""
+        dim, full, rest = self._cuts
         shards = self.of(table).unflatten(1, self.padded_shape)
-        full, rest = divmod(self.form.shape[dim], size)
-        cut = whole.narrow(dim, 0, full * size).unflatten(dim, (full, size))
-        pairs = [(shards[:full], cut.movedim(dim, 0))]
-        if rest:
-            pairs.append((shards[full].narrow(dim, 0, rest), whole.narrow(dim, full * size, rest)))
-        return pairs
+        return [shards[:full], shards[full].narrow(dim, 0, rest)] if rest else [shards[:full]]
+
+    def parts_of(self, whole: Tensor) -> list[Tensor]:
+        dim, full, rest = self._cuts
+        size = self.padded_shape[dim]
+        cut = whole.narrow(dim, 0, full * size).unflatten(dim, (full, size)).movedim(dim, 0)
+        return [cut, whole.narrow(dim, full * size, rest)] if rest else [cut]
+
+    @property
+    def _cuts(self) -> tuple[int, int, int]:
+        """The dimension that is split, how many ranks have a full shard, and the rest."""
+        dim = self.form.dim
+        return dim, *divmod(self.form.shape[dim], max(self.padded_shape[dim], 1))
 
 
 class Table(NamedTuple):
@@ -88,14 +92,18 @@ class Table(NamedTuple):
         return len(self.columns) > 1
 
 
-@dataclass(frozen=True)
-class GatherViews:
+class WireViews(NamedTuple):
     tables: list[Tensor]
-    #: By position: where this rank's shard goes, and where the unsharded weight ends up.
+    #: By position: where this rank's shard goes.
     own: list[Tensor]
-    wholes: list[Tensor]
     #: Unless a table is the weight, that is copied from its column to where it is contiguous.
     columns: list[Tensor]
+
+
+class WeightViews(NamedTuple):
+    #: By position.
+    wholes: list[Tensor]
+    #: What `WireViews.columns` are copied to.
     unpacked: list[Tensor]
 
 
@@ -113,12 +121,14 @@ class BufferLayout:
         #: The bytes of one rank's row in all tables, and those that a rank gets from the others.
         self.chunk = sum(table.width * table.dtype.itemsize for table in self.tables)
         self.received = (ranks - 1) * self.chunk
+        wire = [(ranks * table.width, table.dtype) for table in self.tables]
         copied = [c for table in self.tables if not table.is_the_weight for c in table.columns]
-        #: The memory that `gather_views` takes.
-        self.gather_pieces = (
-            *((ranks * table.width, table.dtype) for table in self.tables),
-            *((ranks * column.width, column.form.dtype) for column in copied),
-        )
+        unpacked = [(ranks * column.width, column.form.dtype) for column in copied]
+        is_late = len(copied) == len(forms) and ranks * self.chunk >= _SMALL_WEIGHT_BYTES
+        #: The memory that a gather takes at its start. If all its weights are copied out of their
+        #: tables, it trades that for `late_pieces` when they arrive, so as not to hold both.
+        self.gather_pieces = wire if is_late else wire + unpacked
+        self.late_pieces = unpacked if is_late else []
 
     def sent_in_place(self, are_contiguous: Sequence[bool]) -> list[bool]:
         """For each table of a reduce: whether it is a gradient, read where that lies."""
@@ -129,25 +139,30 @@ class BufferLayout:
         pairs = zip(self.tables, in_place, strict=True)
         return [(self._ranks * t.width, t.dtype) for t, is_in_place in pairs if not is_in_place]
 
-    def gather_views(self, pieces: Sequence[Tensor], rank: int) -> GatherViews:
-        own, wholes, tables, pairs = {}, {}, [], []
-        spare = iter(pieces[len(self.tables) :])
+    def wire_views(self, pieces: Sequence[Tensor], rank: int) -> WireViews:
+        own, tables, columns = {}, [], []
         for table, piece in zip(self.tables, pieces, strict=False):
-            tables.append(piece.view(self._ranks, table.width))
+            tables.append(rows := piece.view(self._ranks, table.width))
             for column in table.columns:
-                padded = piece if table.is_the_weight else next(spare)
+                own[column.position] = column.own_part_of(rows[rank])
+                if not table.is_the_weight:
+                    columns += column.parts_in(rows) if column.form.dim else [column.of(rows)]
+        return WireViews(tables, [own[at] for at in range(self._count)], columns)
+
+    def weight_views(self, pieces: Sequence[Tensor]) -> WeightViews:
+        """`pieces` are the late ones, if there are any."""
+        wholes, unpacked = {}, []
+        spare = iter(pieces if self.late_pieces else pieces[len(self.tables) :])
+        for at, table in enumerate(self.tables):
+            for column in table.columns:
+                padded = pieces[at] if table.is_the_weight else next(spare)
                 whole = padded[: math.prod(column.form.shape)].view(column.form.shape)
-                if column.form.dim:
-                    pairs += column.matching_views(tables[-1], whole)
-                elif not table.is_the_weight:
-                    pairs.append((column.of(tables[-1]), padded.view(self._ranks, column.width)))
-                own[column.position] = column.own_part_of(tables[-1][rank])
                 wholes[column.position] = whole
-        columns, unpacked = [source for source, _ in pairs], [target for _, target in pairs]
-        order = range(self._count)
-        return GatherViews(
-            tables, [own[at] for at in order], [wholes[at] for at in order], columns, unpacked
-        )
+                if column.form.dim:
+                    unpacked += column.parts_of(whole)
+                elif not table.is_the_weight:
+                    unpacked.append(padded.view(self._ranks, column.width))
+        return WeightViews([wholes[at] for at in range(self._count)], unpacked)
 
 
 layout_of = lru_cache(maxsize=1024)(BufferLayout)
