@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 from .collectives.gather_reduce import Reduce
@@ -22,6 +23,12 @@ from .consensus.control import digest
 from .consensus.group import Group
 from .engine import SERVERS, Engine
 from .gradients import Mode
+
+Verdict = Callable[[list[Any]], bool]
+
+
+def _is_one(claims: list[Any]) -> bool:
+    return len(claims) == 1
 
 
 class Negotiator:
@@ -55,17 +62,18 @@ class Negotiator:
             if chosen.kind != SETTLE:
                 self._serve(chosen)
 
-    def objection(self, request: Request, claim: str) -> str | None:
+    def objection(self, request: Request, claim: Any, grants: Verdict = _is_one) -> str | None:
         """`None` if every rank is at this vote with this claim. Else any rank's error, or "".
 
         A rank that merely serves has no graph to run, and so cannot take tokens or run hooks.
+        `grants` may judge the different claims in another way.
         """
         # A rank that has served the rest of a schedule may still be on its way here.
-        if self.due and self.due[0] == request and self._poll(self.agree(request), claim):
+        if self.due and self.due[0] == request and self._poll(self.agree(request), claim, grants):
             return None
         self._serve_what_is_due()
         chosen = self.agree(request)
-        return None if self._poll(chosen, claim) else chosen.note
+        return None if self._poll(chosen, claim, grants) else chosen.note
 
     def agree_on_schedule(self, first: Request, requests: Sequence[Request]) -> bool:
         """Ask once for all that a step graph will do. If any rank differs, each request asks anew.
@@ -99,8 +107,8 @@ class Negotiator:
                 while request := engine.gradients.next_request(ALL_REDUCE):
                     engine.all_reduce(self.agree(request))
 
-    def _poll(self, request: Request, claim: str | None) -> bool:
-        return len(self.group.share(claim, request)) == 1
+    def _poll(self, request: Request, claim: Any, grants: Verdict = _is_one) -> bool:
+        return grants(self.group.share(claim, request))
 
     def _serve(self, request: Request) -> None:
         if request.kind == VOTE:
