@@ -40,8 +40,11 @@ def expect(unknown: torch.SymInt, likely: int | torch.SymInt) -> None:
     table[unknown.node.expr] = likely.node.expr if isinstance(likely, torch.SymInt) else likely
 
 
-def likely_expression_of(number: torch.SymInt) -> Any:
+def likely_expression_of(number: torch.SymInt, share: float = 1) -> Any:
+    """With this share of what is likely, for each size that depends on data."""
     likely = getattr(number.node.shape_env, _LIKELY, None)
+    if likely and share != 1:
+        likely = {key: size * sympy.Rational(share) for key, size in likely.items()}
     return sympy.sympify(number.node.expr.xreplace(likely)) if likely else number.node.expr
 
 

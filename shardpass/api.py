@@ -20,14 +20,14 @@ from .checkpoint.pretrained import gather_on_save
 from .errors import ShardpassError, unit_label
 from .execution.controls import add_controls
 from .execution.edits import allow_edits
-from .execution.model import ShardedModel
+from .execution.model import MODELS, ShardedModel
 from .options import Settings, checked, is_auto, parse_bytes
 from .passes.ir.plan import Plan, Recompute, UnitOptions
 from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
 from .runtime.consensus.rendezvous import Rendezvous
 from .runtime.session import Session
-from .sharding.capacity import automatic_budget, expand_segments
+from .sharding.capacity import allocated_beside, automatic_budget, expand_segments
 from .sharding.casts import add_casts
 from .sharding.experts import with_expert_parallel
 from .sharding.mesh import device_of, resolve_mesh, shard_dim
@@ -162,9 +162,11 @@ def shard_compile(
         if memory_budget is not None:
             expand_segments(device)
         if is_auto(memory_budget):
-            tensors = chain(model.parameters(), model.buffers())
+            models = (model, *(other.root for other in MODELS))
+            tensors = {t: None for m in models for t in chain(m.parameters(), m.buffers())}
             budget = automatic_budget(device, tensors, rendezvous.exchange)
-            settings = replace(settings, memory_budget=budget)
+            beside = allocated_beside(device, tensors)
+            settings = replace(settings, memory_budget=budget, beside_budget=beside)
         session.group.admit(timeout)
         shards = shard_parameters(model, plan, mesh, session.group, ignored, rendezvous.exchange)
     for module, precision in casts.items():

@@ -1,5 +1,9 @@
 """The library's errors, and how their messages name a unit."""
 
+import logging
+
+log = logging.getLogger("shardpass")
+
 
 class ShardpassError(RuntimeError):
     """The base of every error that shardpass raises."""

@@ -24,6 +24,8 @@ class Settings:
     memory_budget: int | None = None
     backend: str = "eager"
     passes: tuple[Callable[..., Any], ...] = ()
+    #: The bytes of other tensors that were on the device when an automatic budget was set.
+    beside_budget: int = 0
 
 
 def parse_bytes(value: Any) -> int | None:

@@ -15,6 +15,7 @@ from shardpass.passes.ir.experts import is_exchange
 from shardpass.passes.ir.region import Half, Program
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 from shardpass.passes.ir.tiles import sum_dtype
+from shardpass.runtime.tokens import FIRST_ROUND, LATER_ROUND
 
 aten = torch.ops.aten
 
@@ -27,6 +28,8 @@ class RegionBytes(NamedTuple):
     left: int
     #: The whole gradients that it hands on, by position: their bytes, and if they are contiguous.
     handed_on: dict[int, tuple[int, bool]]
+    #: The node that runs at its peak.
+    busiest: fx.Node | None
 
 
 class Footprint(NamedTuple):
@@ -41,8 +44,7 @@ class Footprint(NamedTuple):
 
 def footprint_of(program: Program, numbers: tuple[tuple[int, int], ...]) -> Footprint:
     if numbers not in program.estimates:
-        halves = program.halves
-        sizes = Sizes(halves.forward, dict(numbers))
+        halves, sizes = program.halves, sizes_of(program, numbers)
         inputs = _by_storage(halves.forward.find_nodes(op="placeholder")).keys()
         results, saved = _by_storage(halves.results), _by_storage(halves.saved)
         lasting = inputs | results.keys()
@@ -54,6 +56,43 @@ def footprint_of(program: Program, numbers: tuple[tuple[int, int], ...]) -> Foot
             not saved.keys().isdisjoint(results.keys() - inputs),
         )
     return program.estimates[numbers]
+
+
+def sizes_of(program: Program, numbers: tuple[tuple[int, int], ...]) -> Sizes:
+    forward = program.halves.forward
+    in_rounds = any("rounds" in node.meta for node in forward.nodes)
+    return Sizes(forward, dict(numbers), FIRST_ROUND if in_rounds else 1)
+
+
+def saved_alone(program: Program) -> list[fx.Node]:
+    """The values that only backward keeps alive."""
+    halves = program.halves
+    lasting = _by_storage([*halves.forward.find_nodes(op="placeholder"), *halves.results])
+    return [node for node in halves.saved if lasting.keys().isdisjoint(_by_storage([node]))]
+
+
+def alive_at_peak(
+    program: Program, numbers: tuple[tuple[int, int], ...], is_backward: bool, number: int
+) -> list[fx.Node]:
+    """The values behind the `activations` of a region."""
+    halves, footprint = program.halves, footprint_of(program, numbers)
+    half = program.backward if is_backward and program.backward else program.forward
+    busiest = (footprint.backward if is_backward else footprint.forward)[number].busiest
+    others = [
+        *halves.forward.find_nodes(op="placeholder"),
+        *(halves.results if is_backward else ()),
+    ]
+    others += (node for region in half.regions for node in region.gradients.values())
+    uncounted, dying, alive = _by_storage(others).keys(), _dying_after(half), list(half.inputs)
+    gone: set[fx.Node] = set()
+    for region in half.regions[: number + 1]:
+        for node in region.nodes if region is not half.regions[number] or busiest else ():
+            alive.append(node)
+            if node is busiest:
+                break
+            gone.update(dying[node])
+    alive = [node for node in alive if node not in gone or "tangent" in node.meta]
+    return [node for node in alive if uncounted.isdisjoint(_by_storage([node]))]
 
 
 def _walk(half: Half, sizes: Sizes, uncounted: Collection[int]) -> Iterator[RegionBytes]:
@@ -73,11 +112,11 @@ def _walk(half: Half, sizes: Sizes, uncounted: Collection[int]) -> Iterator[Regi
     # Autograd has the tangents until the graph returns.
     count([*half.inputs, *(node for node in half.inputs if "tangent" in node.meta)], 1)
     for region in half.regions:
-        peak = now.copy()
+        peak, busiest = now.copy(), None
         for node in region.nodes:
             count([node], 1)
             if now.total() + (workspace := _workspace(node, sizes)) > peak.total():
-                peak = now + Counter(activations=workspace)
+                peak, busiest = now + Counter(activations=workspace), node
             count(dying[node], -1)
         count(dying[region], -1)
         handed_on = {
@@ -85,7 +124,7 @@ def _walk(half: Half, sizes: Sizes, uncounted: Collection[int]) -> Iterator[Regi
             for at, node in region.gradients.items()
             for tensor in tensors_of(node)
         }
-        yield RegionBytes(peak["activations"], peak["gradients"], now.total(), handed_on)
+        yield RegionBytes(peak["activations"], peak["gradients"], now.total(), handed_on, busiest)
 
 
 def _dying_after(half: Half) -> dict[object, list[fx.Node]]:
@@ -117,11 +156,21 @@ def _workspace(node: fx.Node, sizes: Sizes) -> int:
             _peak_within(node, sizes) * share
         )
     if is_exchange(node):  # rows travel in the order of the ranks, and are then sorted by expert
-        return sum(map(sizes.allocated, tensors_of(node)))
+        return _for_exchange(node, sizes)
     if node.target not in (aten.convolution.default, aten.convolution_backward.default):
         return 0
     result = [node] if node.target is aten.convolution.default else []
     return sum(sizes.numel(t) * t.itemsize for t in _tensors([*node.all_input_nodes, *result]))
+
+
+def _for_exchange(node: fx.Node, sizes: Sizes) -> int:
+    if (rounds := node.meta.get("rounds")) is None:
+        return sum(map(sizes.allocated, tensors_of(node)))
+    later, nodes = sizes.with_share(LATER_ROUND), list(rounds.body.graph.nodes)
+    held, constants = nodes[: 3 + rounds.sent], rounds.body.graph.find_nodes(op="placeholder")
+    arrived = sum(map(later.allocated, _tensors(held)))
+    in_a_round = arrived + _peak_of(nodes, later, _by_storage(constants), ())
+    return max(sum(map(sizes.allocated, _tensors(node.args[3:][: rounds.rows]))), in_a_round)
 
 
 def _beside_sum(node: fx.Node, sizes: Sizes) -> int:
@@ -137,20 +186,24 @@ def _peak_within(tiled: fx.Node, sizes: Sizes) -> int:
     outside = _by_storage(
         source for node in inner for source in node.all_input_nodes if source.op == "placeholder"
     )
-    first, last, nbytes = dict[int, int](), dict[int, int](), dict[int, int]()
     results = {storage_id(tensor) for tensor in tensors_of(tiled)}
     uncounted = outside.keys() | _by_storage(node for node in inner if node.meta["is_sum"])
-    for index, node in enumerate(inner):
+    return _peak_of(inner, sizes, uncounted, results)
+
+
+def _peak_of(
+    nodes: list[fx.Node], sizes: Sizes, uncounted: Collection[int], lasting: Collection[int]
+) -> int:
+    first, last, nbytes = dict[int, int](), dict[int, int](), dict[int, int]()
+    for index, node in enumerate(nodes):
         for key, tensor in _by_storage([node, *node.all_input_nodes]).items():
             if key not in uncounted:
-                nbytes[key], last[key] = (
-                    sizes.allocated(tensor),
-                    len(inner) if key in results else index,
-                )
+                nbytes[key] = sizes.allocated(tensor)
+                last[key] = len(nodes) if key in lasting else index
                 first.setdefault(key, index)
     return max(
         sum(n for key, n in nbytes.items() if first[key] <= at <= last[key])
-        for at in range(len(inner))
+        for at in range(len(nodes))
     )
 
 

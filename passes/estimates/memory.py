@@ -27,6 +27,10 @@ from shardpass.runtime.transport.buffers import Buffer, BufferPool
 from . import traffic
 from .footprint import footprint_of
 
+# For each logit, the backward of an eager cross entropy holds three values in float32: the
+# log-probability, and the gradients before and after the softmax.
+_LOSS_BYTES = 12
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -40,13 +44,22 @@ class Memory:
     gathered: int = 0
     #: All else that the step reads or makes, with the call's inputs and outputs.
     activations: int = 0
+    #: Under a budget: the other sharded models, and what only the device's own peak has shown.
+    other_models: int = 0
+    unforeseen: int = 0
 
     @property
     def total(self) -> int:
         return sum(vars(self).values())
 
     def __str__(self) -> str:
-        return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in asdict(self).items())
+        return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in self.shown.items())
+
+    @property
+    def shown(self) -> dict[str, int]:
+        """Without the kinds that most jobs lack, if this one does."""
+        rare = ("other_models", "unforeseen")
+        return {kind: size for kind, size in asdict(self).items() if size or kind not in rare}
 
 
 def format_bytes(count: float, rounds_up: bool = False) -> str:
@@ -87,7 +100,11 @@ class Ledger:
         self.now = Counter(
             shards=sum(shards.values()),
             optimizer=self.conditions.optimizer_slots * sum(self._trainable.values()),
+            other_models=self.conditions.others.nbytes,
+            unforeseen=self.conditions.unforeseen,
         )
+        self.now["gradients"] += self.conditions.ignored
+        self.now["optimizer"] += self.conditions.ignored * self.conditions.optimizer_slots
         #: Under `no_sync` unsharded gradients stay to the end of backward, and no shards arrive.
         self.unsharded_sums = 0
         if self.conditions.has_gradients or self.conditions.forwards > 1:
@@ -147,7 +164,9 @@ class Ledger:
 
     def end_forward(self) -> None:
         self._of_other_forwards = int((self.conditions.forwards - 1) * self.now["activations"])
-        self.observe(activations=self._recording.outside.for_the_loss)
+        outside = self._recording.outside
+        in_one_piece = _LOSS_BYTES * outside.largest_output * self.conditions.has_outside_loss
+        self.observe(activations=outside.for_the_loss or in_one_piece)
 
     def close(self) -> list[Memory]:
         """The most that is held during each node, and last in the optimizer."""
@@ -159,11 +178,12 @@ class Ledger:
             self.add_gradients(self._trainable)
         # Adam's temporaries. On the host it takes one weight at a time, elsewhere all at once.
         sizes = [self._trainable.get(name, 0) for name in self._with_gradient]
+        sizes += filter(None, [self.conditions.ignored])
         if sizes and self.conditions.optimizer_slots > 1:
             on_host = self.conditions.device_type == "cpu"
             self.observe(optimizer=2 * max(sizes) if on_host else sum(sizes))
         self.tick()
-        pool = pool_bytes(self._pool_events)
+        pool = max(pool_bytes(self._pool_events), self.conditions.others.pool)
         return [Memory(**high, gathered=pool) for high in self._highs]
 
     def compute(self, node: fx.Node, stop: Stop) -> None:

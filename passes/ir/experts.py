@@ -6,14 +6,15 @@ of its own, so the passes gather and reduce it as they do any weight.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 # The nodes of a region graph. The functions only name them: `runtime/tokens.py` runs them.
 
 
-def count_tokens(offsets: Any, parts: int, count: Any) -> Any:
+def count_tokens(offsets: Any, parts: int, count: Any, in_rounds: bool = False) -> Any:
     """Tell each expert's rank how many of this rank's `count` rows it will get.
 
     Returns the route, and for the rows that will arrive: their order by expert, the offsets at
@@ -26,7 +27,29 @@ def dispatch(route: Any, order: Any, *rows: Any) -> Any:
 
 
 def combine(route: Any, order: Any, count: Any, *rows: Any) -> Any:
-    """Send rows back, to make `count` again on each rank."""
+    """Send rows back, to make `count` again on each rank. `meta["rounds"]` may have `Rounds`."""
+
+
+class Rounds(NamedTuple):
+    """How a `combine` computes the rows that did not travel in the first round."""
+
+    #: Takes the order, the offsets and the experts of a round's rows, those rows, and constants.
+    #: Returns the rows that go back, and then a term for each sum.
+    body: fx.GraphModule
+    offsets_dtype: torch.dtype
+    #: How many of each follow the combine's first three arguments. The constants come last.
+    rows: int
+    sums: int
+    sent: int
+
+    def split(self, values: Any) -> list[Any]:
+        first, second = self.rows + self.sums, self.rows + self.sums + self.sent
+        return [
+            values[: self.rows],
+            values[self.rows : first],
+            values[first:second],
+            values[second:],
+        ]
 
 
 EXCHANGES = (count_tokens, dispatch, combine)

@@ -150,6 +150,16 @@ def path_of(pieces: Sequence[Piece]) -> tuple[Any, ...]:
     return tuple((type(piece), piece.weights) for piece in pieces)
 
 
+class Others(NamedTuple):
+    """The other sharded models on the device."""
+
+    nbytes: int = 0
+    #: What they need of the pool of buffers, which models on the same ranks share.
+    pool: int = 0
+    #: Whether each has been called, so that its activations count.
+    are_known: bool = True
+
+
 @dataclass(frozen=True)
 class Conditions:
     """What memory depends on beside the plan and the graphs."""
@@ -163,6 +173,13 @@ class Conditions:
     device_type: str = "cpu"
     #: How many calls like this one hold their activations for one backward.
     forwards: float = 1
+    #: The bytes of the trainable parameters that are ignored, and so have unsharded state.
+    ignored: int = 0
+    others: Others = Others()  # noqa: RUF009
+    #: What earlier steps have needed on the device beyond their prediction.
+    unforeseen: int = 0
+    #: Whether a cross entropy of the largest output follows the call.
+    has_outside_loss: bool = False
 
 
 @dataclass
@@ -184,6 +201,8 @@ class Outside:
     #: What a loss on lazy logits needs after the call, and the operators that made them instead.
     for_the_loss: int = 0
     logits_made_by: list[str] = field(default_factory=list)
+    #: The elements of the largest tensor that the call returned.
+    largest_output: int = 0
     #: For a piece's moment: the inputs that need a gradient and that only it has kept alive.
     private_inputs: dict[int, int] = field(default_factory=dict)
     #: Whether eager operators were watched. If not, only the graphs' inputs and results count.

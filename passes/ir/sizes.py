@@ -63,16 +63,23 @@ def is_contiguous(value: Tensor, order: Sequence[int] = ()) -> bool:
 
 
 class Sizes:
-    def __init__(self, forward: fx.Graph, inputs: Mapping[int, int]) -> None:
-        """`inputs` has the call's value for each of the graph's `size_inputs`."""
+    def __init__(self, forward: fx.Graph, inputs: Mapping[int, int], share: float = 1) -> None:
+        """`inputs` has the call's value for each of the graph's `size_inputs`.
+
+        A rank's experts get `share` times the rows that an even router would send them.
+        """
+        self._forward, self._inputs, self._share = forward, inputs, share
         symbols = size_inputs(forward)
         self._symbols = {expression_of(symbols[index]): value for index, value in inputs.items()}
         self._known: dict[Any, int] = {}
 
+    def with_share(self, share: float) -> Sizes:
+        return Sizes(self._forward, self._inputs, share)
+
     def of(self, number: int | torch.SymInt) -> int:
         if not isinstance(number, torch.SymInt):
             return number
-        expression = likely_expression_of(number)
+        expression = likely_expression_of(number, self._share)
         if expression not in self._known:
             value = expression if expression.is_number else expression.xreplace(self._symbols)
             is_solved = isinstance(value, int) or value.is_number

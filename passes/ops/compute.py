@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from shardpass.errors import ShardpassError, unit_label
 from shardpass.passes.estimates.memory import Ledger
 from shardpass.passes.estimates.timeline import ALL_TO_ALL, WAIT, Clock
-from shardpass.passes.ir.experts import count_tokens
+from shardpass.passes.ir.experts import Rounds, count_tokens
 from shardpass.passes.ir.listing import op_name, summary_of
 from shardpass.passes.ir.recording import GraphCall
 from shardpass.passes.ir.region import Half, Region
@@ -162,7 +162,10 @@ class AllToAll(RunRegion):
                 left = f"another rank left it before the all-to-all of {request.unit!r}."
                 raise ShardpassError(f"This {group.phase} is void, since {note or left}")
             with group.awaiting(request) as timeout:
-                return getattr(Tokens(group.link, timeout), name)(*args)
+                tokens = Tokens(group.link, timeout)
+                if "rounds" in node.meta:
+                    return _combine_in_rounds(tokens, node.meta["rounds"], *args)
+                return getattr(tokens, name)(*args)
 
     def time(self, node: fx.Node, clock: Clock) -> None:
         """If the router spreads the tokens evenly."""
@@ -172,12 +175,30 @@ class AllToAll(RunRegion):
         exchange = stop.region.exchange
         sizes = Sizes(stop.program.halves.forward, dict(clock.sizes_of(stop.call)))
         results = tensors_of(exchange)[: 1 if exchange.target is count_tokens else None]
+        if "rounds" in exchange.meta:
+            del results[exchange.meta["rounds"].rows :]
         parts = exchange.meta["parts"]
         received = sum(map(sizes.allocated, results)) * (parts - 1) // parts
         clock.wait(clock.transfer(ALL_TO_ALL, stop.unit, received))
 
     def text(self, node: fx.Node) -> str:
-        return self.line(str(node.args[0]), [str(node.args[1])])
+        exchange = cast(Region, stop_of(node).region).exchange
+        more = ["and any later rounds"] if exchange and "rounds" in exchange.meta else []
+        return self.line(str(node.args[0]), [str(node.args[1]), *more])
+
+
+def _combine_in_rounds(
+    tokens: Tokens, rounds: Rounds, route: Tensor, order: Tensor, count: int, *values: Any
+) -> list[Tensor]:
+    """The sums are added to in place. Nothing else reads them as they were."""
+    rows, sums, sent, constants = rounds.split(values)
+    results = tokens.combine(route, order, count, *rows)
+
+    def experts(*arrived: Tensor) -> Sequence[Tensor]:
+        return rounds.body.forward(*arrived, *constants)
+
+    tokens.later_rounds(route, experts, rounds.offsets_dtype, sent, results, sums)
+    return [*results, *sums]
 
 
 def run_exchange(

@@ -33,6 +33,9 @@ RESERVE = 0.02
 class BudgetTooSmall(ShardpassError):
     #: The smallest budget that the call would fit in.
     smallest: int
+    #: The plan that needs the least, and its peak.
+    plan: Plan
+    least: Memory
 
 
 class Candidate(NamedTuple):
@@ -99,8 +102,8 @@ class Search:
                     candidates.append(found)
                     most = found.saved - 1
         if not candidates:
-            least = min((outcome.memory for outcome in self._outcomes.values()), key=required)
-            raise refusal(budget, least, self._recording.conditions.forwards)
+            least = min(self._outcomes.values(), key=lambda outcome: outcome.memory.total)
+            raise _refusal(budget, least, self._recording.conditions.forwards)
         best = candidates[0]
         for candidate in candidates[1:]:
             if self._beats(candidate, best):
@@ -171,7 +174,8 @@ class Search:
         return self._outcomes[candidate]
 
 
-def refusal(budget: int, least: Memory, forwards: float = 1) -> BudgetTooSmall:
+def _refusal(budget: int, outcome: _Outcome, forwards: float) -> BudgetTooSmall:
+    least = outcome.memory
     call = "this call" if forwards == 1 else f"{forwards:g} such forwards before one backward"
     smallest = f"{required(least)} bytes ({format_bytes(required(least), rounds_up=True)})"
     error = BudgetTooSmall(
@@ -180,7 +184,7 @@ def refusal(budget: int, least: Memory, forwards: float = 1) -> BudgetTooSmall:
         f"{RESERVE:.0%} in reserve. Raise the budget, or use a smaller batch, more ranks or "
         "smaller units. Options that you set, such as reshard_after_forward=False, are kept."
     )
-    error.smallest = required(least)
+    error.smallest, error.plan, error.least = required(least), outcome.plan, least
     return error
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import time
+import warnings
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 from cachetools import LRUCache
 
+from shardpass.errors import log
 from shardpass.passes.estimates.footprint import footprint_of
 from shardpass.passes.estimates.hardware import Hardware
+from shardpass.passes.estimates.memory import Memory
 from shardpass.passes.estimates.traffic import shard_bytes
 from shardpass.passes.ir.plan import Context, Plan
 from shardpass.passes.ir.recording import Conditions, GraphCall, Piece, Recording, covers, path_of
@@ -26,6 +32,10 @@ _MOST_REMEMBERED = 32
 _MOST_PIECES = 2**14
 #: The backward that last followed a forward, and whether that is to be expected again.
 _Backward = tuple[tuple[Piece, ...], bool | None]
+_UNFORESEEN = (
+    "The unforeseen bytes are tensors that no graph of this model shows, such as an unsharded "
+    "model's. Training goes on over the budget, with the plan that needs the least."
+)
 
 
 @dataclass
@@ -70,6 +80,10 @@ class Planner:
         self._plan_for_path: LRUCache[Hashable, Plan] = LRUCache(_MOST_REMEMBERED)
         self._piece_graphs: LRUCache[Hashable, tuple[Plan, Executable]] = LRUCache(_MOST_PIECES)
         self._one_graph: set[Hashable] = set()
+        self._needs: LRUCache[Hashable, tuple[tuple[int, ...], dict[str, int]]] = LRUCache(
+            _MOST_REMEMBERED
+        )
+        self.has_seen_backward = False
         #: The latest forward call, and whether it ran by its plan.
         self.latest: Recording | None = None
         self.was_planned = False
@@ -170,10 +184,8 @@ class Planner:
         elif self._has_passes and call.is_training not in self._has_tried_passes:
             self.step_for(call)
             self._has_tried_passes.add(call.is_training)
-        elif self.budget is not None:
-            lean = build_step(call, self._backward_of(call), self.lean)
-            if required(lean.peak(call)) > self.budget:
-                self.step_for(call)
+        elif self.budget is not None and required(self._unplanned(call).peak(call)) > self.budget:
+            self.step_for(call)
         others = [earlier for earlier in history.expected if earlier is not expected]
         if is_steady and (self.budget is None or call.outside.has_eager):
             history.expected = [call, *others][:_MOST_REMEMBERED]
@@ -201,9 +213,43 @@ class Planner:
         key = tuple(call.pieces), call.is_one_graph, backward, self.may_bucket
         planned = self._planned.get(key)
         if planned is None or not self._fits(planned, call):
+            start = time.monotonic()
             planned = _Planned(self._plan(call, backward), [(call.conditions, call.sizes)])
             self._planned[key] = planned
+            log.info("Planned a step in %.2f s.", time.monotonic() - start)
         return planned.step
+
+    def is_too_early(self, step: Step, call: Recording) -> bool:
+        """Until a backward has come, more may follow a forward than the step has room for."""
+        conditions = call.conditions
+        if self.budget is None or self.has_seen_backward or not step.backward:
+            return False
+        twice = replace(call, conditions=replace(conditions, forwards=conditions.forwards + 1))
+        if conditions.others.are_known and required(step.peak(twice)) <= self.budget:
+            return False
+        return self._unplanned(call).peak(call).total < step.peak(call).total
+
+    def predicted(self) -> Memory | None:
+        """The peak of the latest step, by the graphs that it ran."""
+        call, step = self.trained or (None, None)
+        return (step or self._unplanned(call)).peak(call) if call else None
+
+    def most_needed(self) -> Memory:
+        """For other models to leave room for: the most of each kind, in any call so far."""
+        calls = [self.trained] if self.trained else []
+        if self.latest and not self.latest.is_training:  # which can always do with the least
+            calls.append((self.latest, None))
+        for call, step in calls:
+            key = tuple(call.pieces), step
+            if key not in self._needs or not covers(self._needs[key][0], call.sizes):
+                course = (step or self._unplanned(call)).memory_course(call)
+                own = ("activations", "gathered", *(("gradients", "optimizer") * call.is_training))
+                most = {kind: max(getattr(each, kind) for each in course) for kind in own}
+                self._needs[key] = call.sizes, most
+        return Memory(**reduce(or_, (Counter(most) for _, most in self._needs.values()), Counter()))
+
+    def _unplanned(self, call: Recording) -> Step:
+        return build_step(call, self._backward_of(call), self.lean)
 
     def _backward_of(self, call: Recording) -> tuple[Piece, ...]:
         key = tuple(call.pieces)
@@ -240,10 +286,14 @@ class Planner:
             search = Search(call, self.plan, self.hardware, partial(build, schedule=schedule))
             try:
                 plan = search.fastest(self.budget, self.may_bucket)
-            except BudgetTooSmall:
+            except BudgetTooSmall as error:
                 if schedule is draft and self._has_passes:  # they change what the smallest is
                     continue
-                raise
+                if required(replace(error.least, unforeseen=0)) > self.budget:
+                    raise
+                # The device has had room for it so far, so training goes on.
+                warnings.warn(f"{error} {_UNFORESEEN}", stacklevel=1)
+                return build(error.plan, self._schedule)
             self._plan_for_path[path] = plan
             step = build(plan, self._schedule)
             if required(step.peak(call)) <= self.budget:

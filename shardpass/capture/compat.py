@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from itertools import product
 from types import CodeType
 from typing import Any
@@ -347,3 +347,16 @@ def current_autograd_node() -> Any:
 def is_operator(target: object) -> bool:
     """Whether this is one of `torch.ops`, with or without its overload named."""
     return isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+@contextmanager
+def around_compiles(begin: Callable[[Any], None], end: Callable[[Any], None]) -> Iterator[None]:
+    """Dynamo calls these around each frame that it traces. Only this object can remove them."""
+    handler = torch._dynamo.callback_handler
+    handler.register_start_callback(begin)
+    handler.register_end_callback(end)
+    try:
+        yield
+    finally:
+        handler.start_callbacks[:] = [each for each in handler.start_callbacks if each is not begin]
+        handler.end_callbacks[:] = [each for each in handler.end_callbacks if each is not end]

@@ -25,8 +25,9 @@ from .breaks import ON_PURPOSE, Break, BreakLog, gist
 from .causal_masks import masks_allowed
 from .expert_tracing import CannotSendTokens
 from .experts import send_tokens
+from .progress import Progress
 from .results import CannotCapture
-from .rewrites import SEND_TOKENS, with_rewrites
+from .rewrites import ROUNDS, SEND_TOKENS, with_rewrites
 from .stand_in import StandIn
 from .trace import Trace, trace
 
@@ -102,7 +103,7 @@ class Compiler:
         self._entered.add(module)
         if (region := compat.checkpoint_region()[0]) is not None:
             self._regions_around_calls.add(region)
-        with self._capturing():
+        with self._capturing(), Progress(type(module).__name__).watching():
             return self._loops.call(module, name, args, kwargs)
 
     def call_in_backward(
@@ -181,8 +182,9 @@ class Compiler:
         try:
             may_send = self._plan.expert_parallel != 1 and SEND_TOKENS not in self._plan.disabled
             if may_send and (found := send_tokens(module, inputs, self._plan)):
+                in_rounds = bool(self._settings.memory_budget) and ROUNDS not in self._plan.disabled
                 try:
-                    traced = trace(found.module, inputs, is_compiled, found.parts)
+                    traced = trace(found.module, inputs, is_compiled, found.parts, in_rounds)
                 except CannotSendTokens:
                     raise
                 except Exception as error:

@@ -20,6 +20,7 @@ from shardpass.passes.ir.aliasing import is_random, memory_roots, written_by
 from shardpass.passes.ir.axes import RESHAPES, SHAPE_ARGUMENTS, Application, Axis
 from shardpass.passes.ir.partition import if_used
 from shardpass.passes.ir.sizes import example, is_number, tensors_of
+from shardpass.runtime.tokens import is_idle
 
 from . import compat
 
@@ -78,7 +79,7 @@ def send_away(layer: Layer, offsets: Tensor, *rows: Tensor) -> Trip:
     each = -(-len(offsets) // layer.parts)
 
     def make() -> tuple[Tensor, ...]:
-        route = torch.empty(2, layer.parts, each, dtype=torch.int64, device="cpu")
+        route = torch.empty(2, layer.parts, each + 2, dtype=torch.int64, device="cpu")
         order, ids = (offsets.new_empty(layer.count, dtype=torch.int64) for _ in range(2))
         return route, order, offsets.new_empty(each), ids
 
@@ -102,7 +103,7 @@ def for_all_rows(trip: Trip, weight: Tensor) -> Tensor:
 @torch.library.custom_op("shardpass::clear_if_idle", mutates_args=["gradient"])
 def clear_if_idle(gradient: Tensor, route: Tensor) -> None:
     """A rank that gets no token computes on a row of zeros, of which a norm makes NaN."""
-    if not route[1].any():  # which is on the host
+    if is_idle(route):
         gradient.zero_()
 
 

@@ -11,6 +11,7 @@ from torch import fx
 from shardpass.errors import ShardpassError
 from shardpass.options import Settings
 from shardpass.passes.pipeline import OPTIONAL, name_of
+from shardpass.passes.transforms.rounds import route_in_rounds
 
 from . import compat
 from .causal_masks import drop_causal_masks
@@ -46,10 +47,11 @@ GRAPH_REWRITES = [
 ]
 #: This one comes last, with the trace, which is made again without it if it fails.
 SEND_TOKENS = name_of(send_tokens)
+ROUNDS = name_of(route_in_rounds)
 #: Without it the model runs eagerly, and only the passes on the graphs of its gathers are left.
 CAPTURE = "capture"
 #: To turn one of these off takes another trace.
-BEFORE_THE_TRACE = (name_of(defer_logits), name_of(drop_causal_masks), SEND_TOKENS)
+BEFORE_THE_TRACE = (name_of(defer_logits), name_of(drop_causal_masks), SEND_TOKENS, ROUNDS)
 
 
 def with_rewrites(backend: Backend, settings: Settings, disabled: Collection[str]) -> Backend:

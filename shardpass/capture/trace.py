@@ -22,6 +22,7 @@ from shardpass.passes.ir.plan import padded_shape
 from shardpass.passes.ir.recording import Captured
 from shardpass.passes.ir.region import Operators
 from shardpass.passes.ir.sizes import size_inputs
+from shardpass.passes.transforms.rounds import route_in_rounds
 
 from . import compat
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
@@ -63,7 +64,11 @@ class Trace:
 
 
 def trace(
-    module: fx.GraphModule, inputs: Sequence[Any], is_compiled: bool, parts: Mapping[int, int]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    is_compiled: bool,
+    parts: Mapping[int, int],
+    in_rounds: bool = False,
 ) -> Trace:
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
     if compat.differentiates_an_input(module):
@@ -75,6 +80,8 @@ def trace(
     graph = root.graph
     describe_kernels(root)
     check_custom_backwards(graph)
+    if in_rounds:
+        route_in_rounds(graph)
 
     placeholders = graph.find_nodes(op="placeholder")
     for index, node in enumerate(placeholders):

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from shardpass.errors import log
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Collect, GraphCall, Piece, Recording
 from shardpass.passes.ops.compute import unreduced_gradients
@@ -82,7 +83,9 @@ class Call:
             expected.subtract(dict.fromkeys(expected.keys() & piece.weights, 2**32))
         if len(self.pieces) == 1:
             self._follow_plan(piece, plan)
-        if self.is_planned and not self._is_expected(piece, plan):
+        if self.is_planned and (surprise := self._surprise(piece, plan)):
+            place = "".join(piece.weights[:1])
+            log.info("A %s left its plan at %r, since %s.", self.phase.value, place, surprise)
             self.leave()
         if self.is_planned and self.step:
             return plan or self.step.plan
@@ -145,6 +148,8 @@ class Call:
             earlier = self.expected and replace(self.expected, conditions=call.conditions)
             known = call if call.is_one_graph else earlier
             self.step = self.planner.step_for(known) if known else None
+            if self.step and call.is_one_graph and self.planner.is_too_early(self.step, call):
+                self.step = None
             graphs = self.step.executables[:1] if self.step else []
         else:
             is_steady = self.expected and self.planner.expects_backward(self.expected)
@@ -157,6 +162,8 @@ class Call:
                 unit = self.engine.shard_of(first.weights[0]).unit
                 if executor.agree_on_schedule(self.engine.request(GATHER, unit, ())):
                     self.executor, self.is_planned = executor, True
+                else:
+                    log.info("A %s left its plan, since another rank has none.", self.phase.value)
         if not self.is_planned:
             self._switch_to(self.planner.lean)
 
@@ -166,16 +173,17 @@ class Call:
             self.engine.weights.drop()
             self.engine.group.link.pool.trim()
 
-    def _is_expected(self, piece: Piece, plan: Plan | None) -> bool:
+    def _surprise(self, piece: Piece, plan: Plan | None) -> str:
+        """Why the planned graph cannot run this piece, if it cannot."""
         assert self.executor is not None and self.step is not None
         if not self.executor.expects(computes_of(piece, plan or self.step.plan)):
-            return False
+            return "it took another path through the model"
         is_bounded = self.planner.budget is not None and self.recording is not None
         if is_bounded and self.expected and self.recording and not self.recording.is_one_graph:
             planned = self.expected.pieces[len(self.pieces) - 1 : len(self.pieces)]
             if not self.planner.is_within([piece], planned):
-                return False
-        return self.engine.weights.are_current()
+                return "a graph needs more memory than the one that was planned for"
+        return "" if self.engine.weights.are_current() else "a weight was written to"
 
     def _fall_back(self, piece: Piece, plan: Plan) -> None:
         if self.executor:

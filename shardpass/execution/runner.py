@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,14 @@ from shardpass.capture.stand_in import Source
 from shardpass.options import Settings
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.ir.plan import Plan
-from shardpass.passes.ir.recording import Collect, Conditions, EagerRead, GraphCall, Recording
+from shardpass.passes.ir.recording import (
+    Collect,
+    Conditions,
+    EagerRead,
+    GraphCall,
+    Others,
+    Recording,
+)
 from shardpass.passes.ir.region import Region
 from shardpass.passes.planning.planner import Planner
 from shardpass.runtime.compat import grad_of, has_hooks, is_exposed
@@ -33,12 +40,13 @@ from shardpass.runtime.shards import Shard
 from shardpass.runtime.signals import SIGNALS
 from shardpass.runtime.weights import Role, ShardWrites
 from shardpass.sharding.slots import Slots
-from shardpass.sharding.tensor_parallel import refuse_double_backward
+from shardpass.sharding.tensor_parallel import own_part, refuse_double_backward
 from shardpass.torch_patches.owners import Tracing
 from shardpass.torch_patches.whole_values import is_watched
 
 from .call import Call, Phase
 from .forwards import Forward, Forwards
+from .neighbours import PLANNERS, Neighbours
 from .outputs import shapes_in, tensors_in
 from .tracker import Tracker
 
@@ -61,6 +69,8 @@ class Runner:
         self.lowering = Lowering(settings.passes)
         budget, has_passes = settings.memory_budget, bool(settings.passes)
         self.planner = Planner(plan, budget, hardware, self.lowering.schedule, has_passes)
+        self.neighbours = Neighbours(engine, self.planner, settings.beside_budget)
+        PLANNERS.setdefault(engine, ref(self.planner))  # a dry run has one of its own
         #: Those that are under way, the innermost last.
         self.calls: list[Call] = []
         #: The autograd nodes that sum a unit's gradients, for all forwards that are still alive.
@@ -98,9 +108,15 @@ class Runner:
             trainable = frozenset(shard.name for shard in shards if shard.param.requires_grad)
         sums = self.engine.gradients.sums
         has_sums = bool(sums.of_replica or sums.averages)
+        others = Others() if "others" in self.assumed else self.neighbours.others()
+        # A reference model or a teacher need not be frozen, and still has no optimizer.
+        is_aside = others.nbytes and not (torch.is_grad_enabled() or self.planner.trained)
         found: dict[str, Any] = {
             "trainable": trainable,
-            "optimizer_slots": self.settings.optimizer_slots,
+            "optimizer_slots": 0 if is_aside else self.settings.optimizer_slots,
+            "ignored": sum(own_part(t).nbytes for t in self._ignored if t.requires_grad),
+            "others": others,
+            "unforeseen": self.neighbours.unforeseen,
             "has_gradients": has_sums or any(grad_of(s.param) is not None for s in shards),
             "has_whole_gradients": bool(sums.unsharded),
             "device_type": self.engine.group.link.pool.device.type,
@@ -162,6 +178,7 @@ class Runner:
         kind = kind, is_training, obstacle
         conditions, waiting = self.conditions(), None
         if is_training and planner.budget is not None and not checkpoint_region()[0]:
+            self.neighbours.begin_step()
             waiting = Forward(kind, sum(each.numel() for each in tensors_in(inputs)))
             conditions = replace(conditions, forwards=self._forwards.beside(waiting))
         recording = Recording(conditions, kind, shapes_in(inputs), is_training)
@@ -209,6 +226,7 @@ class Runner:
             self.calls.append(call)
             closers.push(partial(self._end_backward, call))
             self._forwards.end_step()
+            self.planner.has_seen_backward = True
             refuse_double_backward(engine.shards.values())
             if engine.gradients.mode is not Mode.RETURN:
                 self._begin_gradients()
@@ -351,6 +369,7 @@ class Runner:
                 call.finish()
                 if call.pieces and call.expected:
                     self.planner.learn_backward(call.expected, call.pieces)
+                self.neighbours.end_step()
         finally:
             self._close(call)
             self.link = None

@@ -116,6 +116,7 @@ class Tracker(TorchDispatchMode):
             self._outside.deferrable += origin.spared
             self._outside.logits_made_by = origin.made_by
         returned = set(map(storage_id, self._tensors(outputs)))
+        self._outside.largest_output = max(map(Tensor.numel, self._tensors(outputs)), default=0)
         alive, self._alive, outside = self._alive, {}, self._outside
         changes, private = [0] * (len(outside.peaks) + 1), Counter[int]()
         for key, allocation in [*alive.items(), *((0, each) for each in self._moved)]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -51,6 +52,18 @@ def _for_transformers(model: Any, batch: int, seq: int | None, dtype: torch.dtyp
     elif "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = _tokens(batch, seq)
     return inputs
+
+
+def with_padding(model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The mask has no values, so the model cannot find that it hides nothing."""
+    ids = kwargs.get("input_ids", args[0] if args else None)
+    base: Any = getattr(model, "get_base_model", lambda: model)()
+    if ids is None or "attention_mask" not in inspect.signature(base.forward).parameters:
+        raise ShardpassError(
+            f"--padded needs a model that takes input_ids and attention_mask. For a "
+            f"{type(model).__name__}, let a factory's inputs have the mask."
+        )
+    return {"attention_mask": torch.ones_like(ids), **kwargs}
 
 
 def _tokens(batch: int, seq: int | None) -> Tensor:

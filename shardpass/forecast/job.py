@@ -15,16 +15,16 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from shardpass.api import shard_compile
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import state_of
-from shardpass.options import Settings
 from shardpass.passes.estimates.hardware import Hardware, Machine
 from shardpass.passes.ir.plan import Recompute
+from shardpass.passes.ir.recording import Others
 from shardpass.reporting.dry_run import ModelRaised
 from shardpass.reporting.explain import explain
 from shardpass.reporting.report import Report
 from shardpass.sharding.policy import by_size
-from shardpass.sharding.structure import ignored_tensors
 
 from .compat import fake_world
+from .inputs import with_padding
 from .models import Blueprint, is_reference, resolve
 
 
@@ -44,6 +44,9 @@ class Job:
     has_mesh: bool = False
     dtype: torch.dtype | None = None
     accumulates: bool = False
+    #: Whether the batch has a mask with padding, and whether the loop computes the loss.
+    is_padded: bool = False
+    has_outside_loss: bool = False
     policy: Sequence[str] = ()
     ignore: Sequence[str] = ()
     recompute: Recompute = None
@@ -74,21 +77,15 @@ class Job:
             return None
         return self.machine.narrow_flops if dtype and dtype.itemsize <= 2 else self.machine.flops
 
-    def uncounted_bytes(self) -> int:
-        """At most this much of ignored parameters' state is missing from a report."""
-        if not self.ignore:
-            return 0
-        model = self.blueprint.build(self.batch, self.seq, self.dtype).model
-        trained = {t for t in ignored_tensors(model, self._ignored(model)) if t.requires_grad}
-        # Beside the optimizer's slots: a gradient, and the temporary of its step.
-        copies = self.options.get("optimizer_slots", Settings.optimizer_slots) + 2
-        return copies * sum(tensor.nbytes for tensor in trained)
-
     def _ignored(self, model: nn.Module) -> list[Any]:
         return [member for pattern in self.ignore for member in members_named(pattern, model)]
 
     def report(self) -> Report:
         model, args, kwargs = self.blueprint.build(self.batch, self.seq, self.dtype)
+        if self.is_padded:
+            kwargs = with_padding(model, args, kwargs)
+        if self.has_outside_loss:
+            kwargs = {key: value for key, value in kwargs.items() if key != "labels"}
         with fake_world(self.replicas * self.shards):
             shape = (self.replicas, self.shards) if self.replicas > 1 else (self.shards,)
             shard_compile(
@@ -107,7 +104,12 @@ class Job:
                 raise ShardpassError(f"{self.blueprint.spec} has no parameter left to shard.")
             state.runner.planner.hardware = self.hardware
             device_type = "cuda" if self.machine else "cpu"
-            state.runner.assumed = {"device_type": device_type, "has_gradients": self.accumulates}
+            state.runner.assumed = {
+                "device_type": device_type,
+                "has_gradients": self.accumulates,
+                "has_outside_loss": self.has_outside_loss,
+                "others": Others(),
+            }
             try:
                 return explain(model, args, kwargs)
             except ModelRaised as error:

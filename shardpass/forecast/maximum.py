@@ -51,10 +51,10 @@ def _need(job: Job) -> int | None:
     try:
         report = replace(job, memory_budget=job.memory_budget and 1).report()
     except BudgetTooSmall as refusal:
-        return refusal.smallest + job.uncounted_bytes()
+        return refusal.smallest
     except ShardpassError:
         return None
-    return required(report.memory) + job.uncounted_bytes()
+    return required(report.memory)
 
 
 def _on_the_line(tried: list[tuple[int, int]], limit: int) -> int | None:

@@ -63,7 +63,7 @@ def forecast(job: Job, wants_advice: bool = True) -> Forecast:
     named_limits = [(job.memory_budget, "the budget"), (job.capacity, "the device's memory")]
     limit, name = min(((size, name) for size, name in named_limits if size), default=(0, ""))
     share = f"{format_bytes(report.peak_bytes)} of {format_bytes(limit)}, {name}"
-    needed, uncounted = required(report.memory), job.uncounted_bytes()
+    needed = required(report.memory)
     fits, advice = None, []
     if not limit:
         first = "No limit to fit in. Give one with --device-memory or --memory-budget."
@@ -71,20 +71,15 @@ def forecast(job: Job, wants_advice: bool = True) -> Forecast:
         reserve = f", and {RESERVE:.0%} in reserve" * (report.peak_bytes <= limit)
         fits, first = False, f"Does not fit: it needs {share}{reserve}."
         if wants_advice:
-            advice = advise(job, report, limit - uncounted) if limit > uncounted else []
+            advice = advise(job, report, limit)
             lines += map(_in_words, advice)
             lines += ["No change that was tried makes it fit."] * (not advice)
     elif is_refused:
         fits, first = False, "Does not fit: the planner refuses this budget."
-    elif report.is_complete and needed + uncounted <= limit:
+    elif report.is_complete:
         fits, first = True, f"Fits: it needs {share}."
     else:
         first = f"Cannot tell whether it fits: it needs at least {share}."
-    if uncounted:
-        lines.append(
-            f"Up to {format_bytes(uncounted)} come on top, for the gradients and optimizer state "
-            "of ignored parameters."
-        )
     lines += _cautions(job, report)
     rate = mfu = None
     if report.is_complete and (seconds := report.timeline.seconds):

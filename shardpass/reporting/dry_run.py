@@ -73,12 +73,12 @@ class _DryCall(Call):
     def _exchange(self, node: fx.Node, args: Any) -> Any:
         """As if each rank got as many rows as it sent."""
         if node.target is experts.count_tokens:
-            offsets, parts, count = args
+            offsets, parts, count = args[:3]
             each = -(-len(offsets) // parts)
-            shapes = [(2, parts, each), (count,), (each,), (count,)]
+            shapes = [(2, parts, each + 2), (count,), (each,), (count,)]
             dtypes = [value.dtype for value in node.meta["val"]]
             return [self._hollow(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-        rows = args[3 if node.target is experts.combine else 2 :]
+        rows = args[3 if node.target is experts.combine else 2 :][: len(node.meta["val"])]
         return [self._hollow(each.shape, each.dtype) for each in rows]
 
     def _hollow(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -92,7 +92,9 @@ class _DryRunner(Runner):
     def __init__(self, model: ShardedModel) -> None:
         real, settings = model.runner, model.settings
         engine, hardware = model.engine, real.planner.hardware
-        super().__init__(model.root, [], engine, model.session, model.plan, settings, hardware)
+        root, ignored, session = model.root, model.ignored, model.session
+        super().__init__(root, ignored, engine, session, model.plan, settings, hardware)
+        self.neighbours.unforeseen = real.neighbours.unforeseen
         self.assumed, self.lowering.may_compile = real.assumed, False
         self.mode = MostlyFakeMode(engine.group.link.pool.device)
         self._shapes = RegionShapes(self.mode)

@@ -24,6 +24,7 @@ from shardpass.runtime.shards import split_name
 
 from .dry_run import dry_run
 from .findings import EagerRegion, UnitReport
+from .peak import held_at_peak
 from .report import Report
 from .savings import savings_in
 
@@ -80,6 +81,7 @@ def _report_on(
         timeline=timeline,
         model_flops=_model_flops(call),
         savings=list(savings_in(step, call)),
+        at_peak=held_at_peak(step, call, course),
         rates=hardware.origin,
         experts=_experts(call, gathered_experts(compiler, state.plan, call)),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -44,6 +44,15 @@ class EagerRegion:
     reason: str
 
 
+class Held(NamedTuple):
+    """Some of the activations that are alive at the peak."""
+
+    nbytes: int
+    what: str
+    #: What kept the passes from doing without them.
+    why: str
+
+
 @dataclass(frozen=True, repr=False)
 class Findings:
     #: The ranks that one copy of the weights is split over.
@@ -69,6 +78,8 @@ class Findings:
     model_flops: int = 0
     #: What the passes made of the activations, and why.
     savings: Sequence[str] = ()
+    #: The activations at the peak, the largest first.
+    at_peak: Sequence[Held] = ()
     #: What the timeline's rates come from.
     rates: str = ""
     #: The most that a rank holds up to each of the timeline's ticks.

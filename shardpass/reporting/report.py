@@ -51,6 +51,7 @@ class Report(Findings):
                 "rates": self.rates,
             },
             "model_flops": self.model_flops,
+            "at_peak": [held._asdict() for held in self.at_peak],
             "savings": list(self.savings),
             "experts": dict(self.experts),
             "graphs": graphs,

@@ -21,6 +21,7 @@ _UNPLANNED_NOTE = (
 )
 _SHORTEST_FOLDED_RUN = 3
 _LONGEST_MESSAGE = 800
+_LARGEST_SHOWN = 4
 
 Row = tuple[str, ...]
 
@@ -46,6 +47,8 @@ def sections(report: Findings, folds: bool = True) -> Iterator[str]:
     if report.memory_budget is not None:
         title += f", budget {format_bytes(report.memory_budget)}"
     yield section(title, [str(report.memory), *memory_notes(report), *_decisions(report)])
+    if report.at_peak:
+        yield section("Activations at the peak", at_peak(report, folds))
     if report.savings:
         yield section("Activations", report.savings)
     if report.graphs:
@@ -118,6 +121,16 @@ def unit_table(report: Findings, folds: bool = False) -> str:
 def recompute_label(unit: UnitReport) -> str:
     label = {True: "yes", False: "no"}.get(unit.options["recompute"], CHEAP)
     return f"{label}, in tiles" if unit.options.get("in_tiles") else label
+
+
+def at_peak(report: Findings, folds: bool = False) -> list[str]:
+    shown = report.at_peak[: _LARGEST_SHOWN if folds else None]
+    rows: list[Row] = [(format_bytes(held.nbytes), held.what, held.why) for held in shown]
+    if smaller := report.at_peak[len(shown) :]:
+        rows.append(
+            (format_bytes(sum(held.nbytes for held in smaller)), f"{len(smaller)} more", "")
+        )
+    return _aligned(rows)
 
 
 def memory_notes(report: Findings) -> Iterator[str]:

@@ -41,9 +41,9 @@ def automatic_budget(
 ) -> int:
     """The least over the ranks. Those that share a device share it equally.
 
-    `own` has the model's tensors, whose memory is the budget's to spend.
+    `own` has the sharded models' tensors, whose memory is the budget's to spend.
     """
-    held = sum(part.nbytes for part in map(own_part, own) if part.device == device)
+    held = _bytes_on(device, own)
     place, free = _room_on(device)
     place = f"{socket.gethostname()} {place}"
     share = free / list(exchange("place", place).values()).count(place)
@@ -53,6 +53,18 @@ def automatic_budget(
         reserve = AUTO_RESERVE - _FOR_LIBRARIES if expand_segments(device) else _FOR_FIXED_SEGMENTS
     budget = max(int((share + held) * (1 - reserve)), 1)
     return min(exchange("room", budget).values())
+
+
+def allocated_beside(device: torch.device, own: Iterable[Tensor]) -> int:
+    """The bytes of all other tensors, where the device counts them."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "memory_allocated"):
+        return 0
+    return max(module.memory_allocated(device) - _bytes_on(device, own), 0)
+
+
+def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
+    return sum(part.nbytes for part in map(own_part, tensors) if part.device == device)
 
 
 def _leave_room_for_libraries(device: torch.device, share: float) -> float:

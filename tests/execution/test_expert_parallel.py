@@ -308,7 +308,7 @@ def test_under_a_tight_budget():
     model, reference = pair(source, expert_parallel=2, memory_budget=budget)
     assert_trains_alike(model, reference, run)
     assert exchanges(model)[0].count("dispatch") == 5
-    assert measure_training(model, run) <= budget * 1.1  # the routing is not quite even
+    assert measure_training(model, run) <= budget
     report = shardpass.explain(model)
     assert "the same" in str(report)
     assert "all_to_all" in report.to_dot() and "all_to_all" in report._repr_html_()

@@ -68,6 +68,8 @@ def _add_job(group: argparse._ArgumentGroup) -> None:
     add("--dtype", choices=DTYPES, help="of the weights; default: float32, or the factory's")
     add("--optimizer", type=str.lower, choices=_SLOTS, default="adamw", help="default: adamw")
     add("--accumulate", action="store_true", help="gradients exist already, as in accumulation")
+    add("--padded", action="store_true", help="the batch has an attention mask with padding")
+    add("--outside-loss", action="store_true", help="the loop takes logits, and computes the loss")
 
 
 def _add_hardware(group: argparse._ArgumentGroup) -> None:
@@ -150,6 +152,8 @@ def _job(given: argparse.Namespace) -> Job:
         has_mesh=bool(given.mesh),
         dtype=DTYPES.get(given.dtype),
         accumulates=given.accumulate,
+        is_padded=given.padded,
+        has_outside_loss=given.outside_loss,
         policy=given.policy,
         ignore=given.ignore,
         recompute=given.recompute,

@@ -24,7 +24,15 @@ _LANES = {
     timeline.ALL_TO_ALL: "all-to-all",
 }
 # From the bottom up: what stays through the step, then what comes and goes.
-_KINDS = ("shards", "optimizer", "gathered", "gradients", "activations")
+_KINDS = (
+    "other_models",
+    "unforeseen",
+    "shards",
+    "optimizer",
+    "gathered",
+    "gradients",
+    "activations",
+)
 assert set(_KINDS) == {field.name for field in fields(Memory)}
 _COLUMNS, _HEIGHT = 2000, 1000
 _HEADROOM = 1.12
@@ -83,6 +91,7 @@ def _legend(peak: Memory) -> Markup:
     items = (
         tag("li", kind, tag("small", format_bytes(getattr(peak, kind))), class_=kind)
         for kind in reversed(_KINDS)
+        if kind in peak.shown
     )
     return tag("div", "memory at the peak", tag("ul", items))
 
@@ -95,6 +104,8 @@ def _memory(report: Findings) -> list[Markup]:
     stacks = [list(accumulate(getattr(held, kind) for kind in _KINDS)) for _, held in columns]
     areas = []
     for level, kind in reversed(list(enumerate(_KINDS))):
+        if kind not in report.memory.shown:
+            continue
         heights = (round(_HEIGHT * (1 - stack[level] / top)) for stack in stacks)
         steps = groupby(zip(heights, (end for end, _ in columns), strict=True), lambda s: s[0])
         outline = "".join(f"V{y}H{list(run)[-1][1]}" for y, run in steps)

@@ -131,8 +131,9 @@ def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
 
 
 def _savings(report: Findings) -> Content:
-    text = tag("pre", "\n".join(report.savings))
-    return _section("Activations", (), text) if report.savings else ()
+    lines = [*report.savings, *(["at the peak:"] if report.at_peak else [])]
+    lines += (f"  {line}" for line in summary.at_peak(report))
+    return _section("Activations", (), tag("pre", "\n".join(lines))) if lines else ()
 
 
 def _eager_regions(report: Findings) -> Markup:
