@@ -25,6 +25,7 @@ from shardpass.demo.launch import Launcher
 from shardpass.demo.measure import WARM_UP_STEPS, has_same_losses, take_turns
 from shardpass.demo.training import Parallelize, Trainer, Workload
 from shardpass.execution.model import state_of
+from shardpass.execution.neighbours import EVERYONE
 
 from .tables import markdown
 from .tensor_memory import count_frees_on_all_threads, peak_of_step
@@ -47,8 +48,10 @@ def build(blocks: int) -> nn.Module:
 
 
 def batch(length: int) -> dict[str, Tensor]:
+    """As a tokenizer pads it: the second sequence is an eighth shorter."""
     ids = torch.randint(_VOCABULARY, (2, length))
-    return {"input_ids": ids, "labels": ids}
+    mask = (torch.arange(length) < torch.tensor([[length], [length - length // 8]])).long()
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
 def tuned_fsdp2(model: Any, is_selective: bool, is_chunked: bool) -> nn.Module:
@@ -61,8 +64,8 @@ def tuned_fsdp2(model: Any, is_selective: bool, is_chunked: bool) -> nn.Module:
     return fsdp2(model)
 
 
-def _with_chunked_loss(model: Any, input_ids: Tensor, labels: Tensor) -> Tensor:
-    rows = model.model(input_ids)[0][:, :-1].reshape(-1, model.config.hidden_size)
+def _with_chunked_loss(model: Any, labels: Tensor, **inputs: Tensor) -> Tensor:
+    rows = model.model(**inputs)[0][:, :-1].reshape(-1, model.config.hidden_size)
     chunks = nn.LinearCrossEntropyOptions(batch_chunk_size=128, chunking_method=None)
     following = labels[:, 1:].reshape(-1)
     return functional.linear_cross_entropy(rows, model.lm_head.weight, following, options=chunks)
@@ -87,6 +90,7 @@ def measure(workload: Workload, budgets: list[int], turns: int) -> dict[str, dic
     trainers, figures = {}, {}
     for name, parallelize in contenders(budgets).items():
         trainers[name] = trainer = Trainer(workload, parallelize, "cpu")
+        EVERYONE.clear()  # each stands for a job of its own, with its own budget
         is_ours = not name.startswith("FSDP2")
         if is_ours:  # the models of a process share their buffers
             state_of(trainer.model, "measure").engine.group.link.pool.trim()
@@ -118,7 +122,7 @@ def plot(figures: dict[str, dict[str, Any]], path: Path) -> None:
     axes.set(
         xlim=(0, None),
         ylim=(0, 1.1 * slowest),
-        title="Llama 3 8B at 1/32 of its width, 2 CPU ranks",
+        title="Llama 3 8B at 1/32 of its width, padded batches, 2 CPU ranks",
     )
     axes.grid(alpha=0.3)
     axes.legend(loc="lower left", frameon=False, fontsize="small")

@@ -20,7 +20,8 @@ from .checkpoint.pretrained import gather_on_save
 from .errors import ShardpassError, unit_label
 from .execution.controls import add_controls
 from .execution.edits import allow_edits
-from .execution.model import MODELS, ShardedModel
+from .execution.model import ShardedModel
+from .execution.neighbours import EVERYONE
 from .options import Settings, checked, is_auto, parse_bytes
 from .passes.ir.plan import Plan, Recompute, UnitOptions
 from .passes.pipeline import StepPass, name_of
@@ -162,8 +163,8 @@ def shard_compile(
         if memory_budget is not None:
             expand_segments(device)
         if is_auto(memory_budget):
-            models = (model, *(other.root for other in MODELS))
-            tensors = {t: None for m in models for t in chain(m.parameters(), m.buffers())}
+            others = (shard.param for other in EVERYONE for shard in other.engine.shards.values())
+            tensors = set(chain(model.parameters(), model.buffers(), others))
             budget = automatic_budget(device, tensors, rendezvous.exchange)
             beside = allocated_beside(device, tensors)
             settings = replace(settings, memory_budget=budget, beside_budget=beside)

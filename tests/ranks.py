@@ -61,7 +61,7 @@ def _serve(rank, world_size, device, store, connection, path):
     sys.path[:] = path
     from shardpass.capture import payoff
     from shardpass.demo.launch import take_device
-    from shardpass.execution.neighbours import PLANNERS
+    from shardpass.execution.neighbours import EVERYONE
     from shardpass.runtime.transport.buffers import BufferPool
     from shardpass.torch_patches.owners import Tracing
 
@@ -89,7 +89,7 @@ def _serve(rank, world_size, device, store, connection, path):
             function = getattr(function, "on_each_rank", function)
             torch.manual_seed(0)
             Tracing.has_seen_a_shard = False  # or an earlier test would hold back all hooks
-            PLANNERS.clear()  # or its models would count against this one's budget
+            EVERYONE.clear()  # or its models would count against this one's budget
             result = _run_checked(function, kwargs) if device == SIMULATED else function(**kwargs)
             connection.send((True, result))
         except BaseException:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 
 from cachetools import LRUCache
 
 from shardpass.errors import log
 from shardpass.passes.estimates.footprint import footprint_of
 from shardpass.passes.estimates.hardware import Hardware
-from shardpass.passes.estimates.memory import Memory
+from shardpass.passes.estimates.memory import Memory, peak_of
 from shardpass.passes.estimates.traffic import shard_bytes
 from shardpass.passes.ir.plan import Context, Plan
 from shardpass.passes.ir.recording import Conditions, GraphCall, Piece, Recording, covers, path_of
@@ -80,9 +78,7 @@ class Planner:
         self._plan_for_path: LRUCache[Hashable, Plan] = LRUCache(_MOST_REMEMBERED)
         self._piece_graphs: LRUCache[Hashable, tuple[Plan, Executable]] = LRUCache(_MOST_PIECES)
         self._one_graph: set[Hashable] = set()
-        self._needs: LRUCache[Hashable, tuple[tuple[int, ...], dict[str, int]]] = LRUCache(
-            _MOST_REMEMBERED
-        )
+        self._needs: LRUCache[Hashable, tuple[tuple[int, ...], Memory]] = LRUCache(_MOST_REMEMBERED)
         self.has_seen_backward = False
         #: The latest forward call, and whether it ran by its plan.
         self.latest: Recording | None = None
@@ -235,18 +231,17 @@ class Planner:
         return (step or self._unplanned(call)).peak(call) if call else None
 
     def most_needed(self) -> Memory:
-        """For other models to leave room for: the most of each kind, in any call so far."""
+        """For other models to leave room for: the highest peak of any call so far."""
         calls = [self.trained] if self.trained else []
         if self.latest and not self.latest.is_training:  # which can always do with the least
             calls.append((self.latest, None))
         for call, step in calls:
             key = tuple(call.pieces), step
             if key not in self._needs or not covers(self._needs[key][0], call.sizes):
-                course = (step or self._unplanned(call)).memory_course(call)
-                own = ("activations", "gathered", *(("gradients", "optimizer") * call.is_training))
-                most = {kind: max(getattr(each, kind) for each in course) for kind in own}
-                self._needs[key] = call.sizes, most
-        return Memory(**reduce(or_, (Counter(most) for _, most in self._needs.values()), Counter()))
+                peak = (step or self._unplanned(call)).peak(call)
+                own = replace(peak, other_models=0, unforeseen=0)
+                self._needs[key] = call.sizes, own if self.trained else replace(own, optimizer=0)
+        return peak_of([Memory(), *(peak for _, peak in self._needs.values())])
 
     def _unplanned(self, call: Recording) -> Step:
         return build_step(call, self._backward_of(call), self.lean)

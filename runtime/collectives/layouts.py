@@ -25,6 +25,8 @@ from .link import divisors
 # Below either size, to copy a weight into a shared message costs less than a message of its own.
 _SMALL_CHUNK_BYTES = 64 * 2**10
 _SMALL_WEIGHT_BYTES = 2**20
+# A gather below this size, as of a norm, is not worth a second buffer from the pool.
+_SLIGHT_BYTES = 2**18
 
 
 class Form(NamedTuple):
@@ -124,7 +126,7 @@ class BufferLayout:
         wire = [(ranks * table.width, table.dtype) for table in self.tables]
         copied = [c for table in self.tables if not table.is_the_weight for c in table.columns]
         unpacked = [(ranks * column.width, column.form.dtype) for column in copied]
-        is_late = len(copied) == len(forms) and ranks * self.chunk >= _SMALL_WEIGHT_BYTES
+        is_late = len(copied) == len(forms) and ranks * self.chunk >= _SLIGHT_BYTES
         #: The memory that a gather takes at its start. If all its weights are copied out of their
         #: tables, it trades that for `late_pieces` when they arrive, so as not to hold both.
         self.gather_pieces = wire if is_late else wire + unpacked

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakSet
 
 import torch
 
@@ -13,44 +13,59 @@ from shardpass.passes.planning.planner import Planner
 from shardpass.runtime.engine import Engine
 from shardpass.torch_patches.optimizers import live_optimizers
 
-#: Of all sharded models. Weak at both ends, since a planner's graphs may lead to its engine.
-PLANNERS: WeakKeyDictionary[Engine, ref[Planner]] = WeakKeyDictionary()
+#: Of all sharded models in the process.
+EVERYONE: WeakSet[Neighbours] = WeakSet()
 
 
 class Neighbours:
+    """One model's view of the others."""
+
     def __init__(self, engine: Engine, planner: Planner, beside_budget: int) -> None:
         """`beside_budget` has the device's bytes that an automatic budget has left room for."""
-        self._engine, self._planner, self._beside = engine, planner, beside_budget
+        self.engine, self._planner, self._beside = engine, planner, beside_budget
         self._device = engine.group.link.pool.device
-        self._seen: WeakSet[Engine] = WeakSet([engine])
+        self._seen: WeakSet[Neighbours] = WeakSet([self])
+        #: Those that have been called while this one waited for its backward, or the other way.
+        self._overlapping: WeakSet[Neighbours] = WeakSet()
         #: What steps have needed on the device beyond their prediction.
         self.unforeseen = 0
+        #: Between a forward that trains and its backward: the device's peak before them.
         self._peak_before: int | None = None
         self._has_stepped = False
+        EVERYONE.add(self)
 
     def others(self) -> Others:
         """Each counts with the most that its own calls have needed."""
-        if self._planner.budget is None or len(PLANNERS) < 2:
+        if self._planner.budget is None:
             return Others()
-        if any(engine not in self._seen for engine in PLANNERS):
+        if not self._seen >= EVERYONE:
             gc.collect()  # a model that was dropped is in a cycle
-            self._seen.update(PLANNERS)
+            self._seen |= EVERYONE
         nbytes, pool, are_known = 0, 0, True
-        for engine, reference in list(PLANNERS.items()):
-            theirs, planner = engine.group.link.pool, reference()
-            if engine is self._engine or theirs.device != self._device or planner is None:
-                continue
-            need, is_shared = planner.most_needed(), theirs is self._engine.group.link.pool
-            locals_ = (shard.local for shard in engine.shards.values())
-            nbytes += sum(t.nbytes for t in locals_ if t.is_meta or t.device == self._device)
-            nbytes += need.total - need.shards - need.gathered * is_shared
-            pool = max(pool, need.gathered * is_shared)
+        for other in self._on_the_device():
+            planner, shards = other._planner, other.engine.shards.values()
+            need = planner.most_needed()
+            here = [shard for shard in shards if shard.local.device == self._device]
+            nbytes += sum(shard.local.nbytes for shard in here)
+            # The loop may keep a teacher's outputs, whenever it calls it.
+            if other in self._overlapping or not planner.trained:
+                nbytes += need.gradients + need.optimizer + need.activations
+            else:
+                copies = 1 + planner.trained[0].conditions.optimizer_slots
+                nbytes += copies * sum(s.local.nbytes for s in here if s.param.requires_grad)
+            if other.engine.group is self.engine.group:
+                pool = max(pool, need.gathered)
+            else:
+                nbytes += need.gathered
             are_known &= planner.latest is not None
         return Others(nbytes, pool, are_known)
 
-    def begin_step(self) -> None:
-        """A forward that trains is about to run."""
-        if self._peak_before is None and self._planner.budget is not None:
+    def begin_call(self, is_training: bool) -> None:
+        for other in self._on_the_device():
+            if other._peak_before is not None:
+                self._overlapping.add(other)
+                other._overlapping.add(self)
+        if is_training and self._peak_before is None:
             self._peak_before = self._peak()
 
     def end_step(self) -> None:
@@ -65,7 +80,10 @@ class Neighbours:
             if (excess := peak - self._beside - predicted) > RESERVE * memory.total:
                 self.unforeseen = memory.unforeseen + excess
 
+    def _on_the_device(self) -> list[Neighbours]:
+        return [each for each in EVERYONE if each is not self and each._device == self._device]
+
     def _peak(self) -> int:
         module = torch.get_device_module(self._device.type)
-        has_counter = hasattr(module, "max_memory_allocated")
+        has_counter = self._planner.budget is not None and hasattr(module, "max_memory_allocated")
         return module.max_memory_allocated(self._device) if has_counter else 0

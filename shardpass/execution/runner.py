@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ from shardpass.torch_patches.whole_values import is_watched
 
 from .call import Call, Phase
 from .forwards import Forward, Forwards
-from .neighbours import PLANNERS, Neighbours
+from .neighbours import Neighbours
 from .outputs import shapes_in, tensors_in
 from .tracker import Tracker
 
@@ -54,6 +54,9 @@ UNCAPTURED = "Dynamo did not capture the code that reads these weights"
 
 
 class Runner:
+    #: Whether its calls only run on fake tensors.
+    is_dry = False
+
     def __init__(
         self,
         root: nn.Module,
@@ -70,7 +73,6 @@ class Runner:
         budget, has_passes = settings.memory_budget, bool(settings.passes)
         self.planner = Planner(plan, budget, hardware, self.lowering.schedule, has_passes)
         self.neighbours = Neighbours(engine, self.planner, settings.beside_budget)
-        PLANNERS.setdefault(engine, ref(self.planner))  # a dry run has one of its own
         #: Those that are under way, the innermost last.
         self.calls: list[Call] = []
         #: The autograd nodes that sum a unit's gradients, for all forwards that are still alive.
@@ -176,9 +178,10 @@ class Runner:
         """
         planner, is_training = self.planner, torch.is_grad_enabled()
         kind = kind, is_training, obstacle
+        if not self.is_dry:
+            self.neighbours.begin_call(is_training)
         conditions, waiting = self.conditions(), None
         if is_training and planner.budget is not None and not checkpoint_region()[0]:
-            self.neighbours.begin_step()
             waiting = Forward(kind, sum(each.numel() for each in tensors_in(inputs)))
             conditions = replace(conditions, forwards=self._forwards.beside(waiting))
         recording = Recording(conditions, kind, shapes_in(inputs), is_training)

@@ -23,6 +23,7 @@ from shardpass.execution.boundary import GraphRunner
 from shardpass.execution.call import Call, Phase
 from shardpass.execution.entries import lifted
 from shardpass.execution.model import ShardedModel, kind_of
+from shardpass.execution.neighbours import EVERYONE
 from shardpass.execution.outputs import shapes_in
 from shardpass.execution.runner import Runner
 from shardpass.passes.ir import experts
@@ -89,12 +90,15 @@ class _DryCall(Call):
 class _DryRunner(Runner):
     """Has a planner of its own, and meets no other rank."""
 
+    is_dry = True
+
     def __init__(self, model: ShardedModel) -> None:
         real, settings = model.runner, model.settings
         engine, hardware = model.engine, real.planner.hardware
         root, ignored, session = model.root, model.ignored, model.session
         super().__init__(root, ignored, engine, session, model.plan, settings, hardware)
-        self.neighbours.unforeseen = real.neighbours.unforeseen
+        EVERYONE.discard(self.neighbours)
+        self.neighbours = real.neighbours
         self.assumed, self.lowering.may_compile = real.assumed, False
         self.mode = MostlyFakeMode(engine.group.link.pool.device)
         self._shapes = RegionShapes(self.mode)

@@ -46,6 +46,7 @@ def test_each_budget_holds_and_buys_speed():
     moved = link_of(refusing).bytes_gathered
     least = smallest_budget(refusing)
     assert link_of(refusing).bytes_gathered == moved
+    del refusing  # or it would count against the next budget
     assert (
         smallest_budget(shardpass.shard_compile(build(), policy=Block, memory_budget=least - 1))
         == least
@@ -53,8 +54,10 @@ def test_each_budget_holds_and_buys_speed():
 
     saving = shardpass.shard_compile(build(), policy=Block, prefetch=0, reshard_after_forward=True)
     plain = shardpass.explain(saving, args=(data(ROWS, WIDTH),)).peak_bytes
-    recomputed, kept = [], []
+    recomputed, kept, model = [], [], saving
+    del saving
     for budget in (least, plain - 1, least * 10):
+        del model
         torch.manual_seed(0)
         model, reference = pair(build(), policy=Block, memory_budget=budget)
         assert_trains_alike(model, reference, loss, steps=1)
