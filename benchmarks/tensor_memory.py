@@ -52,11 +52,17 @@ def _rise_on_accelerator(step: Callable[[], None]) -> int:
 def _rise_on_host(step: Callable[[], None]) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
+    before, *totals = totals_in(profiler)
+    return max(totals) - before
+
+
+def totals_in(profiler: profile) -> list[int]:
+    """The host's allocated bytes at the start, and after each allocation and free."""
     pending, events = list(profiler.profiler.kineto_results.experimental_event_tree()), []
     while pending:
         event = pending.pop()
         pending += event.children
         events += [event] * (event.name == "[memory]")
     first = min(events, key=lambda event: event.start_time_ns).extra_fields
-    highest = max(event.extra_fields.total_allocated for event in events)
-    return highest - (first.total_allocated - first.alloc_size)
+    totals = (event.extra_fields.total_allocated for event in events)
+    return [first.total_allocated - first.alloc_size, *totals]
