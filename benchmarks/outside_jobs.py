@@ -124,15 +124,21 @@ def measure(job: str, budget: int | None) -> tuple[int, float | None]:
     return max(totals_in(profiler)), loss
 
 
+def on_ranks(job: str, budget: int | None) -> tuple[int, float | None]:
+    """The highest peak, and the first rank's loss."""
+    results = Launcher().run(partial(measure, job, budget))
+    return max(peak for peak, _ in results), results[0][1]
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--share", type=float, default=0.5, help="of FSDP2's peak")
     given, rows = parser.parse_args(argv), []
     for job in given.jobs:
-        theirs, their_loss = max(Launcher().run(partial(measure, job, None)))
+        theirs, their_loss = on_ranks(job, None)
         budget = int(given.share * theirs)
-        ours, loss = max(Launcher().run(partial(measure, job, budget)), key=lambda each: each[0])
+        ours, loss = on_ranks(job, budget)
         outcome = "refused" if loss is None else f"{loss:.4f}"
         figures = [f"{size / MIB:.1f}" for size in (theirs, budget, ours)]
         rows.append([job, *figures, f"{their_loss:.4f}", outcome])

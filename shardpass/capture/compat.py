@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -33,7 +34,7 @@ from torch.fx.experimental.proxy_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
-from torch.utils.checkpoint import SelectiveCheckpointContext, noop_context_fn
+from torch.utils.checkpoint import CheckpointFunction, SelectiveCheckpointContext, noop_context_fn
 
 from shardpass.passes.compat import box_inputs, tree_leaves
 
@@ -360,3 +361,13 @@ def around_compiles(begin: Callable[[Any], None], end: Callable[[Any], None]) ->
     finally:
         handler.start_callbacks[:] = [each for each in handler.start_callbacks if each is not begin]
         handler.end_callbacks[:] = [each for each in handler.end_callbacks if each is not end]
+
+
+def may_run_again() -> bool:
+    """Whether the innermost custom Function is a reentrant checkpoint, or calls modules as one."""
+    calls_modules = False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is torch.autograd.Function.apply.__code__:  # type: ignore[attr-defined]
+            return calls_modules or frame.f_locals["cls"] is CheckpointFunction
+        calls_modules |= frame.f_code is torch.nn.Module._call_impl.__code__
+    return False

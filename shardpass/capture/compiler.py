@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -32,6 +32,8 @@ from .stand_in import StandIn
 from .trace import Trace, trace
 
 _frame_numbers = itertools.count()
+#: Each keeps some code of a library out of the graphs, unless the user wants one graph.
+AROUND_CALLS: list[Callable[[], AbstractContextManager[Any]]] = []
 
 
 def _call(module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,7 +129,9 @@ class Compiler:
         fullgraph, blocks = self._settings.fullgraph, sum(self._loops.sizes.values())
         try:
             settings = compat.dynamo_settings(fullgraph, blocks)
-            with settings, mended(), masks_allowed(), self.log.listening():
+            with settings, mended(), masks_allowed(), self.log.listening(), ExitStack() as stack:
+                for scope in () if fullgraph else AROUND_CALLS:
+                    stack.enter_context(scope())
                 yield
         except compat.TorchDynamoException as error:
             if not fullgraph:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
-from shardpass.capture.compat import FakeTensor, TorchDispatchMode, checkpoint_region
+from shardpass.capture.compat import FakeTensor, TorchDispatchMode, checkpoint_region, may_run_again
 from shardpass.capture.deferred import Deferred
 from shardpass.capture.stand_in import StandIn
 from shardpass.passes.compat import storage_id
@@ -50,7 +50,7 @@ class Tracker(TorchDispatchMode):
         self._outside, self._device, self._is_training = outside, device, is_training
         self._alive: dict[int, _Allocation] = {}
         self._moved: list[_Allocation] = []
-        self._bytes = self._largest = self._made_again = 0
+        self._bytes = self._at_begin = self._largest = self._made_again = self._in_function = 0
         #: Regions account for their own memory.
         self.is_paused = False
 
@@ -67,12 +67,19 @@ class Tracker(TorchDispatchMode):
             made = self.note(compat.tree_leaves(result))
             if self._is_training and any(tensor.requires_grad for tensor in inputs):
                 self._largest = max([self._largest, *made])
-            # What a checkpoint does not keep, its recompute will. A reentrant one has no gradients.
-            if self._is_training and (checkpoint_region()[0] or not torch.is_grad_enabled()):
-                self._made_again += sum(made)
+            if self._is_training:
+                self._note_backward(sum(made))
             self._outside.peaks[-1] = max(self._outside.peaks[-1], self._bytes)
-            self._outside.temporary[-1] = _TENSORS_IN_BACKWARD * self._largest + self._made_again
         return result
+
+    def _note_backward(self, made: int) -> None:
+        # What a checkpoint does not keep, its recompute will. A reentrant one has no gradients.
+        if checkpoint_region()[0] or (not torch.is_grad_enabled() and may_run_again()):
+            self._made_again += made
+        elif not torch.is_grad_enabled():  # a Function's backward needs about what its forward does
+            self._in_function = max(self._in_function, self._bytes - self._at_begin)
+        temporary = _TENSORS_IN_BACKWARD * self._largest + self._made_again + self._in_function
+        self._outside.temporary[-1] = temporary
 
     def note(self, values: Iterable[Any], is_lasting: bool = False) -> list[int]:
         """Returns the sizes of the allocations that are new."""
@@ -99,8 +106,8 @@ class Tracker(TorchDispatchMode):
         while len(self._outside.peaks) <= moment:
             self._outside.peaks.append(self._bytes)
             self._outside.temporary.append(0)
-        self._largest = self._made_again = 0
-        self.is_paused = False
+        self._largest = self._made_again = self._in_function = 0
+        self._at_begin, self.is_paused = self._bytes, False
 
     @property
     def nbytes(self) -> int:

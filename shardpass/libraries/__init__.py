@@ -9,6 +9,7 @@ from __future__ import annotations
 from torch import nn
 
 from shardpass.capture.blockwise import AROUND_BLOCKS
+from shardpass.capture.compiler import AROUND_CALLS
 from shardpass.execution.entries import DECODING_METHODS
 from shardpass.execution.whole import PARAMETER_CLASSES
 from shardpass.passes.ir.plan import Plan
@@ -16,9 +17,10 @@ from shardpass.runtime.collectives.packed import FLOAT8_FORMATS
 from shardpass.sharding.parameters import ATTACHED_TENSORS
 from shardpass.torch_patches.whole_steps import QUANTIZING, STEPS, step_unsharded
 
-from . import bitsandbytes, peft, torchao_float8, torchao_optimizers, transformers
+from . import bitsandbytes, peft, torchao_float8, torchao_optimizers, transformers, trl
 
 AROUND_BLOCKS.append(transformers.collected_apart)
+AROUND_CALLS.append(trl.eager_head)
 DECODING_METHODS.add("generate")
 STEPS["transformers", "Adafactor.step"] = step_unsharded
 
