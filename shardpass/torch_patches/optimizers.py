@@ -33,6 +33,7 @@ _replaced = WeakIdKeyDictionary()  # an old parameter -> its name
 def retire(shards: Mapping[nn.Parameter, Shard]) -> None:
     """Point unused optimizers at the shards, and make any training of the old parameters raise."""
     _watch_optimizer_steps()
+    shards = {old: shard for old, shard in shards.items() if old is not shard.param}
     for old, shard in shards.items():
         _replaced[old] = shard.name
         if old.requires_grad:
