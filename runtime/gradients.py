@@ -51,6 +51,8 @@ class GradientAccumulator:
         self.mode = Mode.IDLE
         #: Whether this backward's gradients may go to `.grad` without autograd, as they arrive.
         self.fills_grad = False
+        #: Whether the latest backward of that kind ran under `no_sync`.
+        self.was_holding = False
         self.sums, self._set_aside = _Sums(), _Sums()
         #: Whether earlier microbatches may have left sums that need a collective. It is the same
         #: on all ranks, whatever their plans.
@@ -89,6 +91,8 @@ class GradientAccumulator:
 
     def end(self, succeeded: bool) -> None:
         """After an exception, the next step finds no gradient that this backward began."""
+        if self.fills_grad:
+            self.was_holding = self.is_holding
         if self.mode is Mode.RETURN:
             self.sums, self._set_aside = self._set_aside, _Sums()
         elif self.mode is Mode.SYNC and succeeded:
@@ -229,7 +233,10 @@ class GradientAccumulator:
 
     def take(self, shard: Shard) -> Tensor:
         """Its average, as a gradient of the parameter's own class and dtype."""
-        grad: Any = compat.dtensor_like(self.sums.averages.pop(shard).to(shard.local), shard.param)
+        average = self.sums.averages.pop(shard)
+        if shard.gradient_scale != 1:
+            average = average * shard.gradient_scale
+        grad: Any = compat.dtensor_like(average.to(shard.local), shard.param)
         grad.__class__ = type(shard.param)
         return grad
 

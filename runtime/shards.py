@@ -68,6 +68,8 @@ class Shard:
     #: If each rank computes with only some experts: which part of dimension 0 each has. That part
     #: is then the whole.
     holders: tuple[int, ...] = ()
+    #: What the average of the ranks' gradients is multiplied by.
+    gradient_scale: float = 1.0
 
     def __post_init__(self) -> None:
         self.shape = tuple(self.param.shape) if self.part_shape is None else self.part_shape

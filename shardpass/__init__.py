@@ -11,6 +11,7 @@ from .checkpoint.saving import async_save, save
 from .errors import ShardpassError
 from .execution.whole import gathered, unshard
 from .integrations import unswitched  # noqa: F401
+from .integrations.fsdp2 import fully_shard
 from .reporting.check import check
 from .reporting.explain import explain
 from .reporting.report import Report
@@ -30,6 +31,7 @@ __all__ = [
     "clip_grad_norm_",
     "explain",
     "full_state_dict",
+    "fully_shard",
     "gathered",
     "ir",
     "load",

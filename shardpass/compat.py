@@ -117,6 +117,21 @@ def register_hooks_again(tensor: Any) -> None:
     tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
 
 
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Exchange the memory and device of two like tensors; `tensor` keeps attributes and hooks.
+
+    `tensor.data = other` cannot leave the meta device, and `torch.utils.swap_tensors` refuses
+    tensors with weak references, as tracing leaves them.
+    """
+    hooks, accumulation_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    if isinstance(tensor, DTensor) and isinstance(other, DTensor):
+        tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
+        tensor._spec, other._spec = other._spec, tensor._spec
+    # Assigning registers the tables with the autograd record that came with the new contents.
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks, accumulation_hooks
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """A module's own parameters. Assigning here skips the checks that refuse other tensors."""
     return module._parameters

@@ -8,6 +8,8 @@ from ranks import DEVICE, close_pools
 # These ask their framework or transport for CPU ranks, which the pools on a GPU are not.
 CPU_ONLY = (
     "test_switch.py",
+    "test_scripts_for",
+    "test_lazy_loading.py",
     "test_trl.py",
     "test_run.py",
     "test_diffusers.py",

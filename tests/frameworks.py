@@ -82,6 +82,17 @@ def switched_on(**options):
         accelerate.disable()
 
 
+@contextlib.contextmanager
+def as_under_run(**options):
+    from shardpass.integrations import switch
+
+    switch.turn_on(options, covers_pytorch=True)
+    try:
+        yield
+    finally:
+        switch.turn_off()
+
+
 def run_example(name, folder, arguments=(), switch=False):
     """On this rank. Returns the script's variables, and the losses that it printed."""
     output, before = io.StringIO(), os.getcwd()

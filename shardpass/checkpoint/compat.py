@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 
 def storage_info(file: str, offset: int, length: int) -> Any:
@@ -82,21 +81,6 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
 def storage_users(tensor: Tensor) -> int:
     """Grows by one with each live view or alias of a tensor."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
-def swap_contents(tensor: Tensor, other: Tensor) -> None:
-    """Exchange the memory and device of two like tensors; `tensor` keeps attributes and hooks.
-
-    `tensor.data = other` cannot leave the meta device, and `torch.utils.swap_tensors` refuses
-    tensors with weak references, as tracing leaves them.
-    """
-    hooks, accumulation_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    torch._C._swap_tensor_impl(tensor, other)
-    if isinstance(tensor, DTensor) and isinstance(other, DTensor):
-        tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
-        tensor._spec, other._spec = other._spec, tensor._spec
-    # Assigning registers the tables with the autograd record that came with the new contents.
-    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks, accumulation_hooks
 
 
 def saves_adapters_alone(model: nn.Module) -> bool:

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardpass.compat import dtensor_with, spec_of
+from shardpass.compat import dtensor_with, spec_of, swap_contents
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import sharded_models_in
 from shardpass.execution.untying import untie
 from shardpass.sharding.boxes import local_box, local_part
 
-from . import compat
 from .coordinator import Coordinator
 from .hugging_face import Pretrained
 from .names import listed, plain_name
@@ -98,4 +97,4 @@ def _convert(tensor: Tensor, dtype: torch.dtype) -> None:
     other = local_part(tensor).to(dtype)
     if isinstance(tensor, DTensor):
         other = dtensor_with(other, spec_of(tensor))
-    compat.swap_contents(tensor, other.requires_grad_(tensor.requires_grad))
+    swap_contents(tensor, other.requires_grad_(tensor.requires_grad))

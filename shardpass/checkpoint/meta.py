@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardpass.compat import dtensor_like, parameter_table
+from shardpass.compat import dtensor_like, parameter_table, swap_contents
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import sharded_models_in
 from shardpass.runtime.pinned import PinnedArena
@@ -87,5 +87,5 @@ def install(parts: Mapping[Tensor, Tensor], undo: ExitStack) -> None:
     """Give each meta tensor its local part."""
     for tensor, part in parts.items():
         other = dtensor_like(part, tensor) if isinstance(tensor, DTensor) else part.detach()
-        compat.swap_contents(tensor, other.requires_grad_(tensor.requires_grad))
-        undo.callback(compat.swap_contents, tensor, other)
+        swap_contents(tensor, other.requires_grad_(tensor.requires_grad))
+        undo.callback(swap_contents, tensor, other)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -19,16 +21,24 @@ from shardpass.passes.ir.plan import Unit
 from .model import ShardedModel
 from .whole import with_whole
 
-_AUTOMATIC = "shardpass learns the order of the units itself; prefetch= sets how far it looks ahead"
+#: In the `__dict__` of a module that `fully_shard` has made a unit: its options for a policy.
+UNIT_OPTIONS = "_shardpass_unit"
+_METHODS = [method for method in vars(FSDPModule) if not method.startswith("_")]
+#: These tune FSDP2's own schedule and buffers, and change no result.
+_HINTS = (
+    "reset_iter_state",
+    "set_allocate_memory_from_process_group_for_comm",
+    "set_force_sum_reduction_for_comms",
+    "set_is_last_backward",
+    "set_reduce_scatter_max_input_buffers",
+    "set_reduce_scatter_unused_params",
+    "set_separate_reduce_scatter_group",
+    "set_symm_mem_for_comm",
+    "set_unshard_in_backward",
+)
 _NONE = "shardpass has no equivalent, so remove the call"
-_SCALE = "gradients are always averaged, so scale the loss instead"
 _TRANSPORT = "see shardpass.register_transport"
 _INSTEAD = {
-    "set_modules_to_forward_prefetch": _AUTOMATIC,
-    "set_modules_to_backward_prefetch": _AUTOMATIC,
-    "set_requires_all_reduce": "under model.no_sync(), nothing crosses replicas",
-    "set_gradient_divide_factor": _SCALE,
-    "set_reduce_scatter_divide_factor": _SCALE,
     "set_all_reduce_hook": "add a node to the step graph, with passes=",
     "set_custom_all_gather": _TRANSPORT,
     "set_custom_reduce_scatter": _TRANSPORT,
@@ -70,6 +80,27 @@ class Controls:
         if not requires_gradient_sync:
             self.model.hold_between_microbatches(gradients=True)
 
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        self.model.engine.is_sync_off = not requires_all_reduce
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        for shard in self.model.engine.shards.values():
+            if shard.unit == self.name:
+                shard.gradient_scale = self.model.mesh.size() / factor
+
+    set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def set_modules_to_forward_prefetch(self, modules: Sequence[nn.Module]) -> None:
+        """The step graph knows which units come next, so only their number counts."""
+        unit = self.model.plan.by_name.get(self.name)
+        if unit and len(modules) > (unit.options.prefetch or 1):
+            self._change(recurse=False, prefetch=len(modules))
+
+    set_modules_to_backward_prefetch = set_modules_to_forward_prefetch
+
+    def set_post_optim_event(self, event: torch.Event) -> None:
+        event.wait()  # each gather waits for the current stream
+
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
@@ -83,12 +114,14 @@ class Controls:
             raise ShardpassError(
                 f"set_reshard_after_forward takes True or False, not {reshard_after_forward!r}."
             )
+        self._change(recurse, reshard_after_forward=reshard_after_forward)
 
+    def _change(self, recurse: bool, **options: Any) -> None:
         def changed(unit: Unit) -> Unit:
             if unit.name != self.name and not (recurse and is_within(unit.name, self.name)):
                 return unit
-            options = replace(unit.options, reshard_after_forward=reshard_after_forward)
-            return replace(unit, options=options)
+            vars(self.model.root.get_submodule(unit.name)).get(UNIT_OPTIONS, {}).update(options)
+            return replace(unit, options=replace(unit.options, **options))
 
         plan = self.model.plan
         self.model.replan(replace(plan, units=tuple(map(changed, plan.units))))
@@ -106,19 +139,30 @@ class Controls:
     def reshard(self) -> None:
         self.model.unsharded.pop(self.name, ExitStack()).close()
 
+    def without_equivalent(self, method: str, *args: object, **kwargs: object) -> None:
+        if method not in _HINTS:
+            raise ShardpassError(f"{method} is FSDP2's alone: {_INSTEAD.get(method, _NONE)}.")
+
 
 def add_controls(model: ShardedModel) -> None:
     vars(model.root).setdefault(compat.DDP_IGNORES, _NotForDdp())
-    for name in {"", *(unit.name for unit in model.plan.units)}:
-        module, controls = model.root.get_submodule(name), Controls(model, name)
-        for method in (method for method in vars(FSDPModule) if not method.startswith("_")):
-            _add(module, method, getattr(controls, method, None) or partial(_refuse, method))
+    units = {"", *(unit.name for unit in model.plan.units)}
+    for name, module in model.root.named_modules():
+        if name in units or UNIT_OPTIONS in vars(module):
+            controls = Controls(model, name)
+            for method in (method for method in _METHODS if not _has_own(module, method)):
+                other = partial(controls.without_equivalent, method)
+                vars(module)[method] = getattr(controls, method, other)
 
 
-def _add(module: nn.Module, name: str, method: Callable[..., object]) -> None:
-    if not hasattr(module, name):
-        vars(module)[name] = method
+def remove_controls(module: nn.Module) -> None:
+    for name, value in list(vars(module).items()):
+        method = value.func if isinstance(value, partial) else value
+        owner = method.__self__ if inspect.ismethod(method) else value
+        if isinstance(owner, (Controls, _NotForDdp)):
+            del vars(module)[name]
 
 
-def _refuse(method: str, *args: object, **kwargs: object) -> NoReturn:
-    raise ShardpassError(f"{method} is FSDP2's alone: {_INSTEAD.get(method, _NONE)}.")
+def _has_own(module: nn.Module, name: str) -> bool:
+    is_fsdp2s = getattr(type(module), name, None) is getattr(FSDPModule, name)
+    return name in vars(module) or (hasattr(module, name) and not is_fsdp2s)

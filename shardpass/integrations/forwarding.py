@@ -12,6 +12,8 @@ from typing import Any
 from torch import nn
 
 from shardpass.compat import tree_map_only
+from shardpass.sharding.parameters import slots_of
+from shardpass.sharding.unread import forget
 
 
 class Forwarding(nn.Parameter):
@@ -34,7 +36,10 @@ class Forwarding(nn.Parameter):
 def forward_to(shards: Mapping[nn.Parameter, nn.Parameter]) -> None:
     """Frozen ones stay as they are: their values still hold, and another model may share them."""
     for old, new in shards.items():
-        if old is not new and type(old) is nn.Parameter and old.requires_grad:
+        if old is new or not old.requires_grad:
+            continue
+        forget(old)
+        if type(old) is nn.Parameter:
             old.data = old.new_empty(0)
             old.__class__ = Forwarding
             vars(old)["shard"] = new
@@ -42,3 +47,10 @@ def forward_to(shards: Mapping[nn.Parameter, nn.Parameter]) -> None:
 
 def current(param: Any) -> Any:
     return param.shard if isinstance(param, Forwarding) else param
+
+
+def tie_to_shards(model: nn.Module) -> None:
+    """For a weight that the model shares with one that was sharded before it."""
+    for module in model.modules():
+        for holder, key in slots_of(module):
+            holder[key] = current(holder[key])

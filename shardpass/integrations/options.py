@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -16,11 +17,14 @@ from torch.optim import Optimizer
 
 from shardpass.api import shard_compile
 from shardpass.errors import ShardpassError
+from shardpass.execution.merging import has_grown, taking_over
+from shardpass.execution.model import ShardedModel, sharded_models_in
 from shardpass.options import checked
 from shardpass.sharding.mesh import resolve_mesh
 from shardpass.sharding.slots import STATE
 from shardpass.sharding.structure import ignored_tensors
 
+from .forwarding import tie_to_shards
 from .splitting import point_at_shards
 
 NAMES = tuple(inspect.signature(shard_compile).parameters)[1:]
@@ -51,6 +55,7 @@ class Options:
         checked({name: v for name, v in values.items() if name not in _NEED_A_MODEL}, owner)
         self._owner, self._values = owner, dict(values)
         self._mesh: DeviceMesh | None = None
+        self._made: WeakSet[ShardedModel] = WeakSet()
         self.timeout: float | None = values.get("timeout")
 
     def mesh(self, device: torch.device) -> DeviceMesh:
@@ -61,6 +66,13 @@ class Options:
                 mesh = self._mesh_of_shape(mesh or (dist.get_world_size(),), device)
             self._mesh = resolve_mesh(mesh, nn.Module())
         return self._mesh
+
+    def also_ignore(self, params: list[nn.Parameter]) -> None:
+        own = self._values.get("ignore")
+        self._values["ignore"] = lambda model: [*_ignored(own, model), *params]
+
+    def has(self, name: str) -> bool:
+        return name in self._values
 
     def set_default(self, name: str, value: Any) -> None:
         self._values.setdefault(name, value)
@@ -77,28 +89,27 @@ class Options:
         Returns what has replaced each parameter.
         """
         shards = {}
-        if STATE not in vars(model):
+        tie_to_shards(model)
+        grown = self._grown(model)
+        if grown or STATE not in vars(model):
             values = {
                 name: value.value_for(model) if isinstance(value, PerModel) else value
                 for name, value in self._values.items()
                 if is_trained or name in _FOR_ANY_MODEL
             }
-            ignore = values.get("ignore", ())
-            if callable(ignore) and not isinstance(ignore, nn.Module):
-                ignore = ignore(model)
-            done = [module for module in model.modules() if STATE in vars(module)]
-            left_alone = {id(t) for part in (ignore, done) for t in ignored_tensors(model, part)}
-            before = dict(model.named_parameters())
-            if not done or any(id(param) not in left_alone for param in before.values()):
-                is_single = isinstance(ignore, (nn.Module, torch.Tensor))
-                ignore = [*([ignore] if is_single else ignore or ()), *done]
-                shard_compile(model, **{**values, "mesh": self.mesh(device), "ignore": ignore})
-                after = dict(model.named_parameters())
-                shards = {old: after[name] for name, old in before.items() if name in after}
-                for optimizer in optimizers:
-                    point_at_shards(optimizer, shards)
+            ignore = _ignored(values.pop("ignore", None), model)
+            shards = shard_the_rest(model, ignore, grown, values | {"mesh": self.mesh(device)})
+            self._made.update(filter(None, [vars(model).get(STATE)]))
+            for optimizer in optimizers:
+                point_at_shards(optimizer, shards)
         _move_the_rest(model, device)
         return shards
+
+    def _grown(self, model: nn.Module) -> list[ShardedModel]:
+        """Those that were sharded here and have got trainable parameters since, as for adapters."""
+        modules = set(model.modules())
+        inside = [s for s in sharded_models_in(model) if s in self._made and s.root in modules]
+        return [state for state in inside if has_grown(state)]
 
     def _mesh_of_shape(self, shape: tuple[Any, ...], device: torch.device) -> DeviceMesh:
         is_shape = len(shape) <= 2 and all(type(size) is int and size > 0 for size in shape)
@@ -109,6 +120,33 @@ class Options:
             )
         names = ("replicate", "shard") if len(shape) == 2 else None
         return init_device_mesh(device.type, shape, mesh_dim_names=names)
+
+
+def _ignored(ignore: Any, model: nn.Module) -> list[Any]:
+    if callable(ignore) and not isinstance(ignore, nn.Module):
+        ignore = ignore(model)
+    is_single = isinstance(ignore, (nn.Module, torch.Tensor, str))
+    return [ignore] if is_single else list(ignore or ())
+
+
+def shard_the_rest(
+    model: nn.Module,
+    ignore: list[Any],
+    merged: Collection[ShardedModel],
+    options: Mapping[str, Any],
+) -> dict[nn.Parameter, nn.Parameter]:
+    """`merged` become part of the new sharded model. Others within it stay on their own.
+
+    Returns what has replaced each parameter.
+    """
+    with taking_over(model, options["mesh"], merged):
+        done = [module for module in model.modules() if STATE in vars(module)]
+        left_alone = set(map(id, ignored_tensors(model, [*ignore, *done])))
+        before = dict(model.named_parameters())
+        if merged or not done or any(id(param) not in left_alone for param in before.values()):
+            shard_compile(model, **options, ignore=[*ignore, *done])
+    after = dict(model.named_parameters())
+    return {old: after[name] for name, old in before.items() if name in after}
 
 
 def _move_the_rest(module: nn.Module, device: torch.device) -> None:

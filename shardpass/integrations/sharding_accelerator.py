@@ -6,11 +6,13 @@ model's `_is_accelerate_prepared`.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,11 +22,12 @@ from shardpass.execution.entries import Entry
 from shardpass.execution.model import sharded_models_in
 from shardpass.sharding.launch import start_process_group
 
-from . import splitting
-from .forwarding import Forwarding, current, forward_to
+from . import configurations, splitting, switch
+from .forwarding import current, forward_to
 from .options import Options
 from .prepared import with_module, without_module
-from .saving_accelerator import SavingAccelerator
+from .saving_accelerator import SavingAccelerator, check_accelerate
+from .unsynced import refuse_local_steps
 
 
 class ShardingAccelerator(SavingAccelerator):
@@ -32,7 +35,16 @@ class ShardingAccelerator(SavingAccelerator):
     switch_options: Mapping[str, Any] | None = None
     #: Otherwise only those that are passed to `shard`.
     shards_all_models = True
-    has_sharded = False
+    #: What the script has asked of FSDP or DeepSpeed.
+    configuration: configurations.Configuration | None = None
+
+    @wraps(Accelerator.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_accelerate()
+        given = inspect.signature(Accelerator.__init__).bind(self, *args, **kwargs)
+        if self.switch_options is not None:
+            self.configuration = configurations.take_from_accelerator(given.arguments)
+        super().__init__(*given.args[1:], **given.kwargs)
 
     @cached_property
     def options(self) -> Options:
@@ -59,6 +71,8 @@ class ShardingAccelerator(SavingAccelerator):
     def prepare_optimizer(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         params = (param for group in optimizer.param_groups for param in group["params"])
         splitting.point_at_shards(optimizer, {param: current(param) for param in params})
+        if self.configuration and not getattr(optimizer, "_is_accelerate_prepared", False):
+            self.configuration.adapt_loop(optimizer, self.gradient_accumulation_steps)
         return super().prepare_optimizer(optimizer, *args, **kwargs)
 
     def shard(
@@ -67,6 +81,8 @@ class ShardingAccelerator(SavingAccelerator):
         model = without_module(model)
         if not dist.is_initialized():
             start_process_group()
+        if self.configuration:
+            self.configuration.apply(self.options, self.mixed_precision)
         self._check(model)
         if self.state.dynamo_plugin.backend == "INDUCTOR":
             self.options.set_default("backend", "inductor")
@@ -74,32 +90,30 @@ class ShardingAccelerator(SavingAccelerator):
         if next(model.parameters(), None) is None:
             model.to(self.device)
             return
+        if self.configuration and self.configuration.keeps_float32 and is_trained:
+            configurations.widen_trainable(model)
         shards = self.options.shard(
             model, self.device, [*self._optimizers, *optimizers], is_trained
         )
         if self.switch_options is not None:
             forward_to(shards)
+            refuse_local_steps(model)
         gather_on_save(model, of_any_class=True)
-        ShardingAccelerator.has_sharded = True
+        switch.SWITCH.has_sharded = True
 
     def _check(self, model: nn.Module) -> None:
         kind = self.distributed_type.value
         if kind in ("FSDP", "DEEPSPEED", "MEGATRON_LM") or self.parallelism_config:
             raise ShardpassError(
                 "shardpass shards the model itself, and Accelerate is set up for "
-                f"{'a parallelism_config' if self.parallelism_config else kind}. Launch with "
-                "torchrun, or with an Accelerate configuration for plain multi-device training."
+                f"{'a parallelism_config' if self.parallelism_config else kind}. Leave that "
+                "out. Under shardpass run or exec, one for FSDP or DeepSpeed may stay."
             )
         if dist.get_world_size() != self.num_processes:
             raise ShardpassError(
                 f"{dist.get_world_size()} processes were launched, and Accelerate counts "
                 f"{self.num_processes}, so each would train on all the data. On CPUs, pass "
                 "cpu=True or set ACCELERATE_USE_CPU=true."
-            )
-        if shared := [n for n, param in model.named_parameters() if isinstance(param, Forwarding)]:
-            raise ShardpassError(
-                f"{shared[0]!r} also belongs to a model that has already been prepared. Prepare "
-                "one module that holds both, such as an nn.ModuleList."
             )
         is_spread = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
         if is_spread or getattr(model, "is_distributed_loading_by_transformers", False):

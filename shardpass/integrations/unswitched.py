@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cache, wraps
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardpass.api import AFTER_SHARDING
 from shardpass.errors import ShardpassError
 from shardpass.execution.controls import NOT_FOR_DDP
 from shardpass.execution.model import sharded_models_in
+from shardpass.execution.whole import gathered
+from shardpass.libraries.bitsandbytes import has_four_bit_shard
+from shardpass.torch_patches.shard_tensor import ShardTensor
+
+from . import compat
 
 
 def _adapt_accelerate() -> None:
@@ -42,4 +49,26 @@ def _explain_refusal() -> None:
     Accelerator.prepare_model = prepare_model
 
 
-AFTER_SHARDING.append(_adapt_accelerate)
+def _adapt_trl() -> None:
+    if module := sys.modules.get("trl.generation.vllm_generation"):
+        _send_unsharded_weights(module.VLLMGeneration)
+
+
+@cache
+def _send_unsharded_weights(generation: Any) -> None:
+    """Every rank walks the weights that go to vLLM, so each is gathered when its turn comes."""
+    stock = getattr(generation, compat.WEIGHTS_FOR_VLLM, None)
+
+    def weights(self: Any) -> Iterator[tuple[str, Tensor]]:
+        assert stock is not None
+        # TRL dequantizes a 4-bit weight only if it has bitsandbytes' class.
+        has_codes = any(map(has_four_bit_shard, self.model.modules()))
+        with gathered(self.model) if has_codes else nullcontext():
+            for name, weight in stock(self):
+                yield name, weight.full_tensor() if isinstance(weight, ShardTensor) else weight
+
+    if stock:
+        setattr(generation, compat.WEIGHTS_FOR_VLLM, weights)
+
+
+AFTER_SHARDING.extend([_adapt_accelerate, _adapt_trl])

@@ -37,7 +37,7 @@ def adapt(module: nn.Module) -> None:
     base = getattr(module, "base_layer", None)
     merge = _requantize if has_four_bit_shard(base) else _assembly_of(base) and _reassemble
     for entry in (vars(module).get(name) for name in ("merge", "unmerge")):
-        if merge and isinstance(entry, Entry):
+        if merge and isinstance(entry, Entry) and getattr(entry.shadowed, "func", 0) is not merge:
             entry.shadowed = partial(merge, module, entry.__wrapped__)
 
 

@@ -100,6 +100,12 @@ def add_casts(module: nn.Module, choice: tuple[MixedPrecisionPolicy, Casting]) -
             vars(module)["forward"] = casts
 
 
+def remove_casts(module: nn.Module) -> None:
+    if (casts := vars(module).pop(_CASTS, None)) and vars(module).get("forward") is casts:
+        del vars(module)["forward"]
+        vars(module).update({"forward": casts.shadowed} if casts.shadowed else {})
+
+
 def call_from_outside(
     module: nn.Module, call: Callable[[Any, Any], Any], args: Any, kwargs: Any
 ) -> Any:

@@ -19,7 +19,7 @@ def resolve_mesh(mesh: Any, model: nn.Module) -> DeviceMesh:
     if mesh is None:
         if not dist.is_initialized():
             start_process_group()
-        return init_device_mesh(_default_device_type(model), (dist.get_world_size(),))
+        return init_device_mesh(default_device_type(model), (dist.get_world_size(),))
     if not isinstance(mesh, DeviceMesh):
         raise ShardpassError(
             f"mesh is a {type(mesh).__name__}. Pass a DeviceMesh, as init_device_mesh makes it, "
@@ -56,7 +56,7 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     )
 
 
-def _default_device_type(model: nn.Module) -> str:
+def default_device_type(model: nn.Module) -> str:
     """Where the model is, if that is an accelerator; else the one that the ranks can talk on."""
     for param in model.parameters():
         if param.device.type not in ("cpu", "meta"):

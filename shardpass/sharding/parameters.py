@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor import Shard as Split
 
 from shardpass import compat
 from shardpass.passes.estimates.traffic import shard_bytes
-from shardpass.passes.ir.plan import Plan
+from shardpass.passes.ir.plan import Plan, Unit, Weight
 from shardpass.runtime.consensus.agreement import WRITE, Request
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.pinned import PinnedArena
 from shardpass.runtime.shards import Shard, own_slice
 from shardpass.runtime.transport.shared_memory import Exchange
 
+from . import unread
 from .common_start import start_alike
 from .experts import own_part_index
 from .mesh import shard_dim
@@ -29,6 +32,8 @@ from .tensor_parallel import own_part, placement_over
 
 #: Each gives the tensors that a parameter of this name carries and that all ranks need, by name.
 ATTACHED_TENSORS: list[Callable[[str, Any], dict[str, Tensor]]] = []
+#: By id, the parameters that are shards already, and that stay so in a new sharded model.
+KEPT: dict[int, tuple[Weight, Shard]] = {}
 Slot = tuple[Any, Any]  # a dict or a list, and the key under which it holds a parameter
 
 
@@ -80,14 +85,19 @@ def shard_parameters(
     def from_first_rank(tensor: Tensor, unit: str, source: int = 0) -> Tensor:
         if tensor.is_meta:
             return tensor
-        value = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        if unread.is_unread(tensor) and group.position != source:
+            value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        else:
+            value = unread.reader_of(tensor)()
+            value = value.to(device, copy=True, memory_format=torch.contiguous_format)
         for plain in plain_parts(value):
             group.broadcast(plain, source, Request(WRITE, unit=unit))
         return value
 
     params = dict(model.named_parameters())
     shards = {}
-    weights = [(unit, weight) for unit in plan.units for weight in unit.weights]
+    planned = [(unit, weight) for unit in plan.units for weight in unit.weights]
+    weights = [(unit, weight) for unit, weight in planned if id(params[weight.name]) not in KEPT]
     placed = {w.name: own_part_index(params[w.name]) for _, w in weights if w.parts > 1}  # type: ignore[arg-type]
     of_rank = exchange("experts", placed) if placed else {}
     offloaded = (weight for unit, weight in weights if unit.options.offload)
@@ -118,9 +128,6 @@ def shard_parameters(
             dim=weight.dim,
             holders=holders,
         )
-        if unit.options.mixed_precision:
-            shards[old].precision = unit.options.mixed_precision
-        shards[old].holder = weakref.ref(model.get_submodule(name.rpartition(".")[0]))
     buffers = {n: (b, from_first_rank(b, "")) for n, b in shared_buffers(model, ignored).items()}
     unplaced = {s.name: (old, s.param) for old, s in shards.items() if s.name not in placed}
     start_alike(model, mesh, unplaced | buffers)
@@ -128,7 +135,19 @@ def shard_parameters(
     _replace(model, {id(old): shard.param for old, shard in shards.items()})
     for buffer, value in buffers.values():
         buffer.data = value
-    return shards
+    for param in model.parameters():  # the ignored ones, which Dynamo would meet
+        unread.read(param)
+
+    def in_unit(unit: Unit, name: str) -> Shard:
+        return replace(
+            shards.get(params[name]) or KEPT[id(params[name])][1],
+            name=name,
+            unit=unit.name,
+            precision=unit.options.mixed_precision or MixedPrecisionPolicy(),
+            holder=weakref.ref(model.get_submodule(name.rpartition(".")[0])),
+        )
+
+    return {params[weight.name]: in_unit(unit, weight.name) for unit, weight in planned}
 
 
 def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tensor]:
@@ -148,7 +167,7 @@ def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tens
 def carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
     """Keep what users attached to a parameter."""
     # A tensor subclass keeps its own state, the whole weight included, in the same place.
-    own = vars(old.detach())
+    own = vars(unread.hollow_if_unread(old).detach())
     vars(new).update({key: value for key, value in vars(old).items() if key not in own})
     for hook in compat.tensor_hooks(old).values():
         new.register_hook(hook)

@@ -33,10 +33,11 @@ class by_size:  # reads as a function to users
         return recurse or nonwrapped_numel >= self.min_params
 
 
-class _Together(NamedTuple):
+class Together(NamedTuple):
     """The answer for each of a list of modules."""
 
     bucket: str | None
+    options: Mapping[str, Any] = {}
 
 
 def apply_policy(
@@ -45,10 +46,11 @@ def apply_policy(
     """The units that a policy picks among `modules`, which are by name, parents first."""
     chosen = {}
     for name, answer in _answers(policy, modules, ignored).items():
-        if isinstance(answer, _Together):
-            chosen[name] = UnitChoice(root, "in the policy's list", answer.bucket)
-            continue
         where = f"The policy's answer for module {unit_label(name)!r}"
+        if isinstance(answer, Together):
+            options = override(root, answer.options, where)
+            chosen[name] = UnitChoice(options, "in the policy's list", answer.bucket)
+            continue
         if answer is not None and not isinstance(answer, (bool, Mapping)):
             raise ShardpassError(
                 f"{where} is a {type(answer).__name__}. Return True for a unit, False or None "
@@ -104,7 +106,7 @@ def _together(members: Sequence[nn.Module], modules: Mapping[str, nn.Module]) ->
             "The policy lists a module that is no part of the model. Pass its own modules, as in "
             "policy=[Block, [model.norm, model.head]]."
         )
-    return dict.fromkeys(names, _Together(f"{names[0]}..{names[-1]}" if names[1:] else None))
+    return dict.fromkeys(names, Together(f"{names[0]}..{names[-1]}" if names[1:] else None))
 
 
 def _select(wanted: str | type, modules: Mapping[str, nn.Module]) -> dict[str, Any]:

@@ -20,12 +20,14 @@ from shardpass.runtime.collectives.packed import float8_format_of
 
 from .casts import Casting
 from .experts import placed_parts
+from .parameters import KEPT
 from .placement import PlacementFn, placed
 from .policy import apply_policy
 from .precision import batch_norm_units, check_dtypes, choose_casts
 from .slots import STATE
 from .subclasses import check_subclass
 from .tensor_parallel import check_split, own_part
+from .unread import hollow_if_unread
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -50,7 +52,8 @@ def ignored_tensors(model: nn.Module, ignore: Any) -> list[torch.Tensor]:
 def check_splits(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
     params = dict(model.named_parameters())
     for weight in (weight for unit in plan.units for weight in unit.weights):
-        if isinstance(param := params[weight.name], DTensor) and weight.parts == 1:
+        param = params[weight.name]
+        if isinstance(param, DTensor) and weight.parts == 1 and id(param) not in KEPT:
             check_split(weight.name, param, mesh)
 
 
@@ -73,14 +76,15 @@ def plan_with_casts(
             )
         params = module.parameters()
         if isinstance(module, FSDPModule) and any(
-            isinstance(p, DTensor) and id(p) not in ignored for p in params
+            isinstance(p, DTensor) and id(p) not in ignored and id(p) not in KEPT for p in params
         ):
             raise ShardpassError(
                 f"Module {unit_label(name)!r} has been through fully_shard, which shard_compile "
                 "replaces. Remove that call, or pass the module in ignore=."
             )
     weights = {
-        id(param): placed(_describe(name, param, mesh), param, placement_fn, world_size)
+        id(param): _kept(name, param)
+        or placed(_describe(name, param, mesh), param, placement_fn, world_size)
         for name, param in model.named_parameters()
         if id(param) not in ignored
     }
@@ -120,11 +124,18 @@ def plan_with_casts(
     return plan, choose_casts(modules, chosen, inherited, explicit, ignored)
 
 
+def _kept(name: str, param: nn.Parameter) -> Weight | None:
+    if id(param) not in KEPT:
+        return None
+    return replace(KEPT[id(param)][0], name=name, dtype=param.dtype, trainable=param.requires_grad)
+
+
 def _describe(name: str, param: nn.Parameter, mesh: DeviceMesh | None) -> Weight:
     if isinstance(param, nn.UninitializedParameter):
         raise ShardpassError(
             f"Parameter {name!r} has no shape yet. Run the lazy module once before shard_compile."
         )
+    param = hollow_if_unread(param)
     part = own_part(param).data
     if part.layout != torch.strided:
         raise ShardpassError(

@@ -1,17 +1,19 @@
 """`shardpass run`, around scripts that know nothing of it."""
 
 import json
+import os
 import subprocess
 import sys
 from unittest import mock
 
 import pytest
 import torch
-from frameworks import TORCHRUN, on_two_ranks
+from frameworks import EXAMPLES, TORCHRUN, on_two_ranks
 from reference import rank
 
 from shardpass.cli import main
 from shardpass.integrations import accelerate
+from shardpass.integrations.switch import SWITCH
 
 SCRIPT = """
 import json, sys, torch
@@ -47,7 +49,7 @@ def write_script(folder):
 
 def run(*words):
     try:
-        accelerate.ShardingAccelerator.has_sharded = False
+        SWITCH.has_sharded = False
         with mock.patch.object(sys, "path", [*sys.path]), mock.patch.object(sys, "argv"):
             return main(["run", *map(str, words)])
     finally:
@@ -87,3 +89,28 @@ def test_what_cannot_run_or_shards_nothing_says_so(tmp_path, capsys):
         assert run(*words) == status
         printed = capsys.readouterr()
         assert message in printed.err and ("ran" in printed.out) == (status == 0)
+
+
+@pytest.mark.slow
+def test_exec_reaches_the_processes_that_a_command_starts(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('own start')")
+    child = (
+        "import accelerate; from shardpass.integrations.switch import SWITCH; print(SWITCH.options)"
+    )
+    parent = (
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], check=True)"
+    )
+    parent += "; assert 'torch' not in sys.modules"
+    command = [sys.executable, "-m", "shardpass", "exec", "--recompute", "cheap", sys.executable]
+    paths = os.pathsep.join([str(tmp_path), str(EXAMPLES.parent)])
+    variables = {**os.environ, "PYTHONPATH": paths}
+    done = subprocess.run(
+        [*command, "-c", parent], env=variables, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    assert "'recompute': 'cheap'" in done.stdout and done.stdout.count("own start") == 3
+
+
+def test_exec_says_what_it_cannot_start(capsys):
+    for words, message in (([], "Name the command"), (["--", "./absent"], "cannot be started")):
+        assert main(["exec", *words]) == 1 and message in capsys.readouterr().err

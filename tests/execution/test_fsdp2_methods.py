@@ -75,8 +75,8 @@ def test_unshard_lasts_until_reshard_or_the_next_call():
         return square_loss(each, step)
 
     assert_trains_alike(model, reference, run, steps=2)
-    with raises("set_modules_to_forward_prefetch .*prefetch="):
-        model.blocks[0].set_modules_to_forward_prefetch([model.blocks[1]])
+    with raises("set_all_reduce_hook .*passes="):
+        model.blocks[0].set_all_reduce_hook(print)
 
 
 @pytest.mark.parametrize("how", ["policy", "model"])

@@ -216,14 +216,9 @@ def test_a_prepared_model_has_ddps_module():
 @on_two_ranks
 def test_what_would_lose_a_scripts_work_is_refused(tmp_path):
     with switched_on():
-        accelerator, first, second = Accelerator(cpu=True), tied(), tied()
-        second.head = copy.copy(first.head)
-        second.head._parameters = dict(first.head._parameters)
-        accelerator.prepare(first)
+        model = Accelerator(cpu=True).prepare(tied())
         with pytest.raises(ShardpassError, match=r"accelerator\.save"):
-            torch.save(first.state_dict(), tmp_path / f"{rank()}.pt")
-        with pytest.raises(ShardpassError, match="already been prepared"):
-            accelerator.prepare(second)
+            torch.save(model.state_dict(), tmp_path / f"{rank()}.pt")
 
 
 @on_two_ranks

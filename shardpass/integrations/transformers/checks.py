@@ -17,12 +17,15 @@ _UNSHARDABLE_OPTIMIZERS = re.compile("galore|apollo|lomo")
 def check_arguments(args: Any) -> None:
     for name in ("fsdp", "deepspeed", "parallelism_config"):
         if getattr(args, name, None):
-            raise ShardpassError(f"ShardpassTrainer shards the model itself. Leave out {name}=.")
+            raise ShardpassError(
+                f"ShardpassTrainer shards the model itself. Leave out {name}=. Under shardpass run "
+                "or exec, fsdp= and deepspeed= may stay."
+            )
     for variable in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
         if os.environ.get(variable, "").lower() == "true":
             raise ShardpassError(
                 f"ShardpassTrainer shards the model itself, and {variable} is set. Launch with "
-                "torchrun, or with an Accelerate configuration for plain multi-device training."
+                "shardpass run or exec, which take that configuration as options."
             )
     launched = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
     if int(launched) != args.world_size:

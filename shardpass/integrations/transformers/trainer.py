@@ -14,9 +14,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.checkpoint.pretrained import write_pretrained
-from shardpass.integrations import splitting, states
+from shardpass.integrations import configurations, splitting, states
 from shardpass.integrations.options import NAMES, Options
-from shardpass.integrations.prepared import without_module
 from shardpass.integrations.saving_accelerator import OPTIMIZER_FOLDER, check_accelerate
 from shardpass.integrations.sharding_accelerator import ShardingAccelerator
 from shardpass.torch_patches.clip import clip_grad_norm_
@@ -47,10 +46,12 @@ class ShardpassTrainer(compat.TrainerHooks):
         compat.check_hooks()
         check_accelerate()
         self._options = Options(type(self).__name__, {**(self.switch_options or {}), **options})
-        self._sharded: Any = None
+        self._has_sharded = False
         # Subclasses have them in other places, so all are passed on as they came.
         for value in (*args, *kwargs.values()):
             if isinstance(value, TrainingArguments):
+                if self.switch_options is not None:
+                    configurations.take_from_arguments(value)
                 check_arguments(value)  # before the Trainer starts to act on them
         init(*args, **kwargs)
         check_arguments(self.args)
@@ -65,16 +66,19 @@ class ShardpassTrainer(compat.TrainerHooks):
         if self.args.torch_compile and self.args.torch_compile_backend in (None, "inductor"):
             self._options.set_default("backend", "inductor")
         self.accelerator.options = self._options
+        self.accelerator.configuration = configurations.for_trainer(
+            self.args, self.accelerator.configuration
+        )
 
     def shard(self, model: Any) -> nn.Module:
-        if without_module(model) is not self._sharded:
-            self.accelerator.shard(model, [self.optimizer] if self.optimizer else [])
-            self._sharded = without_module(model)
+        """Again at each use, since adapters may have been added."""
+        self.accelerator.shard(model, [self.optimizer] if self.optimizer else [])
+        self._has_sharded = True
         return model
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         # The constructor calls this too, before there is an optimizer to tell about shards.
-        is_built = self._sharded is not None
+        is_built = self._has_sharded
         model = super().call_model_init(*args, **kwargs)
         return self.shard(model) if is_built else model
 
