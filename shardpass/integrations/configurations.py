@@ -167,8 +167,8 @@ def widen_trainable(model: nn.Module) -> None:
     for param in model.parameters():
         is_narrow = param.dtype in _HALVES.values() and not isinstance(param, DTensor)
         if is_narrow and param.requires_grad:
-            widened = partial(lambda read: read().float(), reader_of(param))
-            defer(param, widened, torch.float32, param.device)
+            narrow = partial(lambda read, dtype: read().to(dtype), reader_of(param), param.dtype)
+            defer(param, narrow, torch.float32, param.device)
 
 
 def _from_fsdp(left: dict[str, Any], precision: str) -> dict[str, Any]:

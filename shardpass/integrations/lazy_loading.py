@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, wraps
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -81,13 +82,13 @@ def _deferring(stock: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, 
 
         if not _can_wait(mapping, jobs, context):
             return {key: _without_codes(value, jobs) for key, value in run().items()}
-        hollow = run(_Job.hollow)
+        hollow, uncast = run(_Job.hollow), attrgetter("mapped")
         if not all(_is_matrix_parameter(context["model"], key, hollow[key]) for key in hollow):
             return run()
         return {
             key: defer(
                 nn.Parameter(value, value.is_floating_point()),
-                partial(lambda key: run()[key], key),
+                partial(lambda key: run(uncast if len(jobs) == 1 else _Job.__call__)[key], key),
                 value.dtype,
                 jobs[0].device,
             )

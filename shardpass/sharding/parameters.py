@@ -85,11 +85,12 @@ def shard_parameters(
     def from_first_rank(tensor: Tensor, unit: str, source: int = 0) -> Tensor:
         if tensor.is_meta:
             return tensor
-        if unread.is_unread(tensor) and group.position != source:
-            value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if id(tensor) in staged:
+            value = staging[: staged[id(tensor)]].view(tensor.dtype).view(tensor.shape)
+            if group.position == source:
+                value.copy_(unread.reader_of(tensor)())
         else:
-            value = unread.reader_of(tensor)()
-            value = value.to(device, copy=True, memory_format=torch.contiguous_format)
+            value = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
         for plain in plain_parts(value):
             group.broadcast(plain, source, Request(WRITE, unit=unit))
         return value
@@ -102,6 +103,10 @@ def shard_parameters(
     of_rank = exchange("experts", placed) if placed else {}
     offloaded = (weight for unit, weight in weights if unit.options.offload)
     pinned = PinnedArena(sum(shard_bytes(weight, plan.world_size) for weight in offloaded))
+    # One weight after another passes here. A copy of each would leave holes between the shards.
+    olds = (params[weight.name] for _, weight in weights)
+    staged = {id(old): old.nbytes for old in olds if _is_plain(old)}
+    staging = torch.empty(max(staged.values(), default=0), dtype=torch.uint8, device=device)
     for unit, weight in weights:
         name, holders = weight.name, tuple[int, ...]()
         old, part = params[name], own_part(params[name])
@@ -148,6 +153,10 @@ def shard_parameters(
         )
 
     return {params[weight.name]: in_unit(unit, weight.name) for unit, weight in planned}
+
+
+def _is_plain(param: nn.Parameter) -> bool:
+    return not param.is_meta and type(unread.hollow_if_unread(param).data) is Tensor
 
 
 def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tensor]:

@@ -19,9 +19,9 @@ from shardpass import compat
 
 _NEED_NO_VALUES = frozenset((
     "shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "layout", "is_sparse",
-    "dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "is_quantized",
+    "dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex",
     "requires_grad", "requires_grad_", "grad_fn", "is_leaf", "retains_grad", "register_hook",
-    "_backward_hooks", "_post_accumulate_grad_hooks",
+    "is_quantized", "_backward_hooks", "_post_accumulate_grad_hooks",
 ))  # fmt: skip
 _OF_DEVICE = ("device", "is_meta", "is_cpu", "is_cuda")
 
@@ -56,7 +56,7 @@ class _Unread:
 def defer(
     param: nn.Parameter, read: Callable[[], Tensor], dtype: torch.dtype, device: torch.device
 ) -> nn.Parameter:
-    """Drop a parameter's values. `read` makes them again, in this dtype and on this device."""
+    """Drop a parameter's values. `read` gives them again, to be put in this dtype and device."""
     forget(param)
     hollow = torch.empty(param.shape, dtype=dtype, device="meta")
     compat.swap_contents(param, hollow.requires_grad_(param.requires_grad))
@@ -70,7 +70,7 @@ def is_unread(value: Any) -> bool:
 
 
 def reader_of(param: Tensor) -> Callable[[], Tensor]:
-    """What gives the values that a tensor has now, and leaves it as it is."""
+    """What gives a tensor's values, perhaps before their cast, and leaves it as it is."""
     return _sources[param].read if is_unread(param) else param.detach().detach
 
 
@@ -86,7 +86,7 @@ def hollow_if_unread(param: nn.Parameter) -> Any:
 def read(param: Any) -> None:
     if is_unread(param):
         with torch.inference_mode(False), torch.no_grad():
-            values = _sources[param].read().detach()
+            values = _sources[param].read().detach().to(param.device, param.dtype)
         forget(param)
         compat.swap_contents(param, values.requires_grad_(param.requires_grad))
     forget(param)  # a deep copy has the class, and values
