@@ -8,7 +8,6 @@ each other of a signal at the end of a call, and all run their handlers before t
 from __future__ import annotations
 
 import inspect
-import logging
 import math
 import os
 import signal
@@ -20,6 +19,8 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
+from shardpass.errors import log
+
 from . import compat
 
 Handler = Callable[[int, FrameType | None], Any]
@@ -28,7 +29,6 @@ PATIENCE_SECONDS = 10.0
 # How long a rank waits for its own signal, once another has had one.
 _SKEW_SECONDS = 1.0
 _NUMBERS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_log = logging.getLogger("shardpass")
 
 
 class Signals:
@@ -85,7 +85,7 @@ class Signals:
         if number in self.held:
             self.held[number][1].cancel()
         elif handler is signal.default_int_handler:
-            _log.warning("shardpass stops between two calls. Press Ctrl-C again to stop at once.")
+            log.warning("shardpass stops between two calls. Press Ctrl-C again to stop at once.")
         timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), number))
         self.held[number], timer.daemon = (handler, timer), True
         timer.start()

@@ -172,9 +172,15 @@ def take_memory_of(wrapper: Tensor, plain: Tensor) -> None:
         Tensor.data.__set__(wrapper, plain)  # type: ignore[attr-defined]
 
 
-def value_of(node: fx.Node) -> Any:
-    """What a node of Dynamo's graph produced while tracing."""
-    return node.meta.get("example_value")
+def value_of(node: Any) -> Any:
+    """What a node of Dynamo's graph produced while tracing. Any other argument is its own value."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def called_name(node: fx.Node) -> str:
+    """Of the function or method that a node of Dynamo's graph calls, if any."""
+    is_call = node.op in ("call_function", "call_method")
+    return getattr(node.target, "__name__", str(node.target)) if is_call else ""
 
 
 def example_of(value: Any) -> Any:

@@ -25,6 +25,7 @@ from shardpass.passes.ir.plan import Plan, Weight
 from shardpass.runtime.shards import part_name
 
 from .checkpointing import run_checkpointed
+from .compat import called_name, value_of
 from .expert_tracing import CannotSendTokens, Layer, bring_back, for_all_rows, send_away
 from .stand_in import StandIn
 
@@ -145,14 +146,14 @@ def _experts(
         if not inside.keys().isdisjoint(node.all_input_nodes):
             inside[node] = None
         elif node not in inside and _may_have_effect(node):
-            raise refuse(f"{_name(node)} changes something between its grouped matmuls")
+            raise refuse(f"{called_name(node)} changes something between its grouped matmuls")
     offsets, ids = _offsets(products[0]), _sorted_ids(_offsets(products[0]))
-    rows, count = [], _example(products[0]).shape[0]
+    rows, count = [], value_of(products[0]).shape[0]
     for source in dict.fromkeys(s for each in list(inside) for s in each.all_input_nodes):
-        value = _example(source)
+        value = value_of(source)
         if source in inside or source in stacked or source is offsets:
             continue
-        bias = _chain(source)[0].args if _name(_chain(source)[0]) == "getitem" else ()
+        bias = _chain(source)[0].args if called_name(_chain(source)[0]) == "getitem" else ()
         if ids and bias[1:] == (ids,) and _is_divided_like(weights.get(bias[0]), stacked):  # type: ignore[arg-type]
             inside.update(dict.fromkeys(_chain(source)))
             stacked[bias[0]] = weights[bias[0]]  # type: ignore[index]
@@ -162,9 +163,11 @@ def _experts(
             raise refuse(f"its experts read {source.name}, which may differ from rank to rank")
     for view in (*views, *stacked):
         for user in inside.keys() & view.users:
-            is_lookup = _name(user) == "getitem" and ids and user.args == (view, ids)
+            is_lookup = called_name(user) == "getitem" and ids and user.args == (view, ids)
             if not (user in views or user in products or is_lookup):
-                raise refuse(f"{_name(user)} reads its stacked weights, of which a rank has a part")
+                raise refuse(
+                    f"{called_name(user)} reads its stacked weights, of which a rank has a part"
+                )
     for each in inside:
         if each is not products[-1] and not inside.keys() >= each.users.keys():
             raise refuse(f"{each.name}, from between its grouped matmuls, is used elsewhere")
@@ -177,7 +180,9 @@ def _rewrite(graph: fx.Graph, experts: _Experts) -> None:
     first = next(iter(experts.weights.values()))
     assert first.part is not None
     # What a rank does for the others' tokens has to be what they would do themselves.
-    steps = [(_name(n), fx.map_arg((n.args, n.kwargs), lambda _: None)) for n in experts.nodes]
+    steps = [
+        (called_name(n), fx.map_arg((n.args, n.kwargs), lambda _: None)) for n in experts.nodes
+    ]
     layer = Layer(
         _holder(experts.weights), first.position, first.part.parts, crc32(repr(steps).encode())
     )
@@ -191,12 +196,12 @@ def _rewrite(graph: fx.Graph, experts: _Experts) -> None:
         weights = {
             source: graph.call_function(for_all_rows, (trip, source))
             for source in sources
-            if source not in (*given, *experts.nodes) and isinstance(_example(source), Tensor)
+            if source not in (*given, *experts.nodes) and isinstance(value_of(source), Tensor)
         }
     for node in experts.nodes:
         if node is not last:
             last.prepend(node)
-        is_bias = _name(node) == "getitem" and node.args[0] in experts.weights
+        is_bias = called_name(node) == "getitem" and node.args[0] in experts.weights
         for at, (source, local) in enumerate(zip(given, arrived, strict=True)):
             if source is not None and (at == 1) == is_bias:
                 node.replace_input_with(source, local)
@@ -219,7 +224,7 @@ def _moves_less(found: Sequence[_Experts], inputs: Sequence[Any], world_size: in
     tokens = spared = 0
     trips = 2 if torch.is_grad_enabled() else 1
     for experts in found:
-        rows = [_example(node) for node in (*experts.rows, experts.products[-1])]
+        rows = [value_of(node) for node in (*experts.rows, experts.products[-1])]
         for position, _, part in experts.weights.values():
             assert part is not None
             whole = replace(part, parts=1).chunk(world_size) * (world_size - 1)
@@ -233,17 +238,17 @@ def _moves_less(found: Sequence[_Experts], inputs: Sequence[Any], world_size: in
 def _sorted_ids(offsets: fx.Node) -> fx.Node | None:
     """The value that has each row's expert, if `offsets` provably counts it."""
     counts = _chain(offsets)[0]
-    if _name(counts) != "cumsum":
+    if called_name(counts) != "cumsum":
         return None
-    counts, experts = _chain(counts.args[0])[0], _example(offsets).shape[0]
+    counts, experts = _chain(counts.args[0])[0], value_of(offsets).shape[0]
     bins = [counts.kwargs.get(key) for key in ("bins", "min", "max")]
-    if _name(counts) != "histc" or bins != [experts, 0, experts - 1]:
+    if called_name(counts) != "histc" or bins != [experts, 0, experts - 1]:
         return None
     ids = counts.all_input_nodes[0]
-    while _name(ids) in ("float", "int", "to"):
+    while called_name(ids) in ("float", "int", "to"):
         ids = ids.all_input_nodes[0]
-    source = ids.all_input_nodes[0] if _name(ids) == "getitem" and ids.args[1] == 0 else None
-    is_sorted = source and _name(source) == "sort" and source.args[1:] == ()
+    source = ids.all_input_nodes[0] if called_name(ids) == "getitem" and ids.args[1] == 0 else None
+    is_sorted = source and called_name(source) == "sort" and source.args[1:] == ()
     is_kept = not any(map(_may_have_effect, ids.users))
     return ids if source and is_sorted and is_kept and not source.kwargs.get("descending") else None
 
@@ -255,13 +260,13 @@ def _is_divided_like(bias: Stacked | None, stacked: Mapping[fx.Node, Stacked]) -
 
 def _is_rows_by_experts(product: fx.Node) -> bool:
     operands = [*product.args[:2], _offsets(product)]
-    dimensions = [getattr(_example(each), "ndim", 0) for each in operands]
+    dimensions = [getattr(value_of(each), "ndim", 0) for each in operands]
     return dimensions == [2, 3, 1] and set(product.all_input_nodes) == set(operands)
 
 
 def _chain(node: Any) -> list[fx.Node]:
     """A value, after those that it is only a view or a cast of."""
-    is_link = _name(node) in _VIEWS_AND_CASTS and len(node.all_input_nodes) == 1
+    is_link = called_name(node) in _VIEWS_AND_CASTS and len(node.all_input_nodes) == 1
     return [*_chain(node.all_input_nodes[0]), node] if is_link else [node]
 
 
@@ -270,19 +275,10 @@ def _offsets(product: fx.Node) -> Any:
 
 
 def _may_have_effect(node: fx.Node) -> bool:
-    name = _name(node)
+    name = called_name(node)
     is_write = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv")
-    is_idle = not node.users and not isinstance(_example(node), (Tensor, torch.SymInt))
+    is_idle = not node.users and not isinstance(value_of(node), (Tensor, torch.SymInt))
     return is_write or is_idle or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
-
-
-def _name(node: fx.Node) -> str:
-    is_call = node.op in ("call_function", "call_method")
-    return getattr(node.target, "__name__", str(node.target)) if is_call else ""
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
 def _holder(weights: Mapping[fx.Node, Stacked]) -> str:

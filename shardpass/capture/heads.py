@@ -21,7 +21,7 @@ from shardpass.passes.ir.tiles import sum_dtype
 from shardpass.passes.planning.savings import DEFERRED_SHARE
 
 from . import compat
-from .compat import value_of
+from .compat import called_name, value_of
 from .deferred import Origin, head
 from .rows import rows_in_a_tile
 from .split_weights import Backend
@@ -99,7 +99,11 @@ def _find_head(graph: fx.Graph, inputs: Sequence[Any]) -> _Found | None:
     outputs: Any = graph.output_node().args[0]
     for position, node in enumerate(outputs):
         chain = [node] if isinstance(node, fx.Node) and outputs.count(node) == 1 else []
-        while chain and len(chain[0].all_input_nodes) == 1 and _name(chain[0]) in _AFTER_THE_HEAD:
+        while (
+            chain
+            and len(chain[0].all_input_nodes) == 1
+            and called_name(chain[0]) in _AFTER_THE_HEAD
+        ):
             chain.insert(0, chain[0].all_input_nodes[0])
         if not chain or chain[0].target is not _LINEAR or any(len(n.users) > 1 for n in chain):
             continue
@@ -113,10 +117,6 @@ def _find_head(graph: fx.Graph, inputs: Sequence[Any]) -> _Found | None:
             if is_wide and len({value.requires_grad for value in values[1:]}) == 1:
                 return _Found(position, chain[0], chain[1:])
     return None
-
-
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
 
 
 def _rows_for(graph: fx.Graph, leading: Sequence[Any]) -> Callable[[Sequence[Any]], int] | None:

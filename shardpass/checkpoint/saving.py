@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
-import logging
 import os
 import threading
 import zlib
@@ -19,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpass.errors import ShardpassError
+from shardpass.errors import ShardpassError, log
 from shardpass.sharding.boxes import Box
 
 from . import folder as files
@@ -38,7 +37,6 @@ UNTOUCHED = "Any earlier checkpoint at this path is still whole."
 _EITHER = "This path holds the earlier checkpoint or the new one, whole."
 _SHARE = "Give all ranks the same path, on a file system that they share."
 
-_log = logging.getLogger("shardpass")
 _saves: Counter[Path] = Counter()
 
 
@@ -91,7 +89,7 @@ def async_save(
             with coordinator.together("async_save", UNTOUCHED):
                 job.run()
         except BaseException as error:
-            _log.error("%s", error)  # in case nobody asks the future
+            log.error("%s", error)  # in case nobody asks the future
             future.set_exception(error)
         else:
             future.set_result(None)

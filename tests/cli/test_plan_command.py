@@ -185,9 +185,20 @@ def test_a_change_that_the_model_refuses_is_no_error(planned):
 
 
 def test_ignored_parameters_do_not_fit_for_free(planned):
-    job = f"{__name__}:mlp --world-size 2 --ignore 'blocks.*' --device-memory 4MB"
+    job = f"{__name__}:mlp --world-size 2 --ignore 'blocks.*' --device-memory 4MB --no-advice"
     forecast = planned(job)
-    assert forecast["fits"] is None and "ignored parameters" in forecast["verdict"][1]
+    assert forecast["fits"] is False and forecast["memory"]["optimizer"] > 4e6
+
+
+@pytest.mark.slow
+def test_a_mask_and_a_loss_outside_the_model_count(planned, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, "num_hidden_layers": 1}))
+    job = f"{tmp_path} --world-size 2 --seq 1024 --recompute cheap --no-advice"
+    plain, padded, outside = (
+        planned(f"{job} {flag}")["peak_bytes"] for flag in ("", "--padded", "--outside-loss")
+    )
+    assert padded >= plain + 2 * 1024**2
+    assert outside >= plain + 8 * 1024 * CONFIG["vocab_size"]
 
 
 def test_a_budget_that_is_too_small_gets_the_smallest_that_is_not(planned):
