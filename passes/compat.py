@@ -57,6 +57,11 @@ def hint_of(number: torch.SymInt) -> int:
     return int(value) if value.is_number else 0
 
 
+def has_hint(size: Any) -> bool:
+    """Whether a size follows from those of the inputs, and not from data."""
+    return not isinstance(size, torch.SymInt) or size.node.hint is not None
+
+
 def plain_size(size: Any) -> Any:
     """A number, or an expression that compares without a guard."""
     expression = expression_of(size) if isinstance(size, torch.SymInt) else size

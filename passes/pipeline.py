@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -147,19 +147,23 @@ def bind(call: GraphCall, plan: Plan) -> Bound:
                 experts = plan.home[names[region.exchange.meta["experts"]]].agreed_as
                 compute = compute._replace(kind=EXCHANGE, experts=experts)
             regions.append(BoundRegion(region, compute))
-        bound = Bound(program, half, regions, *_vote_on(regions, names))
+        bound = Bound(program, half, regions, *_vote_on(regions, call.site, plan))
         plan.bound[replace(call, sizes=())] = bound
     return plan.bound[call]
 
 
-def _vote_on(regions: Sequence[BoundRegion], names: Mapping[int, str]) -> tuple[Any, ...]:
+def _vote_on(regions: Sequence[BoundRegion], site: Site, plan: Plan) -> tuple[Any, ...]:
     exchanges = [(r.compute.experts, r.region.exchange) for r in regions if r.region.exchange]
-    if not exchanges:
+    if not exchanges and site.captured.ranks == 1:
         return ()
+    names, first = (
+        site.names,
+        exchanges[0][0] if exchanges else plan.home[site.weights[0]].agreed_as,
+    )
     sent = [(unit, name_of(node.target), node.meta["work"]) for unit, node in exchanges]
     # A rank works for the others' tokens too, so it must not have pruned what they need.
     made = sorted(names[at] for each in regions for at in each.region.gradients)
-    return Compute(VOTE, experts=exchanges[0][0]), str(crc32(repr((sent, made)).encode()))
+    return Compute(VOTE, experts=first), str(crc32(repr((sent, made)).encode()))
 
 
 def recompute_options(site: Site, plan: Plan, only_the_users: bool = False) -> dict[str, Recompute]:
@@ -187,7 +191,7 @@ def _tiled_units(site: Site, plan: Plan) -> tuple[str, ...]:
 
 
 def _resending_units(site: Site, plan: Plan) -> tuple[str, ...]:
-    if all(split_name(name)[1] == 1 for name in site.weights):
+    if site.captured.ranks == 1 and all(split_name(name)[1] == 1 for name in site.weights):
         return ()
     options = recompute_options(site, plan, only_the_users=True)
     return tuple(unit for unit, option in options.items() if option is True)

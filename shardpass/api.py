@@ -22,7 +22,7 @@ from .execution.controls import add_controls
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
 from .execution.neighbours import EVERYONE
-from .options import Settings, checked, is_auto, parse_bytes
+from .options import Settings, checked, is_auto, parse_bytes, with_context_parallel
 from .passes.ir.plan import Plan, Recompute, UnitOptions
 from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
@@ -67,6 +67,7 @@ def shard_compile(
     passes: Sequence[StepPass] | None = (),
     shard_placement_fn: PlacementFn | None = None,
     expert_parallel: int | Literal["auto"] | None = None,
+    context_parallel: int | None = None,
     disable: Collection[str] | None = (),
 ) -> Model:
     """Shard a model's parameters in place, and return it. Every rank of the mesh calls this.
@@ -97,6 +98,7 @@ def shard_compile(
             dimension is 0 unless that would need much padding.
         expert_parallel: how many ranks divide each layer's experts among them, so that tokens
             travel instead of weights. "auto": wherever that moves fewer bytes.
+        context_parallel: how many neighbouring ranks pass the same batch, and share its positions.
         disable: the names of rewrites to turn off, or "capture" to run the model eagerly.
 
     Raises:
@@ -123,6 +125,7 @@ def shard_compile(
             "passes": passes,
             "shard_placement_fn": shard_placement_fn,
             "expert_parallel": expert_parallel,
+            "context_parallel": context_parallel,
             "disable": disable,
         }
         for_units = {
@@ -135,6 +138,8 @@ def shard_compile(
         checked(for_model, "shard_compile")
         budget, own = parse_bytes(memory_budget), tuple(passes or ())
         settings = Settings(fullgraph, optimizer_slots, timeout, budget, backend, own)
+        place = process_group.rank(), process_group.size()
+        settings = with_context_parallel(settings, context_parallel or 1, *place)
         disabled = checked_switches(disable, settings)
         options = UnitOptions(**checked(for_units, "shard_compile"))
         left_alone = ignored_tensors(model, ignore)
@@ -194,6 +199,7 @@ def _summary(model: nn.Module, plan: Plan, settings: Settings, ignored: set[int]
     lines.append(f"the passes {[name_of(run) for run in settings.passes]}")
     lines.append(f"disable={sorted(plan.disabled)}")
     lines.append(f"expert_parallel={plan.expert_parallel!r}")
+    lines.append(f"context_parallel={settings.context_parallel}")
     for unit in plan.units:
         label = f"unit {unit_label(unit.name)!r}"
         lines.append(f"{label} with {unit.options}")

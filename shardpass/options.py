@@ -26,6 +26,9 @@ class Settings:
     passes: tuple[Callable[..., Any], ...] = ()
     #: The bytes of other tensors that were on the device when an automatic budget was set.
     beside_budget: int = 0
+    #: How many neighbouring ranks share a batch's positions, and which of them this one is.
+    context_parallel: int = 1
+    context_rank: int = 0
 
 
 def parse_bytes(value: Any) -> int | None:
@@ -82,11 +85,25 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: v is None or (isinstance(v, str) and v == "auto") or (_is_count(v) and v > 0),
         'a number of ranks, "auto" or None',
     ),
+    "context_parallel": (
+        lambda v: v is None or (_is_count(v) and v > 0),
+        "a number of ranks, or None",
+    ),
     "fullgraph": (lambda v: isinstance(v, bool), "True or False"),
     "optimizer_slots": (_is_count, "a whole number from 0 up"),
     "timeout": (lambda v: v is None or _is_positive(v), "a positive number of seconds, or None"),
 }
 _UNIT_KEYS = ("reshard_after_forward", "prefetch", "mixed_precision", "offload", "recompute")
+
+
+def with_context_parallel(settings: Settings, ranks: int, rank: int, world_size: int) -> Settings:
+    if world_size % ranks:
+        divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
+        raise ShardpassError(
+            f"context_parallel={ranks} does not divide the {world_size} ranks that the model is "
+            f"sharded over. Use one of {divisors}."
+        )
+    return replace(settings, context_parallel=ranks, context_rank=rank % ranks)
 
 
 def checked(values: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -80,7 +80,8 @@ class Application:
         is_random = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
         if rule is None or (is_random and self.given.get("dropout_p", True)):
             return []
-        if not all(isinstance(each, Tensor) for each in self.results):
+        tensors = [each for each in self.results if each is not None]  # an unwanted gradient
+        if not (tensors and all(isinstance(each, Tensor) for each in tensors)):
             return []
         of_operands, of_results = rule(self)
         of_results = [*of_results, *[()] * (len(self.results) - len(of_results))]
@@ -230,9 +231,12 @@ def _likelihood(call: Application) -> Signature:
 
 
 def _normalize(call: Application) -> Signature:
-    ndim = call.results[0].ndim
+    ndim = len(call.shape("input"))
     labels = _all_but(ndim, set(range(ndim - len(call.given["normalized_shape"]), ndim)))
-    return {"input": labels}, [labels] * len(call.results)
+    operands: dict[str, Labels] = dict.fromkeys(("input", "grad_out", "mean", "rstd"), labels)
+    if "grad_out" in call.given:  # the gradients of weight and bias are sums
+        return operands, [() if call.results[0] is None else labels]
+    return operands, [labels] * len(call.results)
 
 
 def _look_up(call: Application) -> Signature:
@@ -242,6 +246,11 @@ def _look_up(call: Application) -> Signature:
         return {}, []
     labels = range(example(indices[0]).ndim)
     return {"indices": labels}, [labels]
+
+
+def _sum_by_index(call: Application) -> Signature:
+    labels = () if call.given["scale_grad_by_freq"] else range(len(call.shape("indices")))
+    return {"grad_output": labels, "indices": labels}, []
 
 
 def _attend(call: Application) -> Signature:
@@ -280,6 +289,8 @@ _RULES: dict[str, Callable[[Application], Signature]] = {
     **_for(_matmul, "mm addmm bmm baddbmm"),
     **_for(_likelihood, "nll_loss nll_loss_forward nll_loss_backward"),
     **_for(_normalize, "native_layer_norm _fused_rms_norm"),
+    **_for(_normalize, "native_layer_norm_backward _fused_rms_norm_backward"),
     **_for(_look_up, "index embedding"),
+    **_for(_sum_by_index, "embedding_dense_backward"),
     **_for(_attend, "scaled_dot_product_attention shardpass::attention_backward"),
 }

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from .positions import trade
+
 # The nodes of a region graph. The functions only name them: `runtime/tokens.py` runs them.
 
 
@@ -52,7 +54,7 @@ class Rounds(NamedTuple):
         ]
 
 
-EXCHANGES = (count_tokens, dispatch, combine)
+EXCHANGES = (count_tokens, dispatch, combine, trade)
 
 
 def is_exchange(node: fx.Node) -> bool:

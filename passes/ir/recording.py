@@ -29,6 +29,9 @@ class Captured:
     is_compiled: bool = False
     #: The results that are expected to get no gradient.
     likely_absent: frozenset[int] = frozenset()
+    #: How many ranks share its positions, or why they could not.
+    ranks: int = 1
+    unshared: str = ""
     programs: LRUCache[Hashable, Program] = field(default_factory=lambda: LRUCache(_MOST_PROGRAMS))
 
 

@@ -14,9 +14,11 @@ from shardpass.passes.estimates.memory import Ledger
 from shardpass.passes.estimates.timeline import ALL_TO_ALL, WAIT, Clock
 from shardpass.passes.ir.experts import Rounds, count_tokens
 from shardpass.passes.ir.listing import op_name, summary_of
+from shardpass.passes.ir.positions import trade
 from shardpass.passes.ir.recording import GraphCall
 from shardpass.passes.ir.region import Half, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
+from shardpass.runtime import positions
 from shardpass.runtime.consensus.agreement import VOTE, Request
 from shardpass.runtime.executor import Executor
 from shardpass.runtime.tokens import Tokens
@@ -132,13 +134,16 @@ class Vote(ComputeKind):
 
     def run(self, node: fx.Node, executor: Executor) -> Any:
         (request,) = self.requests(node, executor)
-        return executor.session.objection(request, executor.payload) is None
+        objection, claim = partial(executor.session.objection, request), executor.payload
+        return claim(objection) if callable(claim) else objection(claim) is None
 
     def memory(self, node: fx.Node, ledger: Ledger) -> None:
         """It is a message on the host."""
 
     def text(self, node: fx.Node) -> str:
-        return self.line(str(node.args[0]), ["to send tokens"])
+        call = stop_of(node).call
+        aim = "share positions" if call and call.site.captured.ranks > 1 else "send tokens"
+        return self.line(unit_label(str(node.args[0])), [f"to {aim}"])
 
 
 class AllToAll(RunRegion):
@@ -157,6 +162,9 @@ class AllToAll(RunRegion):
     def _exchange(self, request: Request, executor: Executor, node: fx.Node, args: Any) -> Any:
         """All ranks have voted for the graph that this is in, so only an error keeps one away."""
         group, name = executor.session.group, op_name(node)
+        if node.target is trade:
+            with executor.engine.waits.at("all_to_all", request.unit):
+                return positions.trade_in_step(executor.session, request, *args)
         with executor.engine.waits.at("all_to_all", request.unit):
             if (note := executor.session.objection(request, name)) is not None:
                 left = f"another rank left it before the all-to-all of {request.unit!r}."
@@ -184,7 +192,7 @@ class AllToAll(RunRegion):
     def text(self, node: fx.Node) -> str:
         exchange = cast(Region, stop_of(node).region).exchange
         more = ["and any later rounds"] if exchange and "rounds" in exchange.meta else []
-        return self.line(str(node.args[0]), [str(node.args[1]), *more])
+        return self.line(unit_label(str(node.args[0])), [str(node.args[1]), *more])
 
 
 def _combine_in_rounds(

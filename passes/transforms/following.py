@@ -54,7 +54,7 @@ def follow(nodes: Collection[fx.Node], start: fx.Node, place: Place) -> dict[fx.
         found = next(((at, p) for at, each in enumerate(values) if (p := known.get(each))), None)
         if found is None:
             raise NotSeparable(f"{node} needs a sum over all pieces")
-        places, count = _places(call, *found), len(call.operands)
+        places, count = places_of(call, *found), len(call.operands)
         steps[node] = Step(call, places[:count], places[count:])
         for at, ((maker, index), own) in enumerate(zip(values, places, strict=True)):
             if maker in nodes:
@@ -84,7 +84,7 @@ def _readers(maker: fx.Node, nodes: Collection[fx.Node]) -> list[fx.Node]:
     return users
 
 
-def _places(call: Application, at: int, place: Place) -> list[Place | None]:
+def places_of(call: Application, at: int, place: Place) -> list[Place | None]:
     """Of all operands and results, given that of one."""
     for axis in call.axes():
         if (dims := (*axis.operands, *axis.results))[at] == place.dim:

@@ -18,13 +18,15 @@ from torch import Tensor, fx
 
 from shardpass.passes.ir.aliasing import (
     aliased_input,
+    is_random,
     memory_roots,
     named_arguments,
     remove_dead_nodes,
     written_by,
 )
 from shardpass.passes.ir.partition import Halves, copy_of, inputs_of, subgraph
-from shardpass.passes.ir.region import RegionContext
+from shardpass.passes.ir.positions import trade
+from shardpass.passes.ir.region import Operators, RegionContext
 from shardpass.passes.ir.sizes import as_traced, example, is_number, traced_bytes
 
 from .following import NotSeparable
@@ -53,10 +55,27 @@ def chunk_loss(halves: Halves, context: RegionContext) -> None:
             return
 
 
+def defer_wide_results(joint: fx.Graph, unused: Collection[int], operators: Operators) -> None:
+    """In a trace of both halves: have logits beside a loss be made only when they are read."""
+    output = joint.output_node()
+    results, gradients = output.args[0]  # type: ignore[misc, union-attr]
+    results, end = list(results), next((n for n in joint.nodes if "tangent" in n.meta), output)
+    for at in unused:
+        products = [node for node in _ancestors([results[at]]) if node.target in PRODUCTS]
+        if products and widens(head := max(products)):
+            with_rows = {node for node in _rows_from(head) if getattr(example(node), "ndim", 0)}
+            if results[at] in with_rows:
+                lazy = _deferred(results[at], results, with_rows, 0, operators, end)
+                results[at] = lazy or results[at]
+    output.args = ((results, gradients),)
+
+
 def _rows_from(product: fx.Node) -> list[fx.Node]:
     """What follows from a product until only scalars are left. Empty if another product does."""
     found, node = {product: None}, product
-    while (node := node.next).op != "output":
+    while (node := node.next).op != "output" and "tangent" not in node.meta:
+        if node.target is trade:
+            continue
         if any(s in found and getattr(example(s), "ndim", 1) for s in node.all_input_nodes):
             if node.target in PRODUCTS:
                 return []
@@ -69,7 +88,7 @@ def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
     assert backward is not None and chunking is not None
     for node in _rows_from(product):
         if node.target is aten.nll_loss_forward.default:
-            _count_labels_first(node)
+            count_labels_first(node)
     section = _rows_from(product)
     with_rows = {node for node in section if getattr(example(node), "ndim", 0)}
     scale, moved, ends = _loss_backward(halves, product, with_rows, context)
@@ -87,8 +106,11 @@ def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
             end.replace_all_uses_with(_scaled(placeholder, scale, end))
         wide = (node for node in moved if copies[node] in section)
         remove_dead_nodes(backward, harmless={*repeated, *wide})
-    for result in with_rows.intersection(halves.results):
-        _defer_if_large(halves, result, with_rows, context)
+    if (limit := chunking.defers_above) is not None:
+        for result in with_rows.intersection(halves.results):
+            end = forward.output_node()
+            if lazy := _deferred(result, halves.results, with_rows, limit, context.operators, end):
+                end.replace_input_with(result, lazy)
     remove_dead_nodes(forward)
     tile_rows(set(section).intersection(forward.nodes), _TILES)
 
@@ -106,7 +128,7 @@ def _scaled(gradient: fx.Node, scale: fx.Node, place: fx.Node) -> fx.Node:
     return scaled
 
 
-def _count_labels_first(node: fx.Node) -> None:
+def count_labels_first(node: fx.Node) -> None:
     """The mean's divisor depends on the labels alone, and each tile's backward needs it."""
     graph, given = node.graph, named_arguments(node.target, node.args, node.kwargs)
     scores, labels, weight, reduction, ignored = given.values()
@@ -256,41 +278,47 @@ def _save(halves: Halves, value: fx.Node) -> fx.Node:
     return placeholder
 
 
-def _defer_if_large(
-    halves: Halves, result: fx.Node, with_rows: set[fx.Node], context: RegionContext
-) -> None:
-    """Return, in place of a wide result, copies of what it takes to make it when it is read."""
-    assert context.chunking is not None
-    forward, limit, value = halves.forward, context.chunking.defers_above, example(result)
-    steps = [node for node in forward.nodes if node in with_rows & _ancestors([result])]
+def _deferred(
+    result: fx.Node,
+    results: Iterable[Any],
+    with_rows: set[fx.Node],
+    limit: int,
+    operators: Operators,
+    end: fx.Node,
+) -> fx.Node | None:
+    """For a large result: a node before `end` with copies of what it takes to make it when read."""
+    forward, value = result.graph, example(result)
+    steps = sorted(with_rows & _ancestors([result]))
     inputs = inputs_of(steps)
     held = sum(map(traced_bytes, inputs))
     may_grow = not all(isinstance(size, int) for size in value.shape)
-    is_large = limit is not None and (may_grow or traced_bytes(result) > max(limit, 2 * held))
+    is_large = may_grow or traced_bytes(result) > max(limit, 2 * held)
     roots = memory_roots(forward)
     changed = {roots[each] for n in forward.nodes if n not in steps for each in written_by(n)}
-    others = (each for each in halves.results if isinstance(each, fx.Node) and each is not result)
+    others = (each for each in results if isinstance(each, fx.Node) and each is not result)
     if not is_large or changed.intersection(steps) or roots[result] in map(roots.get, others):
-        return
+        return None
+    if any(map(is_random, steps)):  # which would draw other numbers than the loss saw
+        return None
     graph = subgraph(steps, steps[-1], inputs)
     for node in graph.nodes:
         has_vector = node.target is aten.addmm.default and example(node.args[0]).ndim == 1
         if (node.target is aten.mm.default or has_vector) and not node.kwargs:
-            node.target = context.operators.lazy_product
+            node.target = operators.lazy_product
     layout = [[size_before(steps[0], n) for n in part] for part in (value.shape, value.stride())]
-    target = _deferring(fx.GraphModule({}, graph).forward, value, context)
-    with forward.inserting_before(forward.output_node()):
+    target = _deferring(fx.GraphModule({}, graph).forward, value, operators)
+    with forward.inserting_before(end):
         node = forward.call_function(target, (*layout, *inputs))
     tensors = [each for each in map(example, inputs) if isinstance(each, Tensor)]
     node.meta.update(val=tuple(map(torch.empty_like, tensors)), inner=[], is_deferred=True)
-    forward.output_node().replace_input_with(result, node)
+    return node
 
 
 def _deferring(
-    make: Callable[..., Tensor], like: Tensor, context: RegionContext
+    make: Callable[..., Tensor], like: Tensor, operators: Operators
 ) -> Callable[..., Tensor]:
     def when_read(shape: list[int], strides: list[int], *inputs: Any) -> Tensor:
-        return context.operators.defer(make, inputs, shape, strides, like.dtype, like.device)
+        return operators.defer(make, inputs, shape, strides, like.dtype, like.device)
 
     return when_read
 

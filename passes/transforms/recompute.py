@@ -28,6 +28,7 @@ from shardpass.passes.ir.experts import combine, dispatch
 from shardpass.passes.ir.modules import is_within, units_around
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.plan import CHEAP, Recompute
+from shardpass.passes.ir.positions import trade
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import is_contiguous, is_number, traced_bytes
 
@@ -65,7 +66,7 @@ class Repeatable(Lineage):
         self._resent = {
             node
             for node, call in self._calls.items()
-            if node.target in (dispatch, combine) and call.unit in resending
+            if node.target in (dispatch, combine, trade) and call.unit in resending
         }
         self._origins = self._private_allocations(forward)
         self._origins -= {self.origin[v] for v in halves.results if isinstance(v, fx.Node)}

@@ -71,6 +71,8 @@ def can_repeat(node: fx.Node) -> bool:
     schema = schema_of(node.target)
     if schema is None or not (is_grouped(node) or schema.name.startswith(("aten::", "prims::"))):
         return False
+    if "is_share" in node.meta:  # backward would need all positions of an input
+        return False
     if not tensors_of(node) or node.kwargs.get("generator") is not None:
         return False
     # Only a write to the operator's own result can be repeated, on a new copy of that memory.

@@ -183,12 +183,13 @@ class Compiler:
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
         is_compiled = self._settings.backend != "eager"
+        group = self._settings.context_rank, self._settings.context_parallel
         try:
             may_send = self._plan.expert_parallel != 1 and SEND_TOKENS not in self._plan.disabled
             if may_send and (found := send_tokens(module, inputs, self._plan)):
                 in_rounds = bool(self._settings.memory_budget) and ROUNDS not in self._plan.disabled
                 try:
-                    traced = trace(found.module, inputs, is_compiled, found.parts, in_rounds)
+                    traced = trace(found.module, inputs, is_compiled, found.parts, in_rounds, group)
                 except CannotSendTokens:
                     raise
                 except Exception as error:
@@ -198,7 +199,7 @@ class Compiler:
                 return traced
         except CannotSendTokens as refusal:
             self.gathered_experts[refusal.module] = refusal.reason
-        return trace(module, inputs, is_compiled, {})
+        return trace(module, inputs, is_compiled, {}, group=group)
 
 
 def _ending(module: fx.GraphModule, log: BreakLog) -> str:

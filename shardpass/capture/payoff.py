@@ -24,6 +24,7 @@ class Payoff:
             settings.fullgraph
             or settings.passes
             or plan.expert_units
+            or settings.context_parallel > 1
             or settings.memory_budget
             or settings.backend != "eager"
             or any(unit.options.recompute for unit in plan.units)

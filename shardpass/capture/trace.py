@@ -6,6 +6,7 @@ run forward twice and functionalize it, and keeps an autograd boundary of its ow
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,9 +23,11 @@ from shardpass.passes.ir.plan import padded_shape
 from shardpass.passes.ir.recording import Captured
 from shardpass.passes.ir.region import Operators
 from shardpass.passes.ir.sizes import size_inputs
+from shardpass.passes.transforms.positions.rewrite import share_positions
 from shardpass.passes.transforms.rounds import route_in_rounds
 
 from . import compat
+from .breaks import gist
 from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
 from .deferred import defer, lazy_product
 from .expert_tracing import Trip, check_custom_backwards
@@ -69,7 +72,9 @@ def trace(
     is_compiled: bool,
     parts: Mapping[int, int],
     in_rounds: bool = False,
+    group: tuple[int, int] = (0, 1),
 ) -> Trace:
+    """`group` has this rank's place among the ranks that share positions, and their number."""
     weights = {i for i, value in enumerate(inputs) if isinstance(value, StandIn)}
     if compat.differentiates_an_input(module):
         raise CannotCapture("it takes a gradient through code that ran before it")
@@ -100,16 +105,21 @@ def trace(
     halves = partition(graph)
     if halves.backward:
         inexact = {*inexact, *_custom_effects(halves.backward, frozenset(differentiable))}
-    mark_what_may_change(halves, inputs, differentiable)
     # Scalar results are losses. Where there is one, the others are expected to get no gradient.
-    ranks = {position: halves.results[position].meta["val"].ndim for position in differentiable}
-    absent = frozenset(position for position, ndim in ranks.items() if ndim and 0 in ranks.values())
+    ndims = {position: halves.results[position].meta["val"].ndim for position in differentiable}
+    absent = frozenset(position for position, ndim in ndims.items() if ndim and 0 in ndims.values())
+    upstream = _upstream(halves.forward, differentiable)
+    captured = Captured(halves, root, OPERATORS, is_compiled, absent)
+    if group[1] > 1:
+        _share(captured, graph, *group)
+    halves = captured.halves
+    mark_what_may_change(halves, inputs, differentiable)
     return Trace(
-        Captured(halves, root, OPERATORS, is_compiled, absent),
+        captured,
         layout,
         len(returned[0]),
         tuple(size_inputs(halves.forward)),
-        _upstream(halves.forward, differentiable),
+        upstream,
         tuple(sorted(written)),
         frozenset(written | small_state(halves.forward)),
         any(map(is_random, halves.forward.nodes)),
@@ -117,6 +127,26 @@ def trace(
         inexact,
         parts,
     )
+
+
+def _share(captured: Captured, joint: fx.Graph, rank: int, ranks: int) -> None:
+    try:
+        with (
+            compat.fake_mode(),
+            compat.enable_python_dispatcher(),
+            without_autocast(),
+            torch.no_grad(),
+        ):
+            shared = share_positions(joint, rank, ranks, captured.likely_absent, OPERATORS)
+    except Exception as error:  # the unsplit graph is right on every rank
+        captured.unshared = f"{type(error).__name__}: {gist(str(error) or 'no message')}"
+        warnings.warn(
+            f"context_parallel cannot split a graph, so it runs whole: {captured.unshared}",
+            stacklevel=1,
+        )
+        return
+    if shared:
+        captured.halves, captured.ranks = partition(shared), ranks
 
 
 def _trace_joint(

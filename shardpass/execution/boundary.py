@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, cast
+from zlib import crc32
 
 import torch
 from torch import Tensor, fx
 
 from shardpass import compat
+from shardpass.capture.checkpointing import get_rng_state
 from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import Compiler, Graph, not_one_graph
 from shardpass.capture.stand_in import Source, StandIn
@@ -27,6 +29,7 @@ from shardpass.runtime.compat import version_of
 from shardpass.runtime.shards import part_name, versions
 
 from .attachment import own_backward
+from .positions import Ballot
 from .replay import Replay, Snapshot
 from .runner import Runner
 from .tracker import Tracker
@@ -69,11 +72,15 @@ class GraphRunner:
                 sizes=tuple((at, int(inputs[at])) for at in trace.size_inputs),
                 then=self._compiler.why_python_runs(after=graph),
             )
-            call = _Run(runner, trace, piece, sources)
+            call = _Run(runner, trace, piece, sources, graph.module)
             if trace.captured.halves.backward is not None:
-                call.prepare_backward(graph.module, inputs)
+                call.prepare_backward(inputs)
             if not call.begin(inputs):
-                return eagerly("other ranks are not there to take its tokens")
+                return eagerly(
+                    "other ranks are not there to take its tokens"
+                    if trace.parts
+                    else "the other ranks of its group are not at the same graph"
+                )
             if trace.captured.halves.backward is None:
                 with torch.no_grad():
                     results = call.forward(inputs)
@@ -102,8 +109,16 @@ class _Run:
     """One run of a captured graph, from its forward to its last backward."""
 
     def __init__(
-        self, runner: Runner, trace: Trace, piece: GraphCall, sources: Mapping[int, Source]
+        self,
+        runner: Runner,
+        trace: Trace,
+        piece: GraphCall,
+        sources: Mapping[int, Source],
+        module: fx.GraphModule,
     ) -> None:
+        self._module, self._has_votes = module, bool(trace.parts) or trace.captured.ranks > 1
+        #: Whether it has let go of inputs with all positions.
+        self._keeps_only_shares = False
         self._runner, self.trace, self._piece, self._sources = runner, trace, piece, sources
         self._uses = next(iter(sources.values())).uses
         self._snapshot: Snapshot | None = None
@@ -119,21 +134,24 @@ class _Run:
         """Returns whether the graph may run. One that sends tokens needs all ranks."""
         with torch.no_grad():
             self._plan = self._runner.call.begin(self._piece, inputs)
-        if not self.trace.parts:
+        if not self._has_votes:
             return True
         # A checkpoint's recompute has to save what its forward did.
         region, is_recompute = checkpoint_region()
         earlier = _VOTES.setdefault(region, {}) if region else {}
         expected = earlier.get(self._piece.site) if is_recompute else None
-        is_granted = self._vote(self._piece, is_willing=expected is not False)
+        is_granted = self._vote(self._piece, inputs, is_willing=expected is not False)
         if expected and not is_granted:
             raise ShardpassError(
-                f"A checkpoint recomputes {self._piece.site.module!r}, whose tokens travel, and "
-                "another rank does not. With expert_parallel, every rank's loss must use what a "
-                "checkpointed layer returned. Or replace the checkpoint with recompute=True."
+                f"A checkpoint recomputes {self._piece.site.module!r}, whose work ranks share, and "
+                "another rank does not. With expert_parallel or context_parallel, every rank's "
+                "loss must use what a checkpointed layer returned. Or replace the checkpoint with "
+                "recompute=True."
             )
         earlier[self._piece.site] = is_granted
         self._number = self._runner.votes
+        if self._snapshot and self._snapshot.rng is not None:  # a group may just have been seeded
+            self._snapshot.rng = get_rng_state(self.trace.device)
         return is_granted
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
@@ -144,8 +162,17 @@ class _Run:
             call.tracker.note(outputs[: self.trace.result_count])
             if self._snapshot and call.may_offload and self._piece.is_offloaded_by(self._plan):
                 self._offload(inputs, outputs, call.tracker)
+        if self._snapshot and self.trace.captured.ranks > 1 and self._is_block(inputs):
+            self._snapshot, self._keeps_only_shares = None, True
         call.end_piece()
         return outputs
+
+    def _is_block(self, inputs: Sequence[Any]) -> bool:
+        """Whether it takes another graph's result, and only `create_graph` would run it again."""
+        trace, given = self.trace, (v for at, v in enumerate(inputs) if at not in self._sources)
+        may_replay = trace.parts or trace.inexact or any(trace.upstream.values())
+        is_made = any(getattr(value, "grad_fn", None) for value in given)
+        return bool(self._piece.then) and is_made and not may_replay
 
     def _run(self, piece: GraphCall, values: dict[fx.Node, Any]) -> list[Any]:
         program, half, *_ = bind(piece, self._plan)
@@ -160,11 +187,24 @@ class _Run:
             self._runner.call.run(len(half.regions), frame)
         return frame.outputs()
 
-    def _vote(self, piece: GraphCall, is_willing: bool = True, undoing: int = 0) -> bool:
-        """Whether all ranks have begun this graph. A backward names the vote of its forward."""
-        call = self._runner.call
-        is_granted = is_willing and call.run(1, f"{bind(piece, self._plan).claim} {undoing}")
-        self._runner.votes += is_granted
+    def _vote(
+        self, piece: GraphCall, values: Iterable[Any], is_willing: bool = True, undoing: int = 0
+    ) -> bool:
+        """Whether the ranks have begun this graph. A backward names the vote of its forward."""
+        runner, trace, call = self._runner, self.trace, self._runner.call
+        exchanges = bind(piece, self._plan).claim
+        claim: str | Ballot = f"{exchanges} {undoing}"
+        if trace.captured.ranks > 1:
+            claim = Ballot(
+                runner.session.group,
+                trace.captured.ranks,
+                f"{exchanges} {crc32(self._module.code.encode())}",
+                f"{exchanges} {undoing}" if trace.parts else None,
+                values,
+                None if piece.is_backward else trace.device,
+            )
+        is_granted = is_willing and call.run(1, claim)
+        runner.votes += is_granted and bool(trace.parts)
         if not is_granted:
             call.cancel_piece()
         return is_granted
@@ -186,8 +226,8 @@ class _Run:
             self.host_copy = self._runner.engine.activations.add(self._piece.site.module, tensors)
             self._snapshot = None
 
-    def prepare_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        self._snapshot = Snapshot(module, self.trace, inputs)
+    def prepare_backward(self, inputs: Sequence[Any]) -> None:
+        self._snapshot = Snapshot(self._module, self.trace, inputs)
         self._numerics = self._snapshot.numerics
         self._collectors = {i: inputs[i].grad_fn for i in self._sources if inputs[i].requires_grad}
         self._uses.graphs.update({self._sources[i].shard.unit for i in self._collectors})
@@ -231,7 +271,7 @@ class _Run:
         )
         del moved
         self._runner.call.begin(piece, (), self._plan)
-        if self.trace.parts and not self._vote(piece, undoing=self._number):
+        if self._has_votes and not self._vote(piece, tangents.values(), undoing=self._number):
             return Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
         returned = self._run(piece, values)
         self._runner.call.end_piece()
@@ -248,6 +288,12 @@ class _Run:
         return frozenset(found)
 
     def _live_snapshot(self) -> Snapshot:
+        if self._keeps_only_shares:
+            raise ShardpassError(
+                "This backward has to run forward again, as for create_graph=True or a loss that "
+                "differs within a group, but with context_parallel a block keeps only its share "
+                "of its inputs. Leave context_parallel out."
+            )
         if self._snapshot is None and self.host_copy:
             raise ShardpassError(
                 "This backward has to run forward again, as for create_graph=True, but the budget "

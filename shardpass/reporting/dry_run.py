@@ -26,7 +26,7 @@ from shardpass.execution.model import ShardedModel, kind_of
 from shardpass.execution.neighbours import EVERYONE
 from shardpass.execution.outputs import shapes_in
 from shardpass.execution.runner import Runner
-from shardpass.passes.ir import experts
+from shardpass.passes.ir import experts, positions
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import GraphCall, Piece, Recording
 from shardpass.passes.ir.region import Region
@@ -73,6 +73,9 @@ class _DryCall(Call):
 
     def _exchange(self, node: fx.Node, args: Any) -> Any:
         """As if each rank got as many rows as it sent."""
+        if node.target is positions.trade:
+            rank, _, moves, *tensors = args
+            return [move.allocate(each, rank) for move, each in zip(moves, tensors, strict=True)]
         if node.target is experts.count_tokens:
             offsets, parts, count = args[:3]
             each = -(-len(offsets) // parts)

@@ -25,6 +25,7 @@ from shardpass.runtime.shards import split_name
 from .dry_run import dry_run
 from .findings import EagerRegion, UnitReport
 from .peak import held_at_peak
+from .positions import sharing_in
 from .report import Report
 from .savings import savings_in
 
@@ -66,6 +67,7 @@ def _report_on(
         _unit_report(unit, step, waits[unit.name], timed[unit.name] if measured else None)
         for unit in plan.units
     ]
+    ranks = state.settings.context_parallel
     return Report(
         plan.world_size,
         units,
@@ -80,7 +82,7 @@ def _report_on(
         memory_course=course,
         timeline=timeline,
         model_flops=_model_flops(call),
-        savings=list(savings_in(step, call)),
+        savings=[*savings_in(step, call), *(sharing_in(step, call, ranks) if ranks > 1 else ())],
         at_peak=held_at_peak(step, call, course),
         rates=hardware.origin,
         experts=_experts(call, gathered_experts(compiler, state.plan, call)),

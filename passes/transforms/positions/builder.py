@@ -1,0 +1,142 @@
+"""Writes the graph of one rank, node by node, and works out each node's fake value on the way."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardpass.passes.compat import plain_size, storage_id
+from shardpass.passes.ir.axes import Application
+from shardpass.passes.ir.positions import trade
+from shardpass.passes.ir.sizes import as_traced, example, is_number
+from shardpass.passes.transforms.following import NotSeparable
+from shardpass.runtime.positions import Move, Share
+
+aten = torch.ops.aten
+#: By the name of SymPy's class.
+_ARITHMETIC = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+
+
+def shape_of(value: Any) -> list[Any]:
+    return list(map(plain_size, example(value).shape))
+
+
+def order_of(value: Any) -> tuple[int, ...]:
+    """A tensor's dimensions, from the largest stride to the smallest."""
+    strides = list(map(as_traced, example(value).stride()))
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
+def has_several_results(node: fx.Node) -> bool:
+    """A lazy result's example is all that it holds."""
+    return isinstance(example(node), (tuple, list)) and "is_deferred" not in node.meta
+
+
+class Builder:
+    def __init__(self, inputs: Sequence[fx.Node], rank: int, ranks: int) -> None:
+        self.graph, self.rank, self.ranks = fx.Graph(), rank, ranks
+        self.inputs = {node: self.graph.node_copy(node) for node in inputs}
+        #: What each new node gets in `meta`, and the latest weight that was read.
+        self.meta: dict[str, Any] = {}
+        self.weight = next(node.meta["input"] for node in inputs if "weight" in node.meta)
+        self._numbers = {plain_size(example(n)): n for n in self.inputs.values() if is_number(n)}
+        self._last_number = self.inputs[inputs[-1]]
+
+    def number(self, size: Any) -> Any:
+        """A number, or a node at the top of the graph that computes a symbolic size."""
+        size = plain_size(size)
+        if isinstance(size, int):
+            return size
+        if size in self._numbers:
+            return self._numbers[size]
+        name, terms = type(size).__name__, size.args
+        if size.is_Pow and terms[1].is_Integer and terms[1] > 0:
+            name, terms = "Mul", terms[:1] * int(terms[1])
+        if name not in _ARITHMETIC:
+            raise NotSeparable(f"no input gives the size {size}")
+
+        def combine(first: Any, second: Any) -> fx.Node:
+            with self.graph.inserting_after(self._last_number):
+                node = self.graph.call_function(_ARITHMETIC[name], (first, second))
+            node.meta["val"] = _ARITHMETIC[name](example(first), example(second))
+            self._last_number = node
+            return node
+
+        self._numbers[size] = reduce(combine, list(map(self.number, terms)))
+        return self._numbers[size]
+
+    def value(self, size: Any) -> Any:
+        """As a `SymInt`. A branch on it becomes one of Dynamo's guards."""
+        return example(self.number(size))
+
+    def numbers(self, sizes: Any) -> Any:
+        return fx.node.map_aggregate(sizes, self.number)
+
+    def emit(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(target, args, kwargs)
+        examples: Any = fx.map_arg((args, kwargs), example)
+        node.meta.update(self.meta, val=target(*examples[0], **examples[1]))
+        return node
+
+    def apply(self, call: Application, given: dict[str, Any]) -> list[fx.Node]:
+        """The operator on other arguments, with a node for each of its results."""
+        args, kwargs = call.arguments(given)
+        return self.results(self.emit(call.op, *args, **kwargs))
+
+    def results(self, node: fx.Node) -> list[fx.Node]:
+        if not has_several_results(node):
+            return [node]
+        return [self.emit(operator.getitem, node, at) for at in range(len(example(node)))]
+
+    def reshape(self, value: fx.Node, shape: Sequence[Any]) -> fx.Node:
+        sizes = self.numbers(list(shape))
+        if storage_id(example(value).reshape(list(map(example, sizes)))) != storage_id(
+            example(value)
+        ):
+            value = self.emit(aten.clone.default, value, memory_format=torch.contiguous_format)
+        return self.emit(aten.view.default, value, sizes)
+
+    def blank(self, like: Any) -> fx.Node:
+        """A tensor without values, that is laid out as another."""
+        like = example(like)
+        layout = self.numbers([list(like.shape), list(like.stride())])
+        return self.emit(aten.empty_strided.default, *layout, dtype=like.dtype, device=like.device)
+
+    def take(self, whole: fx.Node, share: Share, copies: bool) -> fx.Node:
+        """This rank's part of a tensor that it has all of. A view would keep the rest alive."""
+        dim, shape, (start, stop) = share.dim, shape_of(whole), share.ranges[self.rank]
+        before, after = -share.ranges[0][0], share.ranges[-1][1] - share.length
+        if before != 0 or after != 0:  # a convolution's padding, which is on the last dimension
+            whole = self.emit(aten.constant_pad_nd.default, whole, self.numbers([before, after]))
+        if is_merged := (share.outer, share.inner) != (1, 1):
+            factors = share.outer, share.length, share.inner
+            whole = self.reshape(whole, [*shape[:dim], *factors, *shape[dim + 1 :]])
+        bounds = self.numbers([start + before, stop + before])
+        part = self.emit(aten.slice.Tensor, whole, dim + is_merged, *bounds)
+        if copies:
+            part = self.emit(aten.clone.default, part)
+            part.meta["is_share"] = True
+        return self.reshape(part, share.shape(shape, self.rank)) if is_merged else part
+
+    def trade(self, moves: Sequence[Move], tensors: Sequence[fx.Node], cause: str) -> list[fx.Node]:
+        """`cause` names the operator that needs all positions, if that is why."""
+        given = self.numbers(tuple(moves))
+        node = self.graph.call_function(trade, (self.rank, self.ranks, given, *tensors))
+        pairs = zip(fx.map_arg(given, example), map(example, tensors), strict=True)
+        work = [(bool(s.ranges), s.dim, s.is_sum) for move in moves for s in move[:2]]
+        node.meta.update(self.meta, val=tuple(move.allocate(t, self.rank) for move, t in pairs))
+        node.meta.update(inner=[], experts=self.weight, parts=self.ranks, work=work, cause=cause)
+        return self.results(node)
