@@ -177,7 +177,6 @@ def test_blocks_keep_only_their_shares_within_a_budget():
 
     budget = peak(recompute=True)[0] * 9 // 10
     measured, predicted = peak(context_parallel=2, recompute=True, memory_budget=budget)
-    print(budget, measured, predicted)
     assert 0.9 * predicted <= measured <= budget
 
 

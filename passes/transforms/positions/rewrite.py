@@ -62,6 +62,7 @@ def _prepared(joint: fx.Graph) -> fx.Graph:
             node.prepend(made)
             node.replace_all_uses_with(made, propagate_meta=True)
             joint.erase_node(node)
+            made.meta["used_by"] = (made.meta["tangent"],)
         elif node.target is if_used:  # which is made again around the gradient's share
             node.meta["used_by"] = node.args[2]
             node.target, node.args = aten.alias.default, node.args[:1]
@@ -105,7 +106,7 @@ class _Rewrite:
         return self._builder.graph
 
     def _gradient(self, value: fx.Node, is_weights: bool) -> fx.Node:
-        if "used_by" in value.meta:
+        if "used_by" in value.meta and value.op != "placeholder":
             return self._if_used(self._gradient(value.all_input_nodes[0], is_weights), value)
         if is_weights and self._layout.share(value) == SUM:
             return self._builder.emit(aten.mul.Tensor, self._forms[value][SUM], self._builder.ranks)
@@ -114,7 +115,7 @@ class _Rewrite:
     def _if_used(self, gradient: fx.Node, mark: fx.Node) -> fx.Node:
         args = gradient, self._builder.blank(gradient), mark.meta["used_by"]
         node = self._builder.graph.call_function(if_used, args)
-        node.meta.update(mark.meta, val=example(gradient))
+        node.meta.update(self._builder.meta, val=example(gradient), writes=())
         return node
 
     def _add(self, node: fx.Node) -> None:
@@ -159,7 +160,7 @@ class _Rewrite:
             forms[sources[0]] = builder.blank(sources[0])
         rest = [each for each in sources if each not in forms]
         forms.update(zip(rest, self._get([(each, WHOLE) for each in rest], call.name), strict=True))
-        if "used_by" in node.meta:
+        if "used_by" in node.meta and sources:
             return [self._if_used(forms[sources[0]], node)]
         is_as_traced = all(is_number(n) or example(forms[n]) is example(n) for n in sources)
         if is_as_traced or not schema_of(node.target):
@@ -207,6 +208,8 @@ class _Rewrite:
         for value, share in missing:
             if share not in self._forms[value]:
                 self._forms[value][share] = self._from_whole(value, share)
+            if "used_by" in value.meta:  # or an unused result's zeros would be made and sent
+                self._forms[value][share] = self._if_used(self._forms[value][share], value)
         return [self._forms[value][share] for value, share in wishes]
 
     def _from_whole(self, value: fx.Node, share: Share) -> fx.Node:
