@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from shardpass.passes.compat import plain_size, storage_id
+from shardpass.passes.ir.aliasing import named_arguments
 from shardpass.passes.ir.axes import Application
 from shardpass.passes.ir.positions import trade
 from shardpass.passes.ir.sizes import as_traced, example, is_number
@@ -94,6 +95,8 @@ class Builder:
     def apply(self, call: Application, given: dict[str, Any]) -> list[fx.Node]:
         """The operator on other arguments, with a node for each of its results."""
         args, kwargs = call.arguments(given)
+        defaults = named_arguments(call.op, (), {})  # which later passes expect to be left out
+        kwargs = {name: value for name, value in kwargs.items() if value != defaults[name]}
         return self.results(self.emit(call.op, *args, **kwargs))
 
     def results(self, node: fx.Node) -> list[fx.Node]:
@@ -112,8 +115,8 @@ class Builder:
     def blank(self, like: Any) -> fx.Node:
         """A tensor without values, that is laid out as another."""
         like = example(like)
-        layout = self.numbers([list(like.shape), list(like.stride())])
-        return self.emit(aten.empty_strided.default, *layout, dtype=like.dtype, device=like.device)
+        layout = self.numbers(list(like.shape)), order_of(like)
+        return self.emit(aten.empty_permuted.default, *layout, dtype=like.dtype, device=like.device)
 
     def take(self, whole: fx.Node, share: Share, copies: bool) -> fx.Node:
         """This rank's part of a tensor that it has all of. A view would keep the rest alive."""
