@@ -140,12 +140,15 @@ class Runner:
             self.join_backward()
             return True
         if not self.calls[0].has_joined:
-            self.session.begin("forward", self.settings.timeout)
+            kind = self.calls[0].phase.value
+            self.session.begin_forward(self.engine, kind, self.settings.timeout)
             self.calls[0].has_joined = True
             self.engine.waits.clear()
             self._drop_stale_weights(asks_others=self.session.depth == 1)
         elif drops_weights:
             self._drop_stale_weights(asks_others=False)
+        if self.session.is_alone and torch.is_grad_enabled() and not self.is_in_module:
+            self.session.rejoin()
         return False
 
     def _drop_stale_weights(self, asks_others: bool) -> None:
