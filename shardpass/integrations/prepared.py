@@ -19,8 +19,9 @@ class Prepared:
     __slots__ = ()
     module: nn.Module
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        return with_module(copy.deepcopy(self.module, memo))
+    @property
+    def __deepcopy__(self) -> Any:  # a method would lose to the one in the model's `__dict__`
+        return lambda memo: with_module(copy.deepcopy(self.module, memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return with_module, (self.module,)

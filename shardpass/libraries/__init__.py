@@ -17,7 +17,7 @@ from shardpass.runtime.collectives.packed import FLOAT8_FORMATS
 from shardpass.sharding.parameters import ATTACHED_TENSORS
 from shardpass.torch_patches.whole_steps import QUANTIZING, STEPS, step_unsharded
 
-from . import bitsandbytes, peft, torchao_float8, torchao_optimizers, transformers, trl
+from . import bitsandbytes, peft, safetensors, torchao_float8, torchao_optimizers, transformers, trl
 
 AROUND_BLOCKS.append(transformers.collected_apart)
 AROUND_CALLS.append(trl.eager_head)
@@ -40,6 +40,7 @@ def check(model: nn.Module, plan: Plan) -> None:
 
 
 def adapt(model: nn.Module) -> None:
+    safetensors.adapt()
     for module in model.modules():
         bitsandbytes.adapt(module)
         peft.adapt(module)
