@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
@@ -86,6 +87,10 @@ def is_shared_storage(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage_id(tensor)) > 2
 
 
+def has_tensors(storage: torch.UntypedStorage | None) -> bool:
+    return storage is not None and torch._C._storage_Use_Count(storage._cdata) > 1
+
+
 def _references(holder: Any, name: str) -> int:
     return sys.getrefcount(getattr(holder, name))
 
@@ -160,6 +165,33 @@ def is_profiling() -> bool:
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     """The store that a group met through; it can name a missing rank, as no collective can."""
     return c10d._get_process_group_store(group)
+
+
+def process_groups() -> dict[str, dist.ProcessGroup]:
+    """All that this rank is in, by their names, which are the same on all their ranks."""
+    return {name: group for group, name in c10d._world.pg_names.copy().items()}
+
+
+def collectives_started(group: Any) -> int:
+    """The count that the flight recorder uses. A backend that keeps none gives 0."""
+    count = 0
+    for device in group._device_types:
+        with suppress(RuntimeError, AttributeError):
+            count += group._get_backend(device)._get_sequence_number_for_group()
+    return count
+
+
+def is_destroying_groups(thread: threading.Thread) -> bool:
+    """NCCL may wait in there for the other ranks."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    codes = (each.f_code for each, _ in traceback.walk_stack(frame)) if frame else ()
+    return c10d.destroy_process_group.__code__ in codes
+
+
+def at_end_of_script(callback: Callable[[], None]) -> None:
+    """Unlike `atexit`, while threads can still start, and in a child of `multiprocessing` too."""
+    with suppress(RuntimeError):  # it has already ended
+        threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
 def backend_of(group: dist.ProcessGroup, device_type: str) -> str:

@@ -43,6 +43,15 @@ class Engine:
         """Whether a later microbatch will add to the gradients of a backward that starts now."""
         return self.no_sync_depth > 0 or self.is_sync_off
 
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(shard.numel * shard.dtype.itemsize for shard in self.shards.values())
+
+    @cached_property
+    def can_be_read_alone(self) -> bool:
+        """Not if the model itself sends tokens to its experts, or all ranks pack its weights."""
+        return not any(shard.holders or shard.is_packed for shard in self.shards.values())
+
     def shard_of(self, name: str) -> Shard:
         """The shard behind a weight's name, or behind that of a part of its experts."""
         return self.shards.get(name) or self.shards[split_name(name)[0]]

@@ -7,10 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
+from shardpass.errors import ShardpassError
+
 from .collectives.gather_reduce import Reduce
 from .consensus.agreement import (
     ALL_REDUCE,
+    COPY,
     END,
+    GATHER,
     REDUCE,
     SCHEDULE,
     SETTLE,
@@ -19,10 +23,13 @@ from .consensus.agreement import (
     choose,
     grouped_differently,
 )
+from .consensus.attendance import Attendance
 from .consensus.control import digest
 from .consensus.group import Group
 from .engine import SERVERS, Engine
 from .gradients import Mode
+from .ledger import Ledger
+from .signals import SIGNALS
 
 Verdict = Callable[[list[Any]], bool]
 
@@ -40,6 +47,15 @@ class Negotiator:
         self.due: deque[Request] = deque()
         #: How often another request has cut such a schedule short.
         self.interruptions = 0
+        self.ledger = Ledger(group, self.engines)
+        self.attendance = Attendance(group, self.ledger.progress)
+        #: Whether the latest round has granted a schedule.
+        self._is_on_schedule = False
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this rank is in a read that the others are not making."""
+        return self.group.fetch is not None
 
     def agree(self, request: Request) -> Request:
         """Serve the other ranks until all are ready for `request`.
@@ -54,8 +70,9 @@ class Negotiator:
             return self.due.popleft()
         self._serve_what_is_due()
         while True:
-            chosen = choose(self._round(request))
-            if chosen is None:
+            if not (proposals := self._round(request)):
+                return self._granted_alone(request)
+            if (chosen := choose(proposals)) is None:
                 continue
             if chosen.is_like(request):
                 return chosen
@@ -73,7 +90,7 @@ class Negotiator:
             return None
         self._serve_what_is_due()
         chosen = self.agree(request)
-        return None if self._poll(chosen, claim, grants) else chosen.note
+        return None if not self.is_alone and self._poll(chosen, claim, grants) else chosen.note
 
     def agree_on_schedule(self, first: Request, requests: Sequence[Request]) -> bool:
         """Ask once for all that a step graph will do. If any rank differs, each request asks anew.
@@ -84,15 +101,21 @@ class Negotiator:
         self._serve_what_is_due()
         fingerprint = str(digest(repr(requests).encode()))
         proposals = self._round(first._replace(kind=SCHEDULE, note=fingerprint))
-        if all(p.kind == SCHEDULE and p.note == fingerprint for p in proposals):
+        if proposals and all(p.kind == SCHEDULE and p.note == fingerprint for p in proposals):
             self.due.extend(requests)
+            self._is_on_schedule = True
         return all(proposal.kind == SCHEDULE for proposal in proposals)
 
     def settle(self, engine: Engine) -> None:
         """Return when every rank has sent all its gradients for a model, and ours have arrived."""
         self.reduce_unsharded_sums(engine)
-        self.agree(Request(SETTLE, model=engine.model))
-        engine.gradients.wait_all()
+        self._start_all_reduces()
+        gradients = engine.gradients
+        # What a rank adds beyond a common schedule, the end of backward hands over in good time.
+        may_be_late = gradients.mode is Mode.SYNC and gradients.fills_grad and not SIGNALS.has_hooks
+        if self.due or not (self._is_on_schedule and may_be_late):
+            self.agree(Request(SETTLE, model=engine.model))
+        gradients.wait_all()
 
     def reduce_unsharded_sums(self, engine: Engine) -> None:
         gradients = engine.gradients
@@ -132,12 +155,17 @@ class Negotiator:
                 self.group.fail(self.group.failure or f"{place} raised {error!r}")
 
     def _round(self, request: Request) -> list[Request]:
-        """What the ranks propose, once each."""
-        unasked = {}
+        """What the ranks propose, once each. Nothing, if this rank is alone."""
+        if self.is_alone:
+            return []
+        unasked, self._is_on_schedule = {}, False
         if request.kind in (SETTLE, END):
             sums = {model: engine.gradients.unasked for model, engine in self.engines.items()}
             unasked = {model: sorted(names) for model, names in sums.items() if names}
-        proposals, everyones = zip(*self.group.propose(request, unasked), strict=True)
+        if (heard := self.attendance.propose(request, unasked)) is None:
+            self.group.fetch = self.ledger.whole_of_shard
+            return []
+        proposals, everyones = zip(*heard, strict=True)
         if len(proposals) > 1:
             for model in grouped_differently(proposals) & set(self.engines):
                 self.engines[model].buckets_differ = True
@@ -146,6 +174,15 @@ class Negotiator:
                 unwanted = set(names).intersection(*(each.get(model, ()) for each in everyones))
                 self.engines[model].gradients.retract(unwanted)
         return list(proposals)
+
+    def _granted_alone(self, request: Request) -> Request:
+        if request.kind not in (GATHER, COPY, VOTE, SETTLE, END):
+            raise ShardpassError(
+                f"Rank {self.group.ranks[self.group.position]} is calling the model alone, and "
+                f"may only read, but it has come to {self.group.describe(request)}. Make this "
+                "call on every rank, or inside shardpass.gathered(model)."
+            )
+        return request
 
     def _engine_of(self, request: Request) -> Engine:
         if (engine := self.engines.get(request.model)) is None:

@@ -5,7 +5,10 @@ It ends only when it has ended on all ranks, since until then another may need t
 
 from __future__ import annotations
 
+import inspect
+import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,10 +21,12 @@ from torch import Tensor
 from shardpass.errors import ShardpassError
 
 from . import compat
-from .consensus.agreement import END, SETTLE, WRITES_DIFFER, Request
+from .consensus.agreement import ASK, END, SETTLE, WRITES_DIFFER, Request
+from .consensus.attendance import Claim, Site
 from .consensus.group import Group
 from .engine import Engine
 from .gradients import Mode
+from .ledger import Steps
 from .negotiation import Negotiator
 from .shards import Shard
 from .signals import SIGNALS
@@ -30,6 +35,22 @@ from .weights import Role
 _FINISHING = "a use of .grad after no_sync (every rank must do it)"
 #: The sessions in which `.grad` may lack what earlier microbatches have added up.
 ACCUMULATING: weakref.WeakSet[Session] = weakref.WeakSet()
+#: The least time for which a read waits for a rank that may only be late.
+PATIENCE_SECONDS = 10.0
+_BYTES_PER_SECOND = 1e8
+#: How the name of a meeting ends, if it only leads to a gather.
+READ = "of a value from sharded tensors (every rank must do it)"
+#: It is claimed like a read, so that no rank changes what another has yet to read.
+STEP = "an optimizer's step"
+
+
+class Alone(Exception):
+    """The other ranks are not making the read that was claimed. It never reaches the user."""
+
+
+def _site_of_call() -> Site:
+    """By line numbers alone, which are the same on all hosts."""
+    return tuple(line or 0 for _, line in traceback.walk_stack(inspect.currentframe()))[::-1]
 
 
 class Session(Negotiator):
@@ -53,13 +74,65 @@ class Session(Negotiator):
             self.group.phase, self.group.timeout = phase, timeout or self.group.timeout
             self.group.fetch_writes()
             SIGNALS.busy.add(self)
+            if phase != "backward":  # which autograd runs in threads of its own
+                self.attendance.thread, Steps.is_running = threading.current_thread(), False
         self.depth += 1
 
+    def begin_forward(self, engine: Engine, kind: str, timeout: float | None) -> None:
+        """Without gradients it is a read. The first from a site asks before anything is traced."""
+        self.notice_failed_backward()
+        is_read = not (self.depth or torch.is_grad_enabled()) and engine.can_be_read_alone
+        is_new = is_read and not self.claim(f"a {kind}", engine.model, timeout)
+        is_alone = is_new and not self.ask("forward")
+        self.begin("forward", timeout)
+        if is_alone:
+            self.group.fetch = self.ledger.whole_of_shard
+
+    def rejoin(self) -> None:
+        """A method that began without gradients goes on to train, and so needs all ranks."""
+        if self.depth == 1:
+            self.group.fetch = None
+
+    def claim(self, read: str, operands: Any, timeout: float | None = None) -> bool:
+        """Let the next round find that this rank is alone. Returns whether the read is usual."""
+        group, attendance = self.group, self.attendance
+        if not group.sockets or group.failure:
+            return True
+        site = () if read == STEP else _site_of_call()
+        is_usual = read == STEP or (site, read) in attendance.usual
+        if attendance.has_no_collectives:
+            operands, is_usual = (operands, group.position), read == STEP
+        attendance.claim = Claim(self.ledger.progress(), is_usual, site, read, str(operands))
+        group.timeout = timeout or group.timeout
+        attendance.patience = group.timeout / 2
+        if not is_usual:  # a rank that is late costs no more than it would to fetch all weights
+            nbytes = sum(engine.nbytes for engine in self.engines.values())
+            seconds = max(PATIENCE_SECONDS, nbytes / _BYTES_PER_SECOND)
+            attendance.patience = min(attendance.patience, seconds)
+        return is_usual
+
+    def ask(self, place: str) -> bool:
+        """Whether all ranks are making the read that has been claimed."""
+        if self.attendance.claim is None:
+            return True
+        self.group.phase, self.depth = place, self.depth + 1
+        SIGNALS.busy.add(self)
+        try:
+            with compat.outside_transforms():
+                return self.attendance.propose(Request(ASK), None) is not None
+        except KeyboardInterrupt:  # in the middle of a round
+            self.group.abandon(f"{place} was interrupted by KeyboardInterrupt")
+            raise
+        finally:
+            self.depth -= 1
+            SIGNALS.busy.discard(self)
+
     @compat.outside_transforms()
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> bool:
+        """Returns whether this rank was alone."""
         self.depth -= 1
         if self.depth:
-            return
+            return False
         try:
             if error is None:
                 self._end_everywhere(None)
@@ -68,7 +141,11 @@ class Session(Negotiator):
                     self._end_everywhere(error)
             else:  # Ctrl-C must not wait for the other ranks
                 self.group.abandon(f"{self.group.phase} was interrupted by {type(error).__name__}")
+            return self.is_alone
         finally:
+            if self.group.sockets and not (self.is_alone or self.group.failure):
+                self.ledger.start_over(self.attendance.last_round, self.group.phase.endswith(READ))
+            self.group.fetch = self.attendance.claim = None
             SIGNALS.busy.discard(self)
             SIGNALS.last_call = time.monotonic()
 
@@ -85,7 +162,8 @@ class Session(Negotiator):
     def meet(self, phase: str) -> None:
         """Before a collective that is not ours: raise if other ranks have gone elsewhere."""
         self.begin(phase)
-        self.end()
+        if self.end():
+            raise Alone
 
     def complete_gradient(self, param: Tensor) -> None:
         """`.grad` is being read or set between microbatches, so what has been added up is due."""
@@ -205,9 +283,10 @@ class Session(Negotiator):
             writes = 0 if self.group.phase == "backward" else self.group.read_writes()
             ours = Request(END, note=note, writes=writes, is_signalled=bool(SIGNALS.held))
             outcome = self.agree(ours)
-            SIGNALS.are_due |= outcome.is_signalled
+            SIGNALS.are_due |= outcome.is_signalled and not self.is_alone
             if outcome.note == WRITES_DIFFER:
                 self.group.writes = 0  # the error has been told
+                self.ledger.forget_writes()
             if outcome.note and not error:
                 raise ShardpassError(f"This {self.group.phase} is void, since {outcome.note}")
             succeeded = error is None

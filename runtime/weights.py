@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import Any
 
 import torch
 
 from .collectives.gather_reduce import Gather
+from .collectives.link import Link
 from .collectives.packed import PackedGather
 from .compat import storage_id
 from .consensus.agreement import GATHER, Request
@@ -30,6 +32,25 @@ class Role(Enum):
     CARRIED = auto()  # from a backward under `no_sync` for the next microbatch
 
 
+class _Fetched(Gather):
+    """For a rank that reads alone. The weights come from the other ranks' threads."""
+
+    def __init__(
+        self, link: Link, unit: str, shards: Sequence[Shard], cast_to: Any, fetch: Any
+    ) -> None:
+        self.unit, self.cast_to, self.has_arrived = unit, cast_to, True
+        with torch.inference_mode(False):
+            self.wholes = {
+                shard.name: fetch(shard)
+                .to(shard.on_the_wire(cast_to))
+                .to(link.pool.device, shard.dtype)
+                for shard in shards
+            }
+
+    def release(self) -> None:
+        self.wholes = {}
+
+
 class UnshardedWeights:
     def __init__(self, group: Group, waits: Waits) -> None:
         self._group, self._waits = group, waits
@@ -42,8 +63,10 @@ class UnshardedWeights:
         link, unit = self._group.link, request.unit
         self._notice_writes()
         with labelled("all_gather", unit), self._group.awaiting(request) as timeout:
-            if any(shard.is_packed for shard in shards):
-                gather: Gather = PackedGather(link, unit, shards, request.dtype, timeout)
+            if fetch := self._group.fetch:
+                gather: Gather = _Fetched(link, unit, shards, request.dtype, fetch)
+            elif any(shard.is_packed for shard in shards):
+                gather = PackedGather(link, unit, shards, request.dtype, timeout)
             else:
                 gather = Gather(link, unit, shards, request.dtype)
         self.roles[gather] = Role.IN_USE

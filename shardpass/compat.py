@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -130,6 +131,13 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
         tensor._spec, other._spec = other._spec, tensor._spec
     # Assigning registers the tables with the autograd record that came with the new contents.
     tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks, accumulation_hooks
+
+
+def deepcopy_by_class(value: Any, memo: dict[Any, Any]) -> Any:
+    """What `copy.deepcopy` does if the object itself has no `__deepcopy__`."""
+    if hasattr(type(value), "__deepcopy__"):
+        return type(value).__deepcopy__(value, memo)
+    return copy._reconstruct(value, memo, *value.__reduce_ex__(4))  # type: ignore[attr-defined]
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -27,6 +27,8 @@ SCHEDULE = "schedule"
 SETTLE = "settle"
 #: "My call is over", with the exception in `note` if it failed. Granted when all are there.
 END = "end"
+#: "Are all ranks making this read?", and "not this one". See `attendance.py`.
+ASK, ABSENT = "ask", "absent"
 
 _MEETINGS = (VOTE, SETTLE, END)
 # Within one unit, a step needs these after all other requests.
@@ -74,6 +76,8 @@ class Request(NamedTuple):
         return ours == theirs
 
     def describe(self) -> str:
+        if self.kind in (ASK, ABSENT):
+            return self.phase or "a collective of the script's own"
         if self.kind in (END, SETTLE):
             return f"the end of {self.phase}"
         phrases = {SCHEDULE: "graph that starts with", VOTE: "all-to-all or the hooks of"}

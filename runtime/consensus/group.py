@@ -10,7 +10,7 @@ a replica that skipped a unit still has its part ready for the all-reduce.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -22,6 +22,7 @@ from shardpass.errors import ShardpassError, unit_label
 from shardpass.runtime.collectives.link import Link
 from shardpass.runtime.signals import SIGNALS
 from shardpass.runtime.transport.backends import GlooTransport, PeerLost
+from shardpass.runtime.transport.sockets import Sockets
 from shardpass.runtime.transport.vendors import Guarded, TransportFailed
 
 from .agreement import END, SETTLE, Request
@@ -30,6 +31,10 @@ from .roll_call import Fault, RollCall
 
 #: The default group, once ranks with a device's backend have stopped working together.
 ABANDONED: WeakSet[dist.ProcessGroup] = WeakSet()
+_IN_STEP = (
+    "Every rank must make the calls that train or write equally often, and in the same order. "
+    "One rank alone may call the model under torch.no_grad()."
+)
 
 
 class Group:
@@ -61,6 +66,9 @@ class Group:
         self.writes: Any = 0
         #: Earlier terms of it on their way to the host: each event, with its target and source.
         self._fetching: list[tuple[Any, Tensor, Tensor]] = []
+        #: For reads by one rank, and while this rank is in one, what gives it a shard's whole.
+        self.sockets: Sockets | None = None
+        self.fetch: Callable[[Any], Tensor] | None = None
         self._channel, self._roll_call = channel, roll_call
 
     def check(self) -> None:
@@ -135,29 +143,24 @@ class Group:
             if self._roll_call:
                 self._roll_call.waiting_since = None
 
-    def propose(self, request: Request, extra: Any) -> list[tuple[Request, Any]]:
-        """One round: each different request that the ranks have, with what they sent beside it."""
-        request = request._replace(phase=self.phase)
-        self.rounds += 1
-        with self.awaiting(request, self.ranks) as timeout:
-            messages = self._channel.exchange((request, extra), timeout) if self._channel else None
-        if messages is None:
-            return [(request, extra)]
-        proposals = [(Request.from_json(fields), theirs) for fields, theirs in messages.values()]
-        for at, (proposal, _) in zip(messages, proposals, strict=True):
-            if proposal.phase != request.phase:
+    def exchange(self, message: Any, timeout: float) -> dict[int, Any] | None:
+        return self._channel.exchange(message, timeout) if self._channel else None
+
+    def check_in_step(self, proposals: dict[int, Request]) -> None:
+        """`proposals` has each different request of a round, by the place of a rank that has it."""
+        for at, proposal in proposals.items():
+            if proposal.phase != self.phase:
+                ours = next(each for each in proposals.values() if each.phase == self.phase)
                 self.fail(
                     f"The ranks are out of step: rank {self.ranks[at]} is at "
                     f"{proposal.describe()}, and rank {self.ranks[self.position]} at "
-                    f"{self.describe(request)}. Every rank must call the model, backward and "
-                    "shardpass.gathered in the same order."
+                    f"{self.describe(ours)}. {_IN_STEP}"
                 )
-        return proposals
 
     def share(self, message: Any, request: Request) -> list[Any]:
         """Each different message that the ranks have, once. They must be JSON."""
         with self.awaiting(request, self.ranks) as timeout:
-            messages = self._channel.exchange(message, timeout) if self._channel else None
+            messages = self.exchange(message, timeout)
         return [message] if messages is None else list(messages.values())
 
     def broadcast(self, tensor: Tensor, source: int, request: Request) -> None:
@@ -183,11 +186,7 @@ class Group:
                 f"{event} It may only have lost another rank. The store, which would tell, does "
                 "not answer either: check the network, and the host that has the store."
             )
-        return (
-            f"{event} It may have died, been cut off, or made fewer calls: every rank must call "
-            "the model and backward equally often. To use the model on one rank, have all enter "
-            "shardpass.gathered(model)."
-        )
+        return f"{event} It may have died, been cut off, or made fewer calls. {_IN_STEP}"
 
     def describe(self, request: Request) -> str:
         place = request._replace(phase=self.phase).describe()

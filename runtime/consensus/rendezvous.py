@@ -23,8 +23,10 @@ from shardpass.runtime.transport.backends import (
 )
 from shardpass.runtime.transport.buffers import BufferPool
 from shardpass.runtime.transport.shared_memory import DATA_BYTES, with_shared_memory
+from shardpass.runtime.transport.sockets import Sockets
 from shardpass.runtime.transport.streams import Streams
 
+from .agreement import END, Request
 from .connections import connect
 from .control import Channel, digest, hops_of
 from .group import Group
@@ -84,7 +86,11 @@ class Rendezvous:
         hops = hops_of(self.ranks.index(dist.get_rank()), len(self.ranks))
         gloo = self._gloo_group("control", self.ranks, {peer for hop in hops for peer in hop}, 0)
         roll_call = RollCall(self._store, self.ranks, dist.get_rank()) if self.ranks[2:] else None
-        return Group(self.ranks, link, Channel(gloo), replicas, roll_call)
+        group = Group(self.ranks, link, Channel(gloo), replicas, roll_call)
+        group.phase, group.timeout, group.sockets = "shard_compile", self._timeout, Sockets()
+        # Not through the store, which anyone can read: a card has a secret.
+        group.sockets.cards = group.share(group.sockets.card, Request(END))
+        return group
 
     def _require_one_transport(self) -> None:
         answers = self.exchange("registered", vendors.factory_for(self._backend) is not None)

@@ -7,7 +7,7 @@ a buffer is issued before its free, and so finishes before the next collective w
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,6 +22,8 @@ class Streams:
         self._side: Any = (
             _urgent_stream(device_module) if hasattr(device_module, "Stream") else None
         )
+        #: For reads by other ranks, since the two others may be blocked in a collective.
+        self._aside: Any = device_module.Stream() if self._side and device.type != "cpu" else None
         self._current: Any = getattr(device_module, "current_stream", None)
         self._switch: Any = getattr(device_module, "stream", None)
         # Both of those search for the device at each call, which takes longer than a launch.
@@ -40,6 +42,28 @@ class Streams:
         with self._switch(self._side):
             yield done
             done.record(self._side)
+
+    def current(self) -> Any:
+        return self._aside and self._current()
+
+    def mark(self, stream: Any = None) -> Any:
+        """An event for all that has been issued on a stream, by default the current one."""
+        if self._aside is None:
+            return None
+        (event := self._module.Event()).record(stream or self._current())
+        return event
+
+    def to_host(self, tensor: torch.Tensor, after: Iterable[Any]) -> torch.Tensor:
+        """For any thread. It waits only for these events, and allocates nothing on the device."""
+        if tensor.is_cpu or self._aside is None or not tensor.numel():
+            return tensor.cpu()
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = tensor.as_strided((1 + sum((size - 1) * step for size, step in steps),), (1,))
+        with self._switch(self._aside):
+            for event in filter(None, after):
+                event.wait(self._aside)
+            # Not pinned: to allocate that may wait for the entire device.
+            return span.cpu().as_strided(tensor.shape, tensor.stride())
 
     def after_compute(self) -> None:
         if self._side is not None:

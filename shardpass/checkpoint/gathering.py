@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardpass.compat import dtensor_like, dtensor_with
-from shardpass.execution.model import sharded_models_in
+from shardpass.execution.model import sharded_models_in, state_of
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.consensus.agreement import COPY, Request
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.boxes import local_part
 from shardpass.sharding.mesh import device_of
 from shardpass.sharding.quantized import assemble_in
+from shardpass.torch_patches.lone_reads import fetched, is_alone_with
 
 from .coordinator import operation
 from .division import divide
@@ -30,8 +31,27 @@ from .shares import part_of
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The model's state as plain CPU tensors on the first rank, and `{}` on the others.
 
-    Every rank calls this. The tensors are copies; tied weights share one.
+    A rank that calls this alone gets the state too. The tensors are copies; tied weights share one.
     """
+    state_of(model, "full_state_dict")
+    is_alone = is_alone_with("full_state_dict", model.state_dict(keep_vars=True).values())
+    return fetched_state(model) if is_alone else gathered_state(model)
+
+
+def fetched_state(model: nn.Module) -> dict[str, Any]:
+    """For a rank that has found itself alone. Nothing passes through its device."""
+    entries = model.state_dict(keep_vars=True)
+    refuse_meta(entries)
+    with torch.no_grad():
+        wholes = {
+            key: fetched(value, "cpu") if isinstance(value, DTensor) else _on_the_host(value)
+            for key, value in {id(value): value for value in entries.values()}.items()
+        }
+    return _as_state(model, entries, wholes)
+
+
+def gathered_state(model: nn.Module) -> dict[str, Any]:
+    """Every rank calls this, and the first gets the state."""
     with operation(model, "full_state_dict") as coordinator:
         entries = model.state_dict(keep_vars=True)
         refuse_meta(entries)
@@ -43,8 +63,10 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         for tensor, whole in Gatherer(model).wholes({v: local_part(v) for v in sharded.values()}):
             if coordinator.is_leader:
                 wholes[id(tensor)].copy_(whole)
-    if not coordinator.is_leader:
-        return {}
+    return _as_state(model, entries, wholes) if coordinator.is_leader else {}
+
+
+def _as_state(model: nn.Module, entries: Any, wholes: Mapping[int, Any]) -> dict[str, Any]:
     state = {name: wholes[id(value)] for name, value in entries.items()}
     assemble_in(state, model)
     return {plain_name(name): value for name, value in state.items()}

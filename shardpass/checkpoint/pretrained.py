@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardpass.capture.shadowing import shadowed
 from shardpass.execution.model import state_of
 from shardpass.execution.whole import gathered
+from shardpass.torch_patches.lone_reads import is_alone_with
 
 from . import compat
 from .coordinator import operation
-from .gathering import full_state_dict
+from .gathering import fetched_state, gathered_state
 
 _LIBRARIES = ("transformers.", "peft.", "diffusers.")
 
@@ -32,31 +34,46 @@ def has_shards(model: nn.Module) -> bool:
 
 
 def on_first_rank(
-    model: nn.Module, call: str, write: Callable[[], object], kept: Mapping[str, Any] | None = None
+    model: nn.Module,
+    call: str,
+    write: Callable[[], object],
+    kept: Mapping[str, Any] | None = None,
+    writes_alone: bool = True,
 ) -> None:
     """The first rank writes, while `state_dict()` is whole there. All learn whether that worked.
 
-    `kept` is the part of the state that is needed.
+    A rank that calls this alone writes by itself. `kept` is the part of the state that is needed.
     """
+    source = model if kept is None else _WithState(model, kept)
+    if is_alone_with(call, source.state_dict(keep_vars=True).values()):
+        if writes_alone:
+            with _with_state(model, fetched_state(source)):
+                write()
+        return
     state_of(model, call).session.meet(by_all(call))
-    weights, failure = full_state_dict(model if kept is None else _WithState(model, kept)), None
+    weights, failure = gathered_state(source), None
     with operation(model, "Saving the model") as coordinator:
         is_first = coordinator.is_leader
-    # PEFT computes a prompt's embeddings from this module, instead of reading the weights given.
-    prompts = dict(model.named_children()).get("prompt_encoder")
-    with nullcontext() if prompts is None else gathered(prompts):
-        if is_first:
-            own = vars(model).get("state_dict")
-            vars(model)["state_dict"] = lambda *args, **kwargs: OrderedDict(weights)
-            try:
+    with _with_state(model, weights):
+        try:
+            if is_first:
                 write()
-            except Exception as error:
-                failure = error
-            finally:
-                vars(model).pop("state_dict") if own is None else vars(model).update(state_dict=own)
+        except Exception as error:
+            failure = error
     with operation(model, "Saving the model"):
         if failure:
             raise failure
+
+
+@contextmanager
+def _with_state(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
+    # PEFT computes a prompt's embeddings from this module, instead of reading the weights given.
+    prompts = dict(model.named_children()).get("prompt_encoder")
+    with (
+        nullcontext() if prompts is None else gathered(prompts),
+        shadowed([(model, "state_dict", lambda *args, **kwargs: OrderedDict(weights))]),
+    ):
+        yield
 
 
 def write_pretrained(model: nn.Module, call: str, write: Callable[[], object]) -> None:
@@ -64,7 +81,7 @@ def write_pretrained(model: nn.Module, call: str, write: Callable[[], object]) -
 
 
 def gather_on_save(model: nn.Module, of_any_class: bool = False) -> None:
-    """Make `model.save_pretrained(folder)` work when every rank calls it.
+    """Make `model.save_pretrained(folder)` write unsharded weights.
 
     On inner models too, since PEFT's `merge_and_unload` returns one. A user's own method may
     already gather for itself, so only the adapters, whose users expect DDP, take over those too.
@@ -83,13 +100,11 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     state = model.state_dict() if given is None else given
     if not any(isinstance(value, DTensor) for value in state.values()):
         return stock()
+    writes = kwargs.get("is_main_process", True)
     if given is None:
-        return write_pretrained(model, "save_pretrained", stock)
+        return on_first_rank(model, "save_pretrained", stock, _to_be_written(model), writes)
     return on_first_rank(
-        model,
-        "save_pretrained",
-        lambda: stock(state_dict=model.state_dict()),
-        given,
+        model, "save_pretrained", lambda: stock(state_dict=model.state_dict()), given, writes
     )
 
 

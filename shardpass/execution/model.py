@@ -37,6 +37,7 @@ from .attachment import Attacher
 from .boundary import GraphRunner
 from .calibration import hardware_of
 from .call import Call, Phase
+from .copies import Copier
 from .decoding import DecodingWeights, has_room_for_decoding
 from .entries import CALLS, DECODING_METHODS, Entry, add_entries, lifted
 from .experts import require_tokens_travel
@@ -99,7 +100,7 @@ class ShardedModel:
         for module in self.slots.modules:
             if module is self.root or self._holds_shards(module):
                 self.entries += add_entries(self.enter, module)
-                vars(module)[STATE] = self
+                vars(module).update({STATE: self, "__deepcopy__": Copier(module)})
         if not hasattr(self.root, "no_sync"):
             vars(self.root)["no_sync"] = self.no_sync
 
@@ -211,6 +212,8 @@ class ShardedModel:
         obstacle = DECODING if is_decoding else ""
         if CAPTURE in self.plan.disabled:
             obstacle = f"disable has {CAPTURE!r}"
+        elif self.session.is_alone and not self.settings.fullgraph:
+            obstacle = "this rank is calling the model alone"
         # A checkpoint's recompute cannot tell the calls under it apart, so all are traced.
         elif not (is_recompute or is_decoding or checkpoint_region()[0]):
             is_traced = self.payoff.is_worth_tracing(kind, shapes, torch.is_grad_enabled())

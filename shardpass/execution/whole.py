@@ -15,6 +15,7 @@ from shardpass import compat
 from shardpass.capture.stand_in import StandIn
 from shardpass.errors import ShardpassError
 from shardpass.runtime.consensus.agreement import COPY, REDUCE
+from shardpass.runtime.consensus.control import digest
 from shardpass.runtime.gradients import Mode
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.casts import without_casts
@@ -30,10 +31,10 @@ PARAMETER_CLASSES: list[Callable[[Tensor, Any], nn.Parameter | None]] = []
 def gathered(module: nn.Module, writeback: bool = False) -> Iterator[None]:
     """Give a model, or any submodule, whole plain parameters. No collective runs inside.
 
-    Every rank enters and leaves, but the body may differ. With `writeback`, changes and gradients
-    reach the shards, unless the body raises; where ranks changed the same element, the first rank
-    wins. Without it they are dropped. A tensor-parallel weight stays a DTensor over its own mesh,
-    as its module needs it.
+    With `writeback`, every rank enters and leaves, and changes and gradients reach the shards,
+    unless the body raises; where ranks changed the same element, the first rank wins. Without it
+    they are dropped, and one rank may enter alone. A tensor-parallel weight stays a DTensor over
+    its own mesh, as its module needs it.
     """
     if not isinstance(module, nn.Module):
         raise ShardpassError(f"gathered takes an nn.Module, not a {type(module).__name__}.")
@@ -57,6 +58,9 @@ def with_whole(
     shards = find_shards()
     missing = [shard for shard in shards if shard not in slots.whole]
     if missing:
+        if not (writeback or model.session.depth) and model.engine.can_be_read_alone:
+            names = digest(repr([model.engine.model, *(s.name for s in missing)]).encode())
+            model.session.claim("gathered", names, model.settings.timeout)
         with model.phase("setup of gathered"):
             slots.whole.update(_whole_parameters(model, missing))
     wholes = {shard.name: slots.whole[shard] for shard in shards}

@@ -6,6 +6,7 @@ those in `_PRIVATE`.
 
 from __future__ import annotations
 
+import shutil
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -26,10 +27,11 @@ from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.checkpoint.pretrained import by_all, has_shards, on_first_rank
 from shardpass.checkpoint.sources import open_source
 from shardpass.checkpoint.stored import read_all
-from shardpass.compat import tree_map_only
+from shardpass.compat import tree_leaves, tree_map_only
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import sharded_models_in
 from shardpass.execution.whole import gathered
+from shardpass.torch_patches.lone_reads import fetched, is_alone_with
 from shardpass.torch_patches.shard_tensor import ShardTensor
 from shardpass.torch_patches.whole_values import whole_of
 
@@ -38,7 +40,7 @@ from . import splitting, states
 # With "optimizer" in its name, the stock Trainer fails on it instead of resuming without it.
 OPTIMIZER_FOLDER = "optimizer_shards"
 _PRIVATE = (
-    *("_models", "_optimizers", "_custom_objects"),
+    *("_models", "_optimizers"),
     *("_save_model_state_pre_hook", "_load_model_state_pre_hook"),
 )
 
@@ -54,35 +56,33 @@ def check_accelerate() -> None:
 class SavingAccelerator(Accelerator):
     _optimizers: list[Optimizer]
 
-    def wait_for_everyone(self) -> None:
-        """A rank that saves on its own gets an error here, where a barrier would hang."""
-        self._meet("wait_for_everyone")
-        super().wait_for_everyone()
-
-    def end_training(self) -> None:
-        self._meet("end_training")
-        super().end_training()
-
     def _meet(self, place: str) -> None:
         models = (state for model in self._models for state in sharded_models_in(model))
         for session in dict.fromkeys(state.session for state in models):
             session.meet(place)
 
     def get_state_dict(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """As under FSDP: whole on the first rank, and empty on the others."""
+        """Unsharded on the first rank, or on one that is alone. The others keep their shards."""
         state = super().get_state_dict(model, *args, **kwargs)
         if not has_dtensor(state):
             return state
-        self._meet(by_all("get_state_dict"))
-        return OrderedDict(full_state_dict(model))  # only in this are tied weights told apart
+        # Only in an `OrderedDict` are tied weights told apart.
+        return OrderedDict(full_state_dict(model)) or state
 
     def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
         def whole(tensor: DTensor) -> Tensor | None:
+            if is_alone:
+                return fetched(tensor.detach(), "cpu")
             value = whole_of(tensor).detach()
-            return value.cpu() if self.is_local_main_process else None
+            return value.cpu() if writes else None
 
         if has_dtensor(obj):
-            self._meet(by_all("accelerator.save"))
+            on_each = self.project_configuration.save_on_each_node
+            writes = self.is_local_main_process if on_each else self.is_main_process
+            if not (is_alone := is_alone_with("accelerator.save", tree_leaves(obj))):
+                self._meet(by_all("accelerator.save"))
+            elif not writes:
+                return
             obj = tree_map_only(DTensor, whole, obj)
         super().save(obj, *args, **kwargs)
 
@@ -94,19 +94,17 @@ class SavingAccelerator(Accelerator):
         """Accelerate's own files, but for the optimizers, which are saved as shards."""
         if not (models := self._sharded_models()):
             return super().save_state(*args, **kwargs)
+        if is_alone_with("save_state", models.parameters()):  # then all is as under DDP
+            with self._gathered_for(self._save_model_state_pre_hook, writes=False):
+                folder = super().save_state(*args, **kwargs)
+            shutil.rmtree(Path(folder, OPTIMIZER_FOLDER), ignore_errors=True)  # an earlier save's
+            return folder
         self._meet(by_all("save_state"))
         if self.project_configuration.save_on_each_node:
             raise ShardpassError(
                 "save_on_each_node=True would leave each node a part of the checkpoint. Leave it "
                 "out, and give all nodes a folder that they share."
             )
-        for custom in self._custom_objects:
-            if has_dtensor(custom.state_dict()):
-                raise ShardpassError(
-                    f"The registered {type(custom).__name__} holds shards, of which Accelerate "
-                    "would save only the first rank's. Build it before prepare, or save it with "
-                    "shardpass.save(path, model, extra=its.state_dict())."
-                )
         with self._stock_part(self._save_model_state_pre_hook, writes=False):
             folder = super().save_state(*args, **kwargs)
         state = {"optimizers": [with_dtypes(each, each.state_dict()) for each in self._optimizers]}
@@ -178,15 +176,21 @@ class SavingAccelerator(Accelerator):
 
     @contextmanager
     def _stock_part(self, hooks: Mapping[int, Any], writes: bool) -> Iterator[None]:
-        """Hides the optimizers. Users' hooks are written for whole models, so they get those."""
+        """Hides the optimizers."""
         optimizers, self._optimizers = self._optimizers, []
         try:
-            with ExitStack() as stack:
-                for model in self._models if hooks else ():
-                    stack.enter_context(gathered(model, writeback=writes))
+            with self._gathered_for(hooks, writes):
                 yield
         finally:
             self._optimizers = optimizers
+
+    @contextmanager
+    def _gathered_for(self, hooks: Mapping[int, Any], writes: bool) -> Iterator[None]:
+        """Users' hooks are written for whole models, so they get those."""
+        with ExitStack() as stack:
+            for model in self._models if hooks else ():
+                stack.enter_context(gathered(model, writeback=writes))
+            yield
 
 
 def shards_in_optimizers(accelerator: Any) -> list[Tensor]:

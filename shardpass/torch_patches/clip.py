@@ -17,6 +17,7 @@ from shardpass import compat
 from shardpass.runtime.compat import local_of
 
 from . import digests
+from .owners import settle_all
 
 #: For the parameters of a pipeline's stage: the group that has a rank of every stage.
 PIPELINES = WeakIdKeyDictionary()
@@ -45,6 +46,7 @@ def clip_grad_norm_(
         by_device[part.device].append(part)
     for device, parts in by_device.items():
         compat.scale_all(parts, scale.to(device))
+    settle_all()
     return total
 
 

@@ -21,6 +21,8 @@ from shardpass.errors import ShardpassError
 any_op: Any = torch.ops.aten._is_any_true.default
 #: The operator that `tensor.data = value` asks first.
 takes_as_data: Any = torch.ops.aten._has_compatible_shallow_copy_type.default
+#: Undoes `without_subclasses` for a while.
+with_subclasses: Any = torch._C._EnableTorchFunction
 #: The live table of operators that DTensor runs by a function instead of a sharding rule.
 dtensor_handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
 

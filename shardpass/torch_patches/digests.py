@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardpass import compat
+from shardpass.runtime.session import READ, Alone, Session
 
 from .compat import view_base
 from .functions import Kwargs, tensors_in
@@ -144,21 +145,31 @@ def note_write(targets: Iterable[Any], digest: Digest) -> None:
         note(mesh, digest + origins + 1)
 
 
-def note_step(optimizer: Optimizer) -> None:
-    """A step may run on local or gathered tensors, so no function of a shard sees its options."""
+def note_step(optimizer: Optimizer) -> list[Session]:
+    """A step may run on local or gathered tensors, so no function of a shard sees its options.
+
+    Returns the sessions of its shards.
+    """
+    sessions = set()
     with compat.without_subclasses():
         for group in optimizer.param_groups:
             digest = digest_of("step", map(group.get, optimizer.defaults), {}) + 1
             shards = (param for param in group["params"] if isinstance(param, DTensor))
             for mesh in {compat.spec_of(shard).mesh for shard in shards}:
                 note(mesh, digest)
+                sessions.add(session_on(mesh))
+    return sorted(filter(None, sessions), key=lambda session: session.group.ranks)
 
 
 def meet(mesh: DeviceMesh, action: str, operands: Iterable[DTensor] = ()) -> None:
     """Before rows travel: raise unless all ranks are here, with rows of the same tensors."""
     if not compat.is_tracing() and (session := session_on(mesh)):
-        note(mesh, sum(map(_of_rows, operands)))
-        session.meet(f"{action} of a value from sharded tensors (every rank must do it)")
+        note(mesh, digest := sum(map(_of_rows, operands)))
+        try:
+            session.meet(f"{action} {READ}")
+        except Alone:
+            note(mesh, -digest)
+            raise
 
 
 def differs(mesh: DeviceMesh, action: str, digest: Digest) -> bool:

@@ -39,12 +39,10 @@ from .gathered_views import (
     unsharded,
 )
 from .local_rows import with_rows, write_rows
+from .lone_reads import LIKE_OTHER
 from .owners import session_on
 from .unsharded_calls import call_unsharded
 from .whole_values import is_partial, is_replicated
-
-#: These take only a shape, dtype or device from their other operand.
-_LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 
 
 def dispatch(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
@@ -95,7 +93,7 @@ def _made_from(source: Any, result: Any) -> Any:
 
 def _run(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
     operands = tensors_in(*args, *kwargs.values())
-    if traits.name in _LIKE_OTHER:
+    if traits.name in LIKE_OTHER:
         operands = operands[:1]
     shared = [tensor for tensor in operands if isinstance(tensor, DTensor)]
     if not shared or shared[0].is_meta:
@@ -205,11 +203,11 @@ def full_tensor(tensor: DTensor) -> Tensor:
 
 
 def check_rows_match(tensor: DTensor) -> None:
-    """For a gather of DTensor's own. One replica may make that alone, and so cannot meet all."""
+    """For a gather of DTensor's own. Without a claim, one replica alone could not meet all."""
     mesh = tensor.device_mesh
     if is_replicated(tensor) or not (session := session_on(mesh)) or session.group.failure:
         return
-    if session.group.replicas is None:
+    if session.group.replicas is None or session.attendance.claim:
         digests.meet(mesh, "gather", [tensor])
     else:
         digests.note(mesh, digests.carried_by(tensor))

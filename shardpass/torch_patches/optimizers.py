@@ -13,19 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass.errors import ShardpassError
+from shardpass.runtime.ledger import Steps
+from shardpass.runtime.session import STEP
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.weights import ShardWrites
 
 from .compat import is_last_step_hook
 from .digests import note_step
 from .local_steps import ELEMENTWISE, with_twin
-from .owners import OWNERS
-from .shard_tensor import ShardTensor
+from .owners import OWNERS, settle_all
+from .shard_tensor import ShardTensor, mark
 from .whole_steps import known_base, with_whole_steps
+from .whole_values import rows_of
 
 _replaced = WeakIdKeyDictionary()  # an old parameter -> its name
 
@@ -54,6 +60,7 @@ def live_optimizers() -> list[Optimizer]:
 @cache
 def _watch_optimizer_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -66,7 +73,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
                 "so it would train nothing. Build the optimizer after shard_compile, from "
                 "model.parameters()."
             )
-    if torch.compiler.is_compiling() or not any(isinstance(p, ShardTensor) for p in params):
+    if not any(isinstance(param, ShardTensor) for param in params):
+        return None
+    if torch.compiler.is_compiling():
+        Steps.count += 1
+        Steps.unseen += 1
         return None
     if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         raise ShardpassError(
@@ -74,13 +85,39 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             "it. Use its optimizer_class directly: that state is already sharded."
         )
     _refuse_dropped_gradients(params)
-    note_step(optimizer)
+    sessions, is_outermost, arguments = note_step(optimizer), not Steps.is_running, None
+    if sum(session.ledger.add_optimizer(optimizer) for session in sessions):
+        _split_unsharded_state(optimizer)
     if known_base(type(optimizer)):
-        return with_whole_steps(optimizer, args, kwargs)
+        arguments = with_whole_steps(optimizer, args, kwargs)
     # A later hook could change what the twin has already copied.
-    if type(optimizer) in ELEMENTWISE and is_last_step_hook(_before_step, optimizer):
-        return with_twin(optimizer, args, kwargs)
-    return None
+    elif type(optimizer) in ELEMENTWISE and is_last_step_hook(_before_step, optimizer):
+        arguments = with_twin(optimizer, args, kwargs)  # which runs the closure
+    for session in sessions:
+        if is_outermost and not session.depth:
+            session.claim(STEP, "")
+            session.ask(STEP)
+    Steps.count += 1
+    Steps.is_running = True
+    return arguments
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if not torch.compiler.is_compiling() and any(isinstance(p, ShardTensor) for p in params):
+        settle_all()
+        Steps.count += 1
+        Steps.is_running = False
+
+
+def _split_unsharded_state(optimizer: Optimizer) -> None:
+    """`load_state_dict` leaves the plain tensors that `torch.save` has written as they are."""
+    if isinstance(optimizer, tuple(ELEMENTWISE)) or known_base(type(optimizer)):
+        for param, state in optimizer.state.items():
+            for key, value in state.items():
+                is_whole = type(value) is Tensor and value.ndim and value.shape == param.shape
+                if is_whole and isinstance(param, ShardTensor):
+                    state[key] = mark(rows_of(value, param))
 
 
 def _refuse_dropped_gradients(params: list[Tensor]) -> None:

@@ -18,6 +18,12 @@ def session_on(mesh: DeviceMesh) -> Session | None:
     return OWNERS.get(hash(mesh))
 
 
+def settle_all() -> None:
+    """After writes to local rows: on a device, a rank that reads alone has to wait for those."""
+    for session in OWNERS.values():
+        session.ledger.settle()
+
+
 class Tracing:
     #: Whether `torch.compile` has met a shard. What it makes runs without `__torch_function__`.
     has_seen_a_shard = False

@@ -7,26 +7,28 @@ subclass's `__torch_dispatch__`. `dispatch.py` decides how each function runs.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from shardpass.runtime.compat import without_subclasses
+from shardpass.runtime.ledger import Steps
 from shardpass.runtime.session import ACCUMULATING
 from shardpass.runtime.weights import ShardWrites
 
-from . import digests
+from . import digests, lone_reads
 from .addresses import refuse_as_data
-from .compat import allow_foreach, never_compile
+from .compat import allow_foreach, never_compile, with_subclasses
 from .dispatch import check_rows_match, dispatch, full_tensor
 from .dynamo import keep_class_of_data
 from .functions import Kwargs, call_as_base_class, tensors_in, traits_of
 from .gathered_views import ReadOnly, is_gathered_view
+from .lone_reads import gather_or_fetch, like
 from .owners import Tracing
-from .pickling import check_that_all_save
-from .whole_values import is_partial
+from .pickling import is_for_a_sharded_checkpoint, plain_copy
 
 _stock_grad: Any = Tensor.grad
 #: These record the class, or run code that must still see other subclasses.
@@ -81,6 +83,7 @@ class ShardTensor(DTensor):
         if torch.compiler.is_compiling():
             return DTensor.to_local(self, **kwargs)
         ShardWrites.count += 1
+        Steps.unseen += 1
         if is_gathered_view(self):
             return self.full_tensor().as_subclass(ReadOnly)
         return DTensor.to_local(self, **kwargs)
@@ -89,11 +92,19 @@ class ShardTensor(DTensor):
         if torch.compiler.is_compiling() or grad_placements is not None or self.is_meta:
             return DTensor.full_tensor(self, grad_placements=grad_placements)
         with without_subclasses():
-            return full_tensor(self)
+            return gather_or_fetch("a gather", self, partial(full_tensor, self))
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         if torch.compiler.is_compiling():
             return mark(DTensor.redistribute(self, *args, **kwargs))
+        result = gather_or_fetch(
+            "a redistribute", self, partial(self._redistribute, *args, **kwargs)
+        )
+        if isinstance(result, DTensor):
+            return result
+        return mark(DTensor.from_local(result, self.device_mesh).redistribute(*args, **kwargs))
+
+    def _redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         source: Any = self
         with without_subclasses():
             if is_gathered_view(self):
@@ -104,7 +115,7 @@ class ShardTensor(DTensor):
         return mark(result)
 
     def __copy__(self) -> Tensor:
-        """`copy.copy` would pickle the tensor, which all ranks must do together."""
+        """`copy.copy` would pickle the tensor, which gathers it."""
         copy = self.detach().requires_grad_(self.requires_grad)
         vars(copy).update(vars(self))
         return copy
@@ -147,7 +158,11 @@ def _call(func: Any, args: Any, kwargs: Kwargs) -> Any:
     if traits.name in _AS_STOCK:
         return _call_as_stock(func, traits.name, args, kwargs)
     with without_subclasses():
-        result = dispatch(func, traits, args, kwargs)
+        if Steps.is_running or (traits.is_metadata and traits.name != "grad.__set__"):
+            result = dispatch(func, traits, args, kwargs)
+        else:
+            together = partial(dispatch, func, traits, args, kwargs)
+            result = lone_reads.run(func, traits, args, kwargs, together)
     if traits.is_metadata or (args and result is args[0]):
         return result
     given = set(map(id, tensors_in(*args, *kwargs.values())))
@@ -157,15 +172,23 @@ def _call(func: Any, args: Any, kwargs: Kwargs) -> Any:
     return result
 
 
+def _deepcopy(func: Any, tensor: Any, memo: dict[int, Any]) -> Any:
+    def together() -> Any:
+        with with_subclasses():
+            return call_as_base_class(ShardTensor, DTensor, func, (tensor, memo), {})
+
+    if is_gathered_view(tensor):
+        return tensor.detach().clone()
+    with without_subclasses(), torch.no_grad():
+        copy = lone_reads.run(Tensor.clone, traits_of(Tensor.clone), (tensor,), {}, together)
+    return mark(copy) if isinstance(copy, DTensor) else like(tensor, copy.as_subclass(Tensor))
+
+
 def _call_as_stock(func: Any, name: str, args: Any, kwargs: Kwargs) -> Any:
-    if name in ("__deepcopy__", "__reduce_ex__") and is_gathered_view(args[0]):
-        copy = args[0].detach().clone()
-        return copy if name == "__deepcopy__" else func(copy, *args[1:])
-    if name == "__reduce_ex__":
-        if is_partial(args[0]):  # whoever loads it would take this rank's term for the sum
-            everywhere = [Replicate()] * args[0].device_mesh.ndim
-            return func(args[0].detach().redistribute(placements=everywhere), *args[1:])
-        check_that_all_save(args[0])
+    if name == "__deepcopy__":
+        return _deepcopy(func, *args)
+    if name == "__reduce_ex__" and not is_for_a_sharded_checkpoint():
+        return like(args[0], plain_copy(args[0])).__reduce_ex__(*args[1:])
     result = call_as_base_class(ShardTensor, DTensor, func, args, kwargs)
     if name != "grad":
         return mark(result)

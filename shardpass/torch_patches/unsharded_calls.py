@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import combinations
 from typing import Any
 
@@ -28,18 +29,22 @@ def call_unsharded(
     shared: list[DTensor],
     targets: list[DTensor],
     is_own: bool,
+    fetch: Callable[[DTensor], Tensor] | None = None,
 ) -> Any:
-    """Run as if unsharded. With `is_own`, the result may differ by rank, and so is plain."""
+    """Run as if unsharded. With `is_own`, the result may differ by rank, and so is plain.
+
+    `fetch` gives the operands to a rank that is alone.
+    """
     first, mesh = shared[0], shared[0].device_mesh
     bases = {id(base): base for base in map(base_of, shared)}
     is_local = all(map(values.is_replicated, bases.values()))
-    if not is_local:
+    if not (is_local or fetch):
         digests.meet(mesh, f".{traits.name}()", bases.values())
     # A draw that autograd records, as in dropout, is this rank's own.
     is_own |= traits.is_random and traits.name[-5:] != "_like" and is_recorded(shared)
-    gather = values.WholeForRank.apply if is_own else values.whole_of
+    gather = fetch or (values.WholeForRank.apply if is_own else values.whole_of)
     sources = bases
-    if is_own and is_recorded(shared):
+    if is_own and is_recorded(shared) and not fetch:
         # Autograd has a thread for the host too, and collectives from two threads have no order.
         sources = {key: values.on_mesh(base) for key, base in bases.items()}
     wholes = {key: gather(source) for key, source in sources.items()}

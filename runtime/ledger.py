@@ -1,0 +1,281 @@
+"""Names this rank's shards for the other ranks, and serves them to one that reads alone.
+
+A weight, its gradient and its optimizer's state are named by that role. Any other sharded tensor is
+named by the function that made it. A reader says how often it has written to a tensor and how many
+steps it has taken, and a rank whose counts differ refuses. So a read never mixes two states.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardpass.errors import ShardpassError
+
+from . import compat
+from .consensus.agreement import ASK, Request
+from .consensus.group import Group
+from .engine import Engine
+from .shards import Shard
+
+Name = tuple[Any, ...]
+_WEIGHT, _GRADIENT, _STATE, _MADE = "weight", "gradient", "state", "made"
+_LACKS, _CHANGED = "does not have it, or not any more", "has it in another state"
+
+
+class Steps:
+    """Of optimizers that have shards. These are plain attributes, which Dynamo can trace."""
+
+    #: One for the start of each, and one for its end.
+    count = 0
+    is_running = False
+    #: Counts what may write to shards at a time that nobody knows.
+    unseen = 0
+
+
+class Unreadable(ShardpassError):
+    pass
+
+
+class Memory:
+    """What is known of a storage that holds a shard. It is an attribute of that storage."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = weakref.ref(storage)
+        #: `None` until it has been looked for, and empty if it has none.
+        self.name: Name | None = None
+        #: Of the tensor that has this name.
+        self.geometry: tuple[Any, ...] = ()
+        #: The writes that have begun, in the era in which they were counted.
+        self.writes = self.era = 0
+        #: On a device, an event for the latest of them.
+        self.written: Any = None
+        #: How the tensors in it were computed, by their geometry.
+        self.recipes: dict[Any, Any] = {}
+
+
+def rows_in(tensor: Tensor) -> Tensor:
+    """A DTensor's own part, without a subclass that only wraps it, as for float8."""
+    local: Any = compat.local_of(tensor)
+    if type(local) is not Tensor and hasattr(local, "__tensor_flatten__"):
+        inner = getattr(local, local.__tensor_flatten__()[0][0])
+        if (inner.shape, inner.dtype) == (local.shape, local.dtype):
+            return inner
+    return local
+
+
+def memory_of(rows: Tensor) -> Memory:
+    known = vars(storage := rows.untyped_storage())
+    return known.get("shardpass") or known.setdefault("shardpass", Memory(storage))
+
+
+def geometry_of(rows: Tensor) -> tuple[Any, ...]:
+    return rows.dtype, rows.storage_offset(), rows.shape, rows.stride()
+
+
+class _OptimizerState:
+    """In a cycle, as a model is, so that it outlasts a `main()` that has returned on this rank."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, self.last_state, self.cycle = weakref.ref(optimizer), optimizer.state, self
+
+    @property
+    def state(self) -> Any:
+        return getattr(self.optimizer(), "state", self.last_state)
+
+
+class Ledger:
+    def __init__(self, group: Group, engines: Mapping[str, Engine]) -> None:
+        self._group, self._engines, self._streams = group, engines, group.link.streams
+        #: The round at which the ranks were last together, and the steps and writes since.
+        self._round = self._writes = self._era = self._calls_ended = 0
+        self._steps, self._unseen = Steps.count, Steps.unseen
+        self._settled: Any = None
+        self._compute = self._streams.current()
+        self._made: weakref.WeakValueDictionary[Name, Memory] = weakref.WeakValueDictionary()
+        #: Such as averages of the weights. They too must outlast `main()`, up to the next call.
+        self._lasting: dict[Memory, Any] = {}
+        self._calls: Counter[int] = Counter()
+        self._numbers = itertools.count()
+        self._optimizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._states: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        if group.sockets:
+            group.sockets.answer("rows", self._answer)
+
+    def progress(self) -> tuple[int, int, int]:
+        return self._round, Steps.count - self._steps, self._writes
+
+    @property
+    def state(self) -> Any:
+        """Changes with all that may write to shards without being counted for each."""
+        return self._calls_ended, Steps.count, Steps.unseen
+
+    def start_over(self, last_round: int, is_read: bool) -> None:
+        """All ranks have ended the same call."""
+        self._calls_ended += not is_read
+        self.settle()
+        self._calls.clear()
+        self._steps, self._writes = Steps.count, 0
+        self._round = last_round
+        self._lasting = {m: s for m, s in self._lasting.items() if compat.has_tensors(s)}
+        for kept in list(self._states.values()):
+            if kept.optimizer() is None:
+                kept.last_state = kept.cycle = None
+
+    def settle(self) -> None:
+        """All writes so far are on their way, and no collective that a reader lacks is ahead."""
+        self._settled, self._unseen = self._streams.mark(), Steps.unseen
+        self._compute = self._streams.current()
+
+    def add_optimizer(self, optimizer: Any) -> bool:
+        """Returns whether its state is new, as after `load_state_dict`."""
+        if (kept := self._optimizers.get(optimizer)) is None:
+            self._states[next(self._numbers)] = self._optimizers[optimizer] = _OptimizerState(
+                optimizer
+            )
+            return True
+        is_new, kept.last_state = kept.last_state is not optimizer.state, optimizer.state
+        return is_new
+
+    def writes_to(self, memory: Memory) -> int:
+        return memory.writes if memory.era == self._era else 0
+
+    def begin_write(self, memories: Iterable[Memory], at_least: int = 0) -> None:
+        for memory in memories:
+            memory.writes, memory.era = max(self.writes_to(memory), at_least) + 1, self._era
+
+    def end_write(self, memories: Iterable[Memory]) -> None:
+        event = self._streams.mark()
+        for memory in memories:
+            memory.written = event
+            if memory.name and memory.name[0] == _MADE and memory.name[2] != self._round:
+                self._lasting[memory] = memory.storage()
+        self._writes += 1
+
+    def forget_writes(self) -> None:
+        """The ranks have been told that theirs differ, and may go on from a checkpoint."""
+        self._era += 1
+
+    def name_results(self, call: int, results: Iterable[Tensor]) -> None:
+        """`call` stands for a function and its arguments, and all ranks have made it."""
+        self._calls[call] += 1
+        number, event = (call, self._round, self._calls[call]), self._streams.mark()
+        for index, rows in enumerate(results):
+            if (memory := memory_of(rows)).name is None:
+                memory.geometry, memory.written = geometry_of(rows), event
+                memory.name = (_MADE, *number, index)
+                self._made[memory.name] = memory
+
+    def name_of(self, memory: Memory) -> Name:
+        for name, tensor in self._roles() if memory.name is None else ():
+            if (other := memory_of(rows := rows_in(tensor))).name is None:
+                other.name, other.geometry = name, geometry_of(rows)
+            # All gradients are new at each step, and whoever reads one tends to read all.
+            if name[0] == _STATE and memory.name and memory.name[0] != _STATE:
+                break
+        memory.name = memory.name or ()
+        return memory.name
+
+    def _roles(self) -> Iterator[tuple[Name, Tensor]]:
+        shards = [(m, s) for m, engine in self._engines.items() for s in engine.shards.values()]
+        for model, shard in shards:
+            yield (_WEIGHT, model, shard.name), shard.param
+            if isinstance(grad := compat.grad_of(shard.param), DTensor):
+                yield (_GRADIENT, model, shard.name), grad
+        for number, kept in list(self._states.items()):
+            for model, shard in shards:
+                for key, value in _state_of(kept, shard).items():
+                    if isinstance(value, DTensor):
+                        yield (_STATE, model, shard.name, number, str(key)), value
+
+    def _find(self, name: Name) -> Tensor | None:
+        """This rank's rows of the tensor that has this name now."""
+        if name[0] == _MADE:
+            if not (memory := self._made.get(name)) or (storage := memory.storage()) is None:
+                return None
+            dtype, *layout = memory.geometry
+            return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+        if (engine := self._engines.get(name[1])) is None:
+            return None
+        shard = engine.shards[name[2]]
+        tensor: Any = shard.param
+        if name[0] == _GRADIENT:
+            tensor = None if engine.gradients.is_pending else compat.grad_of(shard.param)
+        elif name[0] == _STATE:
+            state = _state_of(self._states.get(name[3]), shard)
+            tensor = next((value for key, value in state.items() if str(key) == name[4]), None)
+        rows = rows_in(tensor) if isinstance(tensor, DTensor) else None
+        return rows if rows is not None and memory_of(rows).name in (None, name) else None
+
+    @torch.no_grad()
+    def _answer(self, name: Iterable[Any], writes: int, steps: list[int]) -> Tensor | str:
+        def is_as_asked() -> bool:
+            return [self.writes_to(memory), *self.progress()[:2]] == [writes, *steps]
+
+        if type(rows := self._find(tuple(name))) is not Tensor:
+            return _LACKS
+        memory = memory_of(rows)
+        if not is_as_asked():
+            return _CHANGED
+        events = [self._settled, memory.written]
+        if self._unseen != Steps.unseen:
+            events.append(self._streams.mark(self._compute))
+        copy = rows.clone() if rows.is_cpu else self._streams.to_host(rows, events)
+        # This rank may be running on, and counts each write before it begins.
+        return copy if is_as_asked() and self._is_in(name, memory) else _CHANGED
+
+    def _is_in(self, name: Iterable[Any], memory: Memory) -> bool:
+        return (rows := self._find(tuple(name))) is not None and memory_of(rows) is memory
+
+    def parts_of(self, memory: Memory, geometry: Any, writes: int) -> list[Tensor]:
+        """The rows that each rank has of a tensor, on the host."""
+        group, name = self._group, self.name_of(memory)
+        rank = group.ranks[group.position]
+        if not (name and geometry == memory.geometry and self._is_in(name, memory)):
+            raise Unreadable(
+                f"Rank {rank} is reading a sharded tensor alone, and cannot tell the other ranks "
+                "which one it is. Read it on every rank."
+            )
+        assert group.sockets is not None
+        question, parts = [name, writes, list(self.progress()[:2])], []
+        for place in map(group.ranks.index, group.shard_ranks):
+            if place == group.position:
+                part = self._answer(*question)  # type: ignore[arg-type]
+            else:
+                with group.awaiting(Request(ASK), group.ranks) as timeout:
+                    part = group.sockets.ask(place, "rows", question, timeout)
+            if isinstance(part, str):
+                raise Unreadable(
+                    f"Rank {rank} is reading {_describe(name)} alone, but rank "
+                    f"{group.ranks[place]} {part}. The other ranks wait for a reader only at a "
+                    "call of the model, at an optimizer's step and at a collective. Put a barrier "
+                    "after the read, and make each write on every rank."
+                )
+            parts.append(part)
+        return parts
+
+    def whole_of_shard(self, shard: Shard) -> Tensor:
+        memory = memory_of(rows := rows_in(shard.param))
+        if not shard.shape:
+            return rows.detach().clone()
+        return torch.cat(
+            self.parts_of(memory, geometry_of(rows), self.writes_to(memory)), shard.dim
+        )
+
+
+def _state_of(kept: _OptimizerState | None, shard: Shard) -> Mapping[Any, Any]:
+    state = kept.state.get(shard.param) if kept and kept.state else None
+    return dict(state) if isinstance(state, Mapping) else {}
+
+
+def _describe(name: Name) -> str:
+    if name[0] == _MADE:
+        return "a tensor that was computed from shards"
+    return repr(name[2]) if name[0] == _WEIGHT else f"the {name[0]} of {name[2]!r}"

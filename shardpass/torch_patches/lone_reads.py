@@ -1,0 +1,327 @@
+"""Functions of shards that one rank may be calling alone. It then gets plain, unsharded results.
+
+A function that gathers holds a round anyway, which tells whether the rank is alone. One that works
+on a rank's own rows asks only at its first call from a line of code. If all ranks were there, later
+calls take that for granted, and note how to compute the result again: a rank may go on to read it
+alone, when the others have already let go of theirs.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from shardpass import compat
+from shardpass.errors import ShardpassError
+from shardpass.runtime.compat import grad_of
+from shardpass.runtime.consensus.control import digest
+from shardpass.runtime.ledger import (
+    Ledger,
+    Memory,
+    Steps,
+    Unreadable,
+    geometry_of,
+    memory_of,
+    rows_in,
+)
+from shardpass.runtime.session import Alone, Session
+
+from .functions import Kwargs, Traits, tensors_in
+from .gathered_views import base_of, is_gathered_view, unsharded
+from .owners import session_on
+from .unsharded_calls import call_unsharded
+from .whole_values import is_replicated, whole_of
+
+_NO_READS = ("detach", "data.__get__", "__dlpack__")
+_ASSIGNMENTS = ("data.__set__", "grad.__set__")
+_CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")
+#: These take only a shape, dtype or device from their other operand.
+LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+_LONGEST_CHAIN = 32
+_SUMS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+
+
+class _Value(NamedTuple):
+    """A sharded tensor as it was at some time. It does not keep the rows alive."""
+
+    memory: Memory
+    geometry: Any
+    spec: Any
+    writes: int
+
+    @property
+    def key(self) -> Any:
+        return self.geometry, self.spec.shape, self.writes
+
+    @property
+    def recipe(self) -> _Recipe | None:
+        return self.memory.recipes.get(self.key)
+
+
+class _Recipe(NamedTuple):
+    #: Takes a function that gives a value's whole, and returns the results.
+    run: Callable[[Callable[[_Value], Tensor]], Any]
+    place: int
+    #: The state of the shards for which it holds, and the length of the chain that it ends.
+    state: Any
+    depth: int
+
+
+def _value_of(ledger: Ledger, tensor: DTensor) -> _Value:
+    memory = memory_of(rows := rows_in(tensor))
+    return _Value(memory, geometry_of(rows), compat.spec_of(tensor), ledger.writes_to(memory))
+
+
+def _sharded(tensors: Iterable[Any]) -> list[DTensor]:
+    bases = (base_of(tensor) for tensor in tensors if isinstance(tensor, DTensor))
+    return [base for base in bases if not is_replicated(base)]
+
+
+def _free_session(tensors: list[DTensor]) -> Session | None:
+    """That of these tensors, if it is between calls, and their rows are all on its ranks."""
+    if not tensors or Steps.is_running or compat.is_tracing() or tensors[0].is_meta:
+        return None
+    mesh = compat.spec_of(tensors[0]).mesh
+    if not (session := session_on(mesh)) or session.depth or not session.group.sockets:
+        return None
+    is_within = all(compat.spec_of(tensor).mesh == mesh for tensor in tensors)
+    is_ours = session.attendance.thread is threading.current_thread()
+    return session if is_ours and is_within and mesh.size() == len(session.group.ranks) else None
+
+
+def _identity(ledger: Ledger, values: Iterable[_Value]) -> list[Any]:
+    return [(ledger.name_of(each.memory), each.spec.shape, each.spec.stride) for each in values]
+
+
+def claim(read: str, tensors: Iterable[Any]) -> Session | None:
+    """Let the next round tell whether this rank is alone with this read of these tensors."""
+    with compat.without_subclasses():
+        session = _free_session(sharded := _sharded(tensors))
+    if session:
+        names = _identity(session.ledger, (_value_of(session.ledger, t) for t in sharded))
+        session.claim(read, digest(repr(names).encode()))
+    return session
+
+
+def is_alone_with(read: str, tensors: Iterable[Any]) -> bool:
+    session = claim(read, tensors)
+    return session is not None and not session.ask(read)
+
+
+def gather_or_fetch(
+    read: str, tensor: DTensor, gather: Callable[[], Any], device: Any = None
+) -> Any:
+    """The result of `gather`, which has to meet the other ranks, or else the fetched whole."""
+    session = claim(read, [tensor])
+    try:
+        return gather()
+    except Alone:
+        pass
+    finally:
+        if session:
+            session.attendance.claim = None
+    return fetched(tensor, device)
+
+
+def fetched(tensor: DTensor, device: Any = None) -> Tensor:
+    """The whole tensor, for a rank that has found itself alone."""
+    with compat.without_subclasses():
+        return unsharded(tensor, partial(_fetch, device=device))
+
+
+def like(tensor: Tensor, copy: Tensor) -> Tensor:
+    """A plain copy of a sharded tensor, as a parameter if that is one."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(copy, tensor.requires_grad)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _fetch(tensor: DTensor, device: Any = None) -> Tensor:
+    if is_replicated(tensor):
+        return whole_of(tensor).to(device)
+    session = session_on(tensor.device_mesh)
+    assert session is not None
+    with torch.no_grad(), compat.without_autocast():
+        whole = _whole(session.ledger, _value_of(session.ledger, tensor)).to(
+            device or tensor.device
+        )
+    if torch.is_grad_enabled() and tensor.requires_grad:
+        whole = _WithoutGradient.apply(whole.requires_grad_())
+    return whole
+
+
+def _whole(ledger: Ledger, value: _Value) -> Tensor:
+    try:
+        return _joined(ledger.parts_of(value.memory, value.geometry, value.writes), value.spec)
+    except Unreadable:
+        if not ((recipe := value.recipe) and _is_current(ledger, recipe)):
+            raise
+    device = value.spec.mesh.device_type
+    return tensors_in(recipe.run(lambda each: _whole(ledger, each).to(device)))[recipe.place].cpu()
+
+
+def _is_current(ledger: Ledger, recipe: _Recipe | None) -> bool:
+    return recipe is not None and recipe.state == ledger.state
+
+
+def _joined(parts: list[Tensor], spec: Any) -> Tensor:
+    *outer, split = spec.placements
+    if all(each.is_replicate() for each in outer):
+        if type(split) is Shard:
+            return torch.cat(parts, split.dim)
+        if type(split) is Partial and split.reduce_op in _SUMS:
+            return _SUMS[split.reduce_op](torch.stack(parts), 0).to(parts[0].dtype)
+        if isinstance(order := getattr(split, "norm_type", None), (int, float)) and order:
+            return torch.linalg.vector_norm(torch.stack(parts), order, 0)
+    raise Unreadable(f"One rank alone cannot read a tensor with the placements {spec.placements}.")
+
+
+class _WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor) -> Tensor:
+        return whole.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise ShardpassError(
+            "This loss has a parameter in it that the other ranks did not read at the same time, "
+            "so its gradient cannot be averaged. Use the same parameters on every rank, and if a "
+            "rank may be late, call torch.distributed.barrier() first."
+        )
+
+
+def run(func: Any, traits: Traits, args: Any, kwargs: Kwargs, together: Callable[[], Any]) -> Any:
+    """`together` is how the function runs if all ranks call it. `__torch_function__` is off."""
+    name = traits.name
+    if name in _NO_READS:
+        return together()
+    operands = tensors_in(*args, *kwargs.values())[: 1 if name in LIKE_OTHER else None]
+    if _changes_nothing(func, name, args, kwargs) or traits.is_unknown:
+        return together()
+    if not (session := _free_session(sharded := _sharded(operands))):
+        return together()
+    written = [kwargs.get("out")]
+    if traits.is_opaque:
+        written = operands
+    elif traits.is_in_place or kwargs.get("inplace") or name in _ASSIGNMENTS:
+        written.append(args[0] if args else operands[0])
+    if targets := [each for each in tensors_in(written) if isinstance(each, DTensor)]:
+        return _write(session.ledger, name, _sharded(targets), together)
+    values = [_value_of(session.ledger, tensor) for tensor in sharded]
+    try:
+        result, call = _read_together(session, traits, values, together)
+    except Alone:
+        pass
+    else:
+        _note_results(session.ledger, func, traits, args, kwargs, call, values, result)
+        return result
+    shared = [each for each in operands if isinstance(each, DTensor)]
+    result = call_unsharded(func, traits, args, kwargs, shared, [], True, _fetch)
+    if isinstance(result, np.ndarray):  # a write to it would reach no shard
+        result.flags.writeable = False
+    return result
+
+
+def _changes_nothing(func: Any, name: str, args: Any, kwargs: Kwargs) -> bool:
+    if name not in _CONVERSIONS or "memory_format" in kwargs or not isinstance(args[0], DTensor):
+        return False
+    if tensors_in(*args[1:]):
+        return False
+    return func(probe := rows_in(args[0]).new_empty(0), *args[1:], **kwargs) is probe
+
+
+def _write(ledger: Ledger, name: str, targets: list[DTensor], write: Callable[[], Any]) -> Any:
+    def memories() -> list[Memory]:
+        found = map(grad_of, targets) if name == "grad.__set__" else targets
+        return [memory_of(rows_in(each)) for each in found if isinstance(each, DTensor)]
+
+    ledger.begin_write(written := memories())
+    try:
+        return write()
+    finally:
+        if name in _ASSIGNMENTS:  # the count goes on in the new memory
+            at_least = max(map(ledger.writes_to, written), default=0)
+            ledger.begin_write(written := memories(), at_least)
+        ledger.end_write(written)
+
+
+def _read_together(
+    session: Session, traits: Traits, values: list[_Value], together: Callable[[], Any]
+) -> tuple[Any, int]:
+    """The result, and a number that stands for the function and its operands."""
+    read, call = f".{traits.name}()", digest(repr(_identity(session.ledger, values)).encode())
+    try:
+        if not _is_called_by_shardpass():
+            is_usual = session.claim(read, call)
+            if not (is_usual or traits.gives_numbers or session.ask(read)):
+                raise Alone
+        return together(), call
+    finally:
+        session.attendance.claim = None
+
+
+def _is_called_by_shardpass() -> bool:
+    """Its own code knows which ranks run it."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        is_on_the_way = module.startswith(("torch.", "copy", __package__))
+        if not (is_on_the_way or frame.f_code.co_name == "__torch_function__"):
+            return module.startswith("shardpass.")
+    return False
+
+
+def _note_results(
+    ledger: Ledger,
+    func: Any,
+    traits: Traits,
+    args: Any,
+    kwargs: Kwargs,
+    call: int,
+    values: list[_Value],
+    result: Any,
+) -> None:
+    results = tensors_in(result)
+    places = [at for at, t in enumerate(results) if isinstance(t, DTensor) and not is_replicated(t)]
+    if not places:
+        return
+    given = tensors_in(*args, *kwargs.values())
+    options = [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float, str))]
+    about = traits.name, call, options, [each.writes for each in values]
+    ledger.name_results(digest(repr(about).encode()), (rows_in(results[at]) for at in places))
+    depth = 1 + max(recipe.depth if (recipe := each.recipe) else 0 for each in values)
+    is_known = len(given) == len(values) and not any(map(is_gathered_view, given))
+    if not is_known or traits.is_random or depth > _LONGEST_CHAIN:
+        return
+    by_id = {id(tensor): value for tensor, value in zip(given, values, strict=True)}
+    again = partial(_run_again, func, *_replaced(Tensor, lambda t: by_id[id(t)], (args, kwargs)))
+    viewed, keys = {each.memory for each in values}, [each.key for each in values]
+    for at in places:
+        value = _value_of(ledger, results[at])
+        # No tensor may be made from a view of itself.
+        is_new = value.geometry != value.memory.geometry and value.key not in keys
+        if value.memory not in viewed or (is_new and not _is_current(ledger, value.recipe)):
+            value.memory.recipes[value.key] = _Recipe(again, at, ledger.state, depth)
+
+
+def _run_again(func: Any, args: Any, kwargs: Kwargs, whole: Callable[[_Value], Tensor]) -> Any:
+    args, kwargs = _replaced(_Value, whole, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _replaced(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, kind):
+        return change(tree)
+    if type(tree) is dict:
+        return {key: _replaced(kind, change, each) for key, each in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(_replaced(kind, change, each) for each in tree)
+    return tree
