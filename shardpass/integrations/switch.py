@@ -21,7 +21,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardpass.sharding.mesh import default_device_type
-from shardpass.torch_patches.owners import Pickling
 
 from . import compat, configurations
 from .ddp import ShardingDdp
@@ -29,12 +28,6 @@ from .fsdp2 import fully_shard
 from .imports import after_import
 from .lazy_loading import load_lazily
 from .options import Options
-
-# A script for DDP would finish without a word, and leave a file with a part of its result.
-_ONLY_ROWS = (
-    "This would save only one rank's part of a sharded tensor. Have every rank call "
-    "accelerator.save(state, file), which writes whole tensors, or the trainer's save_model()."
-)
 
 
 @dataclass
@@ -55,12 +48,12 @@ def turn_on(options: Mapping[str, Any], covers_pytorch: bool = False) -> None:
     _watch_libraries()
     if covers_pytorch:
         _redirect_pytorch()
-    SWITCH.options, Pickling.refusal = dict(options), _ONLY_ROWS
+    SWITCH.options = dict(options)
     SWITCH.covers_pytorch |= covers_pytorch
 
 
 def turn_off() -> None:
-    SWITCH.options, SWITCH.covers_pytorch, Pickling.refusal = None, False, ""
+    SWITCH.options, SWITCH.covers_pytorch = None, False
     configurations.show_variables()
 
 
