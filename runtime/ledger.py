@@ -163,17 +163,19 @@ class Ledger:
         """The ranks have been told that theirs differ, and may go on from a checkpoint."""
         self._era += 1
 
-    def name_results(self, call: int, results: Iterable[Tensor]) -> None:
-        """`call` stands for a function and its arguments, and all ranks have made it."""
+    def name_results(self, call: int, numbers: int, results: Iterable[Tensor]) -> None:
+        """All ranks have made this call. The digests are of its tensors, and of all the rest."""
         self._calls[call] += 1
         number, event = (call, self._round, self._calls[call]), self._streams.mark()
         for index, rows in enumerate(results):
             if (memory := memory_of(rows)).name is None:
                 memory.geometry, memory.written = geometry_of(rows), event
-                memory.name = (_MADE, *number, index)
+                memory.name = (_MADE, *number, index, numbers)
                 self._made[memory.name] = memory
 
     def name_of(self, memory: Memory) -> Name:
+        if memory.name and memory.name[0] != _MADE and memory.name[1] not in self._engines:
+            memory.name = None  # another model has taken over the weight
         for name, tensor in self._roles() if memory.name is None else ():
             if (other := memory_of(rows := rows_in(tensor))).name is None:
                 other.name, other.geometry = name, geometry_of(rows)
@@ -182,6 +184,11 @@ class Ledger:
                 break
         memory.name = memory.name or ()
         return memory.name
+
+    def identity_of(self, memory: Memory) -> Name:
+        """Ranks that made a tensor with other numbers still read it together, and are told so."""
+        name = self.name_of(memory)
+        return name[:-1] if name[:1] == (_MADE,) else name
 
     def _roles(self) -> Iterator[tuple[Name, Tensor]]:
         shards = [(m, s) for m, engine in self._engines.items() for s in engine.shards.values()]
@@ -212,7 +219,8 @@ class Ledger:
             state = _state_of(self._states.get(name[3]), shard)
             tensor = next((value for key, value in state.items() if str(key) == name[4]), None)
         rows = rows_in(tensor) if isinstance(tensor, DTensor) else None
-        return rows if rows is not None and memory_of(rows).name in (None, name) else None
+        is_replaced = rows is not None and (memory_of(rows).name or name)[0] == _MADE
+        return None if is_replaced else rows
 
     @torch.no_grad()
     def _answer(self, name: Iterable[Any], writes: int, steps: list[int]) -> Tensor | str:

@@ -167,3 +167,13 @@ def bytes_moved(model, action):
     before = link.bytes_gathered, link.bytes_reduced
     action()
     return link.bytes_gathered - before[0], link.bytes_reduced - before[1]
+
+
+def rows_of_this_rank(model):
+    """Its `state_dict()` as FSDP2 gives it: stock DTensors, which are pickled as they are."""
+    return {
+        name: DTensor.from_local(
+            v.to_local(), v.device_mesh, v.placements, shape=v.shape, stride=v.stride()
+        )
+        for name, v in model.state_dict().items()
+    }

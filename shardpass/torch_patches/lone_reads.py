@@ -98,22 +98,26 @@ def _free_session(tensors: list[DTensor]) -> Session | None:
     return session if is_ours and is_within and mesh.size() == len(session.group.ranks) else None
 
 
-def _identity(ledger: Ledger, values: Iterable[_Value]) -> list[Any]:
-    return [(ledger.name_of(each.memory), each.spec.shape, each.spec.stride) for each in values]
+def _digest(value: Any) -> int:
+    return digest(repr(value).encode())
 
 
-def claim(read: str, tensors: Iterable[Any]) -> Session | None:
+def _identity(ledger: Ledger, values: Iterable[_Value]) -> int:
+    return _digest([(ledger.identity_of(v.memory), v.spec.shape, v.spec.stride) for v in values])
+
+
+def _claim(read: str, tensors: Iterable[Any]) -> Session | None:
     """Let the next round tell whether this rank is alone with this read of these tensors."""
     with compat.without_subclasses():
         session = _free_session(sharded := _sharded(tensors))
     if session:
-        names = _identity(session.ledger, (_value_of(session.ledger, t) for t in sharded))
-        session.claim(read, digest(repr(names).encode()))
+        values = (_value_of(session.ledger, tensor) for tensor in sharded)
+        session.claim(read, _identity(session.ledger, values))
     return session
 
 
 def is_alone_with(read: str, tensors: Iterable[Any]) -> bool:
-    session = claim(read, tensors)
+    session = _claim(read, tensors)
     return session is not None and not session.ask(read)
 
 
@@ -121,7 +125,7 @@ def gather_or_fetch(
     read: str, tensor: DTensor, gather: Callable[[], Any], device: Any = None
 ) -> Any:
     """The result of `gather`, which has to meet the other ranks, or else the fetched whole."""
-    session = claim(read, [tensor])
+    session = _claim(read, [tensor])
     try:
         return gather()
     except Alone:
@@ -258,7 +262,7 @@ def _read_together(
     session: Session, traits: Traits, values: list[_Value], together: Callable[[], Any]
 ) -> tuple[Any, int]:
     """The result, and a number that stands for the function and its operands."""
-    read, call = f".{traits.name}()", digest(repr(_identity(session.ledger, values)).encode())
+    read, call = f".{traits.name}()", _identity(session.ledger, values)
     try:
         if not _is_called_by_shardpass():
             is_usual = session.claim(read, call)
@@ -295,8 +299,9 @@ def _note_results(
         return
     given = tensors_in(*args, *kwargs.values())
     options = [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float, str))]
-    about = traits.name, call, options, [each.writes for each in values]
-    ledger.name_results(digest(repr(about).encode()), (rows_in(results[at]) for at in places))
+    numbers = _digest([options, [(each.memory.name, each.writes) for each in values]])
+    rows = (rows_in(results[at]) for at in places)
+    ledger.name_results(_digest([traits.name, call]), numbers, rows)
     depth = 1 + max(recipe.depth if (recipe := each.recipe) else 0 for each in values)
     is_known = len(given) == len(values) and not any(map(is_gathered_view, given))
     if not is_known or traits.is_random or depth > _LONGEST_CHAIN:

@@ -27,8 +27,3 @@ def settle_all() -> None:
 class Tracing:
     #: Whether `torch.compile` has met a shard. What it makes runs without `__torch_function__`.
     has_seen_a_shard = False
-
-
-class Pickling:
-    #: Why shards may not be pickled, while that is so.
-    refusal = ""

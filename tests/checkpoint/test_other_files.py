@@ -10,7 +10,7 @@ import torch.distributed as dist
 from architectures import llama, text
 from frameworks import RunsCode, eagerly
 from ranks import on_ranks
-from reference import Stack, assert_close, assert_same_weights, rank
+from reference import Stack, assert_close, assert_same_weights, rank, rows_of_this_rank
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import shardpass
@@ -65,7 +65,7 @@ def test_pickled_weights(form, tmp_path):
 @on_ranks(2)
 def test_a_pickle_that_is_not_plain_weights_is_refused(tmp_path):
     model, file = shardpass.shard_compile(Stack(1)), tmp_path / "pytorch_model.bin"
-    torch.save(model.state_dict(), shards := io.BytesIO())
+    torch.save(rows_of_this_rank(model), shards := io.BytesIO())
     for write, message in (
         (lambda: torch.save({"head.weight": RunsCode(tmp_path / "ran")}, file), "could run code"),
         (lambda: torch.save([1], file), "holds no state_dict"),

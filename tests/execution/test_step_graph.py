@@ -84,7 +84,7 @@ def test_the_transport_sees_the_collectives_of_the_dump_in_order(depth, has_brea
         shown, group = shown_by_the_dump(model), model._shardpass.engine.group
         rounds = group.rounds
         assert seen_by_the_transport(model, lambda m=model: square_loss(m, 0).backward()) == shown
-        assert group.rounds - rounds == 5
+        assert group.rounds - rounds == 4
         report = shardpass.explain(model)
         assert len(report.graphs) == 2 and report.ran_as_planned
         assert ("Data-dependent" in report.graphs[0].code) == has_breaks

@@ -10,8 +10,8 @@ import torch.distributed as dist
 import transformers as hf
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
-from frameworks import eagerly, launched, on_two_ranks, switched_on
-from ranks import Pool, slow
+from frameworks import eagerly, on_two_ranks, switched_on
+from ranks import slow
 from reference import WIDTH, Stack, assert_same_weights, data, rank, whole
 from safetensors.torch import load_model
 from test_trainer import make, numbers, tiny
@@ -119,24 +119,22 @@ def test_the_other_ways_to_save_write_whole_weights(tmp_path):
         assert_same_weights(model, opened)
 
 
-@launched
-def save_on_the_main_process_alone(folder):
-    with switched_on():
-        accelerator = Accelerator(cpu=True)
-    model = accelerator.prepare(tiny())
-    with pytest.raises(ShardpassError, match=r"save_pretrained \(every rank must call it"):
-        if accelerator.is_main_process:
-            model.save_pretrained(folder)
-        accelerator.wait_for_everyone()
-
-
-@pytest.mark.slow
-def test_a_save_on_one_rank_is_an_error_on_all(tmp_path):
-    ranks = Pool(2)
-    try:
-        ranks.run(save_on_the_main_process_alone, folder=tmp_path)
-    finally:
-        ranks.close()
+@on_two_ranks
+@eagerly()
+def test_the_main_process_saves_alone(tmp_path):
+    first, second = Script(True), Script(True)
+    model, accelerator = first.train(range(2)), first.accelerator
+    if accelerator.is_main_process:
+        accelerator.save_state(tmp_path)
+        accelerator.save_model(model, tmp_path / "model")
+        accelerator.save(model.state_dict(), tmp_path / "model.pt")
+    accelerator.wait_for_everyone()
+    load_model(opened := tied(), tmp_path / "model" / "model.safetensors")
+    assert_same_weights(model, opened)
+    (opened := tied()).load_state_dict(torch.load(tmp_path / "model.pt"))
+    assert_same_weights(model, opened)
+    second.accelerator.load_state(tmp_path)
+    assert_same_weights(second.train(range(2, 4)), Script(False).train(range(4)))
 
 
 @pytest.mark.slow
@@ -211,14 +209,6 @@ def test_a_prepared_model_has_ddps_module():
     assert not prepared.eval().module.training
     twin, x = copy.deepcopy(prepared), torch.tensor([[3, 4]])
     assert twin.module is not model and torch.equal(twin(x).logits, prepared(x).logits)
-
-
-@on_two_ranks
-def test_what_would_lose_a_scripts_work_is_refused(tmp_path):
-    with switched_on():
-        model = Accelerator(cpu=True).prepare(tied())
-        with pytest.raises(ShardpassError, match=r"accelerator\.save"):
-            torch.save(model.state_dict(), tmp_path / f"{rank()}.pt")
 
 
 @on_two_ranks

@@ -30,10 +30,10 @@ def rounds_of(model, action):
 
 @pytest.mark.slow
 @on_ranks(2)
-def test_a_deep_model_settles_at_five_rounds_a_step():
+def test_a_deep_model_settles_at_four_rounds_for_forward_and_backward():
     model, reference = pair(Stack(depth=18))
     assert_trains_alike(model, reference, square_loss, steps=STEADY_STEPS)
-    assert rounds_of(model, lambda: square_loss(model, 0).backward()) == 5
+    assert rounds_of(model, lambda: square_loss(model, 0).backward()) == 4
 
 
 def train_with_surprises(model, reference, microbatches):

@@ -85,6 +85,7 @@ def test_ranks_that_agree_exchange_five_small_messages_a_step():
     group = model._shardpass.engine.group
     before = group.rounds
     square_loss(model, 0).backward()
+    torch.optim.SGD(model.parameters()).step()
     assert group.rounds - before == 5
 
 

@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import io
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from torch.distributed.tensor import distribute_tensor
 
 import shardpass
 from shardpass import ShardpassError
-from shardpass.torch_patches import pickling
 
 
 @on_ranks(2)
@@ -96,29 +94,10 @@ def test_the_local_tensor_of_a_gathered_view_is_up_to_date_and_refuses_writes():
     assert_same_weights(model, reference)
 
 
-@on_ranks(3)
-def test_one_rank_alone_cannot_save_its_rows():
-    group = dist.new_group()  # in which no rank has saved before
-    mesh = dist.DeviceMesh.from_group(group, torch.empty(0).device.type)
-    model = shardpass.shard_compile(nn.Linear(WIDTH, 3), mesh=mesh)
-    norm = model.weight.data.norm() + 0
-    if rank() == 0:
-        torch.save(norm, io.BytesIO())
-        assert copy.copy(model.weight).requires_grad
-        refusal = pytest.raises(ShardpassError, match=r"rank 1 has not.*full_state_dict")
-        with refusal, mock.patch.object(pickling, "PATIENCE_SECONDS", 0.1):
-            torch.save(model.state_dict(), io.BytesIO())
-    dist.barrier()
-    torch.save(model.state_dict(), file := io.BytesIO())
-    model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-
-
 @on_ranks(2)
-def test_ranks_cannot_save_their_rows_to_one_file(tmp_path):
+def test_each_rank_may_save_to_a_file_of_its_own(tmp_path):
     model, reference = pair(nn.Linear(WIDTH, 3))
-    with pytest.raises(ShardpassError, match=r"Several ranks .*model\.pt"):
-        torch.save(model.state_dict(), tmp_path / "model.pt")
-    dist.barrier()
+    assert copy.copy(model.weight).requires_grad
     torch.save(model.state_dict(), tmp_path / f"{rank()}.pt")
     model.weight.data.zero_()
     model.load_state_dict(torch.load(tmp_path / f"{rank()}.pt"))

@@ -141,8 +141,9 @@ def test_rows_that_do_not_belong_together_are_never_gathered(tmp_path):
 def test_ranks_cannot_mix_up_two_parameters_of_one_shape():
     model = shardpass.shard_compile(nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(2))))
     weight = model[rank()].weight
-    with pytest.raises(ShardpassError, match="choice of parameter"):
-        data(1) + weight.square().sum()
+    with pytest.raises(ShardpassError, match="same parameters on every rank"):
+        (data(1) + weight.square().sum()).backward()
+    torch.distributed.barrier()
     weight.data.zero_()
     with pytest.raises(ShardpassError, match="choice of parameter"), capture("eager"):
         square_loss(model, 0)

@@ -22,6 +22,7 @@ from reference import (
     data,
     pair,
     rank,
+    rows_of_this_rank,
     square_loss,
 )
 from torch import nn
@@ -241,13 +242,6 @@ def test_numbers_from_shards_are_those_of_the_whole():
     assert numbers(model) == pytest.approx(numbers(reference), rel=1e-5)
 
 
-@on_ranks(2)
-def test_a_number_that_one_rank_alone_asks_for_is_an_error():
-    model = shardpass.shard_compile(Weighted())
-    with pytest.raises(ShardpassError, match=r"\.item\(\).*every rank must"), capture("eager"):
-        square_loss(model, 0) if rank() else model.weight.sum().item()
-
-
 @on_ranks(4)
 def test_parameters_in_the_losses_of_microbatches_on_a_hybrid_mesh():
     model, reference = pair(Weighted(), mesh=hybrid_mesh())
@@ -266,7 +260,7 @@ def test_parameters_in_the_losses_of_microbatches_on_a_hybrid_mesh():
 @on_ranks(2)
 def test_the_rows_that_another_rank_saved_are_refused():
     model, file = shardpass.shard_compile(nn.Linear(2, 2)), io.BytesIO()
-    torch.save(model.state_dict(), file)
+    torch.save(rows_of_this_rank(model), file)
     saved = [None, None]
     dist.all_gather_object(saved, file.getvalue())
     model.load_state_dict(torch.load(io.BytesIO(saved[rank()])))

@@ -244,7 +244,7 @@ def test_the_class_reaches_all_that_derives_from_a_parameter():
     assert all(type(tensor) is ShardTensor for tensor in derived)
     state = saved_and_loaded(model.state_dict())
     model.load_state_dict(state, assign=True)
-    assert type(model[0].weight) is ShardTensor and type(state["0.weight"]) is DTensor
+    assert type(model[0].weight) is ShardTensor and type(state["0.weight"]) is torch.Tensor
     choice = _default_to_fused_or_foreach
     assert (
         choice([weight], False, True) == choice([state["0.weight"]], False, True) == (True, False)
