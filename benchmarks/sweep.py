@@ -35,12 +35,17 @@ def table(results: dict[str, dict[str, Outcome]]) -> str:
     names = sorted(results.keys() & ARCHITECTURES.keys())
     rows = []
     for name in sorted(names, key=lambda name: kinds.index(ARCHITECTURES[name].kind)):
-        ours, theirs = (results[name].get(contender, {}) for contender in CONTENDERS)
+        ours, theirs, context = (results[name].get(contender, {}) for contender in CONTENDERS)
         coverage = [str(ours["graphs"]), f"{ours['share']:.0%}"] if "graphs" in ours else ["", ""]
         kind = ARCHITECTURES[name].kind
         rows.append([name, kind, ours.get("result", ""), *coverage, theirs.get("result", "")])
+        rows[-1] += [
+            context.get("result", ""),
+            f"{context['matmuls']:.0%}" if "matmuls" in context else "",
+        ]
     ours_right, theirs_right = (sum(row[i] == "matches" for row in rows) for i in (2, 5))
     header = ["Architecture", "Kind", "shardpass", "Graphs", "Weights in graphs", "FSDP2"]
+    header += ["context_parallel=2", "A rank's matmuls"]
     summary = f"Of {len(rows)}, shardpass matches on {ours_right} and FSDP2 on {theirs_right}."
     return f"{markdown(header, rows)}\n\n{summary}\n"
 
@@ -70,7 +75,7 @@ def main() -> int:
     for name in arguments.names or ARCHITECTURES:
         for contender in arguments.contenders:
             outcome = results.setdefault(name, {})[contender] = run_one(launcher, name, contender)
-            all_match &= contender != "shardpass" or outcome["result"] == "matches"
+            all_match &= contender == "fsdp2" or outcome["result"] == "matches"
             first_line = outcome["message"].partition("\n")[0]
             print(f"{name}: {contender} {outcome['result']}. {first_line}".strip(), flush=True)
             path.write_text(json.dumps(results, indent=2))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.profiler import profile
 
 import shardpass
 from shardpass.demo.baseline import fsdp2
@@ -23,6 +26,7 @@ STEPS = 2
 CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "shardpass": shardpass.shard_compile,
     "fsdp2": fsdp2,
+    "context": partial(shardpass.shard_compile, context_parallel=2),
 }
 
 History = dict[str, Tensor | None]
@@ -32,12 +36,15 @@ def check(name: str, contender: str) -> dict[str, Any]:
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     architecture = ARCHITECTURES[name]
-    expected = _train(_build(architecture), architecture, _average_gradients)
+    seed = dist.get_rank() // 2 if contender == "context" else dist.get_rank()
+    expected, whole = _train(_build(architecture), architecture, seed, _average_gradients)
     model = CONTENDERS[contender](_build(architecture))
-    actual = _train(model, architecture, lambda model: None)
+    actual, own = _train(model, architecture, seed, lambda model: None)
     differences = (_difference(key, actual[key], expected[key]) for key in expected)
     difference = next(filter(None, differences), "")
     outcome = {"result": "differs" if difference else "matches", "message": difference}
+    if contender == "context":
+        return {**outcome, "matmuls": own / whole}
     return {**outcome, **_coverage(model)} if contender == "shardpass" else outcome
 
 
@@ -47,15 +54,20 @@ def _build(architecture: Architecture) -> nn.Module:
 
 
 def _train(
-    model: nn.Module, architecture: Architecture, after_backward: Callable[[nn.Module], None]
-) -> History:
+    model: nn.Module,
+    architecture: Architecture,
+    seed: int,
+    after_backward: Callable[[nn.Module], None],
+) -> tuple[History, int]:
+    """With the arithmetic of the last step's matmuls."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     history: History = {}
     for step in range(1, STEPS + 1):
         # Ranks differ in their data, their dropout and the layers that they skip.
-        transformers.set_seed(100 * step + dist.get_rank())
-        loss = model(**architecture.batch()).loss
-        loss.backward()
+        transformers.set_seed(100 * step + seed)
+        with profile(with_flops=True) if step == STEPS else nullcontext() as profiler:
+            loss = model(**architecture.batch()).loss
+            loss.backward()
         after_backward(model)
         history[f"loss at step {step}"] = loss.detach()
         for name, param in model.named_parameters():
@@ -63,7 +75,9 @@ def _train(
             history[f"gradient of {name} at step {step}"] = grad
         optimizer.step()
         optimizer.zero_grad()
-    return {**history, **model.state_dict()}
+    assert profiler is not None
+    flops = sum(event.flops or 0 for event in profiler.events() if event.name.endswith("mm"))
+    return {**history, **model.state_dict()}, flops
 
 
 def _average_gradients(model: nn.Module) -> None:

@@ -27,6 +27,7 @@ AS_GIVEN = (
     "backend",
     "fullgraph",
     "expert_parallel",
+    "context_parallel",
     "disable",
 )
 _MOST_COPIES = 1024
@@ -71,6 +72,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--expert-parallel", type=_parts, metavar="N", help="ranks that divide the experts, or auto"
     )
+    ranks = partial(count, 1, limits.RANKS)
+    add("--context-parallel", type=ranks, metavar="N", help="ranks that share a batch's positions")
 
 
 def precision_of(given: argparse.Namespace) -> MixedPrecisionPolicy | None:

@@ -30,7 +30,15 @@ from .splitting import point_at_shards
 NAMES = tuple(inspect.signature(shard_compile).parameters)[1:]
 _NEED_A_MODEL = ("policy", "mesh", "ignore")
 # The others name parts of the trained model, or spend memory on its training.
-_FOR_ANY_MODEL = ("mesh", "mixed_precision", "offload", "prefetch", "backend", "timeout")
+_FOR_ANY_MODEL = (
+    "mesh",
+    "mixed_precision",
+    "offload",
+    "prefetch",
+    "backend",
+    "timeout",
+    "context_parallel",
+)
 
 
 class PerModel(NamedTuple):
@@ -70,6 +78,11 @@ class Options:
     def also_ignore(self, params: list[nn.Parameter]) -> None:
         own = self._values.get("ignore")
         self._values["ignore"] = lambda model: [*_ignored(own, model), *params]
+
+    @property
+    def group_size(self) -> int:
+        """How many neighbouring ranks pass the same batch."""
+        return self._values.get("context_parallel") or 1
 
     def has(self, name: str) -> bool:
         return name in self._values

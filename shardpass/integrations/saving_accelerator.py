@@ -150,7 +150,7 @@ class SavingAccelerator(Accelerator):
                 "evaluation_mode=True)."
             )
         shards = [param for param in models.parameters() if isinstance(param, ShardTensor)]
-        if shards and max(param.device_mesh.size() for param in shards) < self.num_processes:
+        if shards and max(param.device_mesh.size() for param in shards) < self.state.num_processes:
             raise ShardpassError(
                 "A model is sharded over only some ranks, and Accelerate would keep only the "
                 "first rank's model. Use shardpass.save and shardpass.load."

@@ -24,13 +24,14 @@ from shardpass.sharding.launch import start_process_group
 
 from . import configurations, splitting, switch
 from .forwarding import current, forward_to
+from .grouping_accelerator import GroupingAccelerator
 from .options import Options
 from .prepared import with_module, without_module
-from .saving_accelerator import SavingAccelerator, check_accelerate
+from .saving_accelerator import check_accelerate
 from .unsynced import refuse_local_steps
 
 
-class ShardingAccelerator(SavingAccelerator):
+class ShardingAccelerator(GroupingAccelerator):
     #: What `enable` was given, if it has made this accelerator.
     switch_options: Mapping[str, Any] | None = None
     #: Otherwise only those that are passed to `shard`.
@@ -109,10 +110,10 @@ class ShardingAccelerator(SavingAccelerator):
                 f"{'a parallelism_config' if self.parallelism_config else kind}. Leave that "
                 "out. Under shardpass run or exec, one for FSDP or DeepSpeed may stay."
             )
-        if dist.get_world_size() != self.num_processes:
+        if dist.get_world_size() != self.state.num_processes:
             raise ShardpassError(
                 f"{dist.get_world_size()} processes were launched, and Accelerate counts "
-                f"{self.num_processes}, so each would train on all the data. On CPUs, pass "
+                f"{self.state.num_processes}, so each would train on all the data. On CPUs, pass "
                 "cpu=True or set ACCELERATE_USE_CPU=true."
             )
         is_spread = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,18 @@ class ShardpassTrainer(compat.TrainerHooks):
         if self.args.torch_compile and self.args.torch_compile_backend in (None, "inductor"):
             self._options.set_default("backend", "inductor")
         self.accelerator.options = self._options
+        if self._options.group_size > 1:  # the stock accelerator's would count each rank's objects
+            as_objects = self.args.eval_use_gather_object
+            self.gather_function = partial(
+                self.accelerator.gather_for_metrics, use_gather_object=as_objects
+            )
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return super().get_total_train_batch_size(args) // self._options.group_size
+
+    def store_flos(self) -> None:
+        self.current_flos /= self._options.group_size
+        super().store_flos()
         self.accelerator.configuration = configurations.for_trainer(
             self.args, self.accelerator.configuration
         )
