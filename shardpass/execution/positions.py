@@ -17,7 +17,7 @@ from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.positions import claims_of, neighbours
 
 # A large tensor is read in this many pieces, so that the casts need little memory.
-_PIECES, _SMALLEST_PIECE = 64, 2**16
+_PIECES, _SMALLEST_PIECE = 32, 2**11
 # Some kernels add in an order of their own, so ranks may differ by rounding.
 _LEAST_TOLERANCE = 1e-5
 _LARGEST = 1e9

@@ -65,9 +65,14 @@ class Job:
         return replace(preset, **{**self.rates, "origin": origin})  # type: ignore[arg-type]
 
     @property
-    def tokens(self) -> int:
+    def group_size(self) -> int:
+        """How many ranks share a batch."""
+        return self.options.get("context_parallel") or 1
+
+    @property
+    def tokens(self) -> float:
         """For each rank and call. Without sequences, samples."""
-        return self.batch * (self.seq or 1)
+        return self.batch * (self.seq or 1) / self.group_size
 
     @property
     def peak_flops(self) -> float | None:

@@ -120,7 +120,7 @@ def _title(job: Job) -> str:
     dtype = job.dtype or ("float32" if job.blueprint.config else None)
     parts = [
         f"{job.blueprint.spec} on {job.replicas * job.shards} x {machine}",
-        f"batch {sizes} a rank",
+        f"batch {sizes} a {'rank' if job.group_size == 1 else f'group of {job.group_size} ranks'}",
         dtype and f"{dtype} weights",
         job.mixed_precision and f"{job.mixed_precision.param_dtype} compute",
     ]

@@ -116,7 +116,7 @@ def test_operators_that_mix_positions(mix):
 @on_ranks(3)
 def test_lengths_that_change_and_do_not_divide():
     model, reference = pair(Mixer("convolutions"), context_parallel=3)
-    assert_trains_alike(model, reference, lambda m, i: m(ids(i, (20, 25, 7, 29)[i], ranks=3)), 4)
+    assert_trains_alike(model, reference, lambda m, i: m(ids(i, (20, 25, 5, 29)[i], ranks=3)), 4)
     assert all(exchanges(model))
 
 

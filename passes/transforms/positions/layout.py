@@ -179,6 +179,7 @@ class Layout:
         for node in reversed(backward):
             call = self.call(node)
             is_additive = call.name in _ADDITIVE and call.results[0].is_floating_point()
+            is_additive &= node.target is not aten.view.dtype
             if is_additive and (call.name != "add" or len(call.operands) == 2):
                 readers = (each for each in node.users if not is_size(each))
                 if all(n in found or (n.op == "output" and node in gradients) for n in readers):

@@ -20,8 +20,8 @@ from shardpass.runtime.positions import SUM, WHOLE, Share
 from .builder import Builder, shape_of
 
 aten = torch.ops.aten
-# Operators would take a part with one position for a broadcast. The rest is room for shifts.
-_SHORTEST_PART, _SHORTEST_SHARE = 2, 4
+# Operators would take a part with one position for a broadcast.
+_SHORTEST_PART = 2
 _KEYS = ("key", "value")
 Given = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Rules:
     def even(self, dim: int, length: Any, outer: Any = 1, inner: Any = 1) -> Share:
         """Parts of nearly one length, or `WHOLE` if the axis is too short for that."""
         total, ranks = self._builder.value(length), self._builder.ranks
-        if total < _SHORTEST_SHARE * ranks:
+        if total < _SHORTEST_PART * ranks:
             return WHOLE
         cuts = [0, *(plain_size(total * rank // ranks) for rank in range(1, ranks)), length]
         return Share(tuple(pairwise(cuts)), dim, outer, length, inner)
