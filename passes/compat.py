@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._subclasses import FakeTensor
 from torch.fx.graph import _BoxedCodeGen
 
 # Flattens nested arguments; it has no public home yet.
@@ -22,6 +23,10 @@ _LIKELY = "shardpass_likely_sizes"
 def schema_of(target: object) -> Any:
     """An operator's schema, the only record of what it aliases and writes; `None` for others."""
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
 def storage_bytes(tensor: torch.Tensor) -> int | torch.SymInt:

@@ -22,6 +22,7 @@ from .transforms.attention import remake_attention_scores, tile_attention
 from .transforms.cut import cut_regions
 from .transforms.fuse import group_for_fusion
 from .transforms.gather import insert_frees, insert_gathers
+from .transforms.ignored_rows import skip_ignored_rows
 from .transforms.loss import chunk_loss
 from .transforms.protect import copy_escaping_weights
 from .transforms.prune import prune_backward
@@ -42,6 +43,7 @@ class Pass(NamedTuple):
 
 #: On a trace's forward and backward. They run once for all like blocks.
 REGION_PASSES = [
+    skip_ignored_rows,
     chunk_loss,
     remake_attention_scores,
     recompute,
@@ -69,6 +71,7 @@ STEP_PASSES = [
 #: The passes that only save memory or time, and so may be turned off by name. A graph cannot run
 #: without the others.
 OPTIONAL = (
+    skip_ignored_rows,
     *(chunk_loss, remake_attention_scores, recompute, tile_attention, tile_stretches),
     *(group_for_fusion, prefetch_gathers, delay_reduce_waits, move_activations),
 )
@@ -218,6 +221,7 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         _tiled_units(call.site, plan),
         _resending_units(call.site, plan),
         plan.tiles_attention and not call.is_checkpointed,
+        captured.likely_absent if plan.skips_rows and not call.is_checkpointed else None,
     )
     key = context, plan.disabled
     program = captured.programs.get(key)

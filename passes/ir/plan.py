@@ -157,6 +157,8 @@ class Plan:
     may_regroup: bool = False
     #: Whether a wide projection and its loss run a few rows at a time.
     chunks_loss: bool = False
+    #: Whether they leave out the rows whose label is ignored.
+    skips_rows: bool = False
     #: Beyond this many bytes, what such a projection returns is made only when it is read.
     defers_above: int | None = None
     #: Whether masks and written-out attention are made again in backward, in tiles of queries.

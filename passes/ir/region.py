@@ -63,6 +63,8 @@ class RegionContext(NamedTuple):
     #: Those of `recompute` that may send tokens again. All ranks must, so no planner decides that.
     resending: tuple[str, ...] = ()
     tiles_attention: bool = False
+    #: If rows without a label are to be skipped: the results that are expected to get no gradient.
+    skips_rows: frozenset[int] | None = None
 
 
 @dataclass(eq=False)

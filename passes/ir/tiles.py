@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardpass.passes.compat import has_values
+
 # A tile's part of a 16-bit weight gradient is made and added in this many pieces.
 _PIECES = 8
 #: The bounds of a slice such as `x[:, :-1]`. A value that comes after one has only that span.
@@ -94,15 +96,38 @@ class Tile:
         return value.unflatten(dim, (outer, total, inner)).narrow(dim + 1, start, count)
 
 
+class Picked(Tile):
+    """A tile of any indices, for values in which the axis is a dimension of its own."""
+
+    def __init__(self, indices: Tensor, length: int, results: Sequence[Tensor]) -> None:
+        super().__init__(length, 0, len(indices), results)
+        self._indices = indices
+
+    def take(self, value: Tensor, dim: int, inner: int, span: Span) -> Tensor:
+        return value.index_select(dim, self._indices)
+
+    def put(self, index: int, value: Tensor, dim: int, inner: int, span: Span) -> None:
+        self._results[index].index_copy_(dim, self._indices, value)
+
+
 def looping(
     body: Callable[[list[Any]], None], results: Sequence[Result], tiling: Tiling
 ) -> Callable[..., tuple[Tensor, ...]]:
     """The target of a node. It takes the axis's length, the results' shapes, and the inputs."""
 
-    def in_tiles(length: int, shapes: Sequence[Sequence[int]], *values: Any) -> tuple[Tensor, ...]:
+    def in_tiles(
+        length: int, shapes: Sequence[Sequence[int]], *values: Any, only: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         made, step = list(map(_allocate, results, shapes)), tiling.step(length)
-        for start in range(0, max(length, 1), step):
-            body([Tile(length, start, min(start + step, length), made), *values])
+        if only is None or not has_values(only):
+            for start in range(0, max(length, 1), step):
+                body([Tile(length, start, min(start + step, length), made), *values])
+        else:
+            for each in made:
+                each.zero_()
+            indices = only.nonzero()[:, 0]  # for which the host waits
+            for part in indices.split(step) if len(indices) else ():
+                body([Picked(part, length, made), *values])
         return tuple(made.pop(0).to(result.dtype) for result in results)
 
     return in_tiles

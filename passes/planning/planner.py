@@ -240,7 +240,9 @@ class Planner:
             if key not in self._needs or not covers(self._needs[key][0], call.sizes):
                 peak = (step or self._unplanned(call)).peak(call)
                 own = replace(peak, other_models=0, unforeseen=0)
-                self._needs[key] = call.sizes, own if self.trained else replace(own, optimizer=0)
+                own = own if self.trained else replace(own, optimizer=0)
+                # Without a budget, only the first call's eager code is measured.
+                self._needs[key] = call.sizes, peak_of([own, self._needs.get(key, ((), own))[1]])
         return peak_of([Memory(), *(peak for _, peak in self._needs.values())])
 
     def _unplanned(self, call: Recording) -> Step:

@@ -36,19 +36,26 @@ from .stretches import PRODUCTS, tile_rows, wide_around, widens
 from .tiling import size_before
 
 aten = torch.ops.aten
-_TILES = 16
+TILES = 16
 _NONE, _MEAN, _SUM = range(3)
+#: Takes the nodes that are to run in tiles, and those that forward had of them.
+Tiler = Callable[[set[fx.Node], Collection[fx.Node]], None]
 
 
 def chunk_loss(halves: Halves, context: RegionContext) -> None:
-    if context.chunking is None or halves.backward is None:
+    if context.chunking is not None:
+        chunk_with(lambda nodes, _: tile_rows(nodes, TILES), halves, context)
+
+
+def chunk_with(tile: Tiler, halves: Halves, context: RegionContext) -> None:
+    if halves.backward is None:
         return
     for index, node in reversed(list(enumerate(halves.forward.nodes))):
         # In float16, gradients for a loss scale of one would underflow.
         if widens(node) and example(node).dtype != torch.float16 and _rows_from(node):
             trial = halves.copy()
             try:
-                _chunk(trial, list(trial.forward.nodes)[index], context)
+                tile(*_chunk(trial, list(trial.forward.nodes)[index], context))
             except NotSeparable:
                 continue
             halves.forward, halves.backward = trial.forward, trial.backward
@@ -83,13 +90,15 @@ def _rows_from(product: fx.Node) -> list[fx.Node]:
     return list(found)
 
 
-def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
+def _chunk(
+    halves: Halves, product: fx.Node, context: RegionContext
+) -> tuple[set[fx.Node], list[fx.Node]]:
     forward, backward, chunking = halves.forward, halves.backward, context.chunking
     assert backward is not None and chunking is not None
     for node in _rows_from(product):
         if node.target is aten.nll_loss_forward.default:
             count_labels_first(node)
-    section = _rows_from(product)
+    section, of_forward = _rows_from(product), _rows_from(product)
     with_rows = {node for node in section if getattr(example(node), "ndim", 0)}
     scale, moved, ends = _loss_backward(halves, product, with_rows, context)
     copies = _run_in_forward(halves, scale, moved)
@@ -112,17 +121,17 @@ def _chunk(halves: Halves, product: fx.Node, context: RegionContext) -> None:
             if lazy := _deferred(result, halves.results, with_rows, limit, context.operators, end):
                 end.replace_input_with(result, lazy)
     remove_dead_nodes(forward)
-    tile_rows(set(section).intersection(forward.nodes), _TILES)
+    return set(section).intersection(forward.nodes), of_forward
 
 
 def _scaled(gradient: fx.Node, scale: fx.Node, place: fx.Node) -> fx.Node:
     """Zeros stay zeros: a batch without labels has no gradient, even if its scale is 1 / 0."""
     graph = place.graph
     with graph.inserting_before(place):
-        size = _emit(graph, aten.linalg_vector_norm.default, gradient, 1)
-        is_zero = _emit(graph, aten.eq.Scalar, size, 0)
-        factor = _emit(graph, aten.masked_fill.Scalar, scale, is_zero, 0)
-        scaled = _emit(graph, aten.mul.Tensor, gradient, factor)
+        size = emit(graph, aten.linalg_vector_norm.default, gradient, 1)
+        is_zero = emit(graph, aten.eq.Scalar, size, 0)
+        factor = emit(graph, aten.masked_fill.Scalar, scale, is_zero, 0)
+        scaled = emit(graph, aten.mul.Tensor, gradient, factor)
     for node in (size, is_zero, factor, scaled):
         node.meta["module"] = place.meta.get("module", "")
     return scaled
@@ -133,18 +142,18 @@ def count_labels_first(node: fx.Node) -> None:
     graph, given = node.graph, named_arguments(node.target, node.args, node.kwargs)
     scores, labels, weight, reduction, ignored = given.values()
     with graph.inserting_before(node):
-        classes = _emit(graph, aten._to_copy.default, labels, dtype=torch.int64)  # maybe of bytes
-        counted = _emit(graph, aten.ne.Scalar, classes, ignored)
+        classes = emit(graph, aten._to_copy.default, labels, dtype=torch.int64)  # maybe of bytes
+        counted = emit(graph, aten.ne.Scalar, classes, ignored)
         if weight is not None:
-            classes = _emit(graph, aten.mul.Tensor, classes, counted)
-            weights = _emit(graph, aten.index_select.default, weight, 0, classes)
-            counted = _emit(graph, aten.mul.Tensor, weights, counted)
-        count = _emit(graph, aten.sum.default, counted)
-        count = _emit(graph, aten._to_copy.default, count, dtype=example(scores).dtype)
+            classes = emit(graph, aten.mul.Tensor, classes, counted)
+            weights = emit(graph, aten.index_select.default, weight, 0, classes)
+            counted = emit(graph, aten.mul.Tensor, weights, counted)
+        count = emit(graph, aten.sum.default, counted)
+        count = emit(graph, aten._to_copy.default, count, dtype=example(scores).dtype)
         args = scores, labels, weight, _NONE if reduction == _NONE else _SUM, ignored
         loss = graph.call_function(aten.nll_loss.default, args)
         loss.meta.update(node.meta, val=example(node)[0])
-        loss = _emit(graph, aten.div.Tensor, loss, count) if reduction == _MEAN else loss
+        loss = emit(graph, aten.div.Tensor, loss, count) if reduction == _MEAN else loss
     for part in list(node.users):
         part.replace_all_uses_with((loss, count)[part.args[1]])  # type: ignore[index]
         graph.erase_node(part)
@@ -323,7 +332,7 @@ def _deferring(
     return when_read
 
 
-def _emit(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+def emit(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     node = graph.call_function(target, args, kwargs)
     node.meta["val"] = target(*map(example, args), **kwargs)
     return node

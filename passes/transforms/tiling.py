@@ -32,8 +32,12 @@ def run_in_tiles(
     tiling: Tiling,
     start: fx.Node,
     choices: Iterable[Choice],
+    only: fx.Node | None = None,
 ) -> None:
-    """Along the first of some axes of `start` that all of `nodes` treat index by index."""
+    """Along the first of some axes of `start` that all of `nodes` treat index by index.
+
+    `only` is a mask of the axis. All results must be zero for its other indices, which are skipped.
+    """
     ordered = [node for node in graph.nodes if node in nodes and node.target not in _SIZES]
     before = partial(size_before, ordered[0])
     for size in [user for node in ordered for user in node.users if user.target in _SIZES]:
@@ -41,6 +45,9 @@ def run_in_tiles(
         graph.erase_node(size)
     later = _dependants_between(graph, ordered)
     length, steps = _first_separable(set(ordered), start, choices)
+    places = (p for step in steps.values() for p in (*step.operands, *step.results) if p)
+    if only and any(place != Place(place.dim, plain_size(length)) for place in places):
+        raise NotSeparable("a value has other rows than the mask")
     known = cache(before)
     body = Body(ordered, steps, lambda size: known(plain_size(size)))
     leaving = [n for n in ordered if any(user not in nodes for user in n.users)]
@@ -59,7 +66,7 @@ def run_in_tiles(
     for node in ordered:
         node.meta["is_sum"] = isinstance(example(node), Tensor) and not body.place_of(node)
     with graph.inserting_before(ordered[-1].next):
-        last = call = graph.call_function(target, arguments)
+        last = call = graph.call_function(target, arguments, {"only": only} if only else {})
         call.meta.update(val=tuple(map(example, leaving)), inner=_inner(ordered))
         call.meta.update(tiles=tiling, length=length, module=start.meta.get("module", ""))
         for index, node in enumerate(leaving):

@@ -32,8 +32,9 @@ _FEW_BLOCKS, _FEW_WEIGHTS = 4, 64
 # Single layers are quick to trace, and a graph for each would cost more at each call.
 _FEW_LAYERS = 128
 _LISTS = (nn.ModuleList, nn.ModuleDict)
-#: Each keeps a library's hooks from breaking the graph of a block.
-AROUND_BLOCKS: list[Callable[[], AbstractContextManager[None]]] = []
+#: Each keeps a library's state from breaking the graph of a block, or from tying it to that block.
+#: It is given the block and its keyword arguments, which it may change.
+AROUND_BLOCKS: list[Callable[[nn.Module, dict[str, Any]], AbstractContextManager[None]]] = []
 
 Call = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -84,7 +85,7 @@ class Loops:
             self._note_routes()
             with _unrouted(child), ExitStack() as stack:
                 for scope in AROUND_BLOCKS:
-                    stack.enter_context(scope())
+                    stack.enter_context(scope(child, kwargs))
                 return self._capture(child, CALL, args, kwargs)
 
         self._outside_graphs, self._captured = outside_graphs, captured

@@ -20,6 +20,7 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.source import LocalSource, NNModuleSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import ChainedSource, TracingContext
 from torch._higher_order_ops import triton_kernel_wrap as triton_wrap
 from torch._higher_order_ops.utils import registered_hop_fake_fns
@@ -377,3 +378,13 @@ def may_run_again() -> bool:
             return calls_modules or frame.f_locals["cls"] is CheckpointFunction
         calls_modules |= frame.f_code is torch.nn.Module._call_impl.__code__
     return False
+
+
+@torch.compiler.assume_constant_result
+def is_attribute(local: str, name: str) -> bool:
+    """While Dynamo traces the caller: whether its variable was read from an attribute of this name.
+
+    To look at the value would tie the trace to it.
+    """
+    variable = InstructionTranslator.current_tx().output.current_tx.symbolic_locals.get(local)
+    return getattr(getattr(variable, "source", None), "member", None) == name

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from shardpass import compat
-from shardpass.passes.compat import schema_of
+from shardpass.passes.compat import has_values, schema_of
 from shardpass.passes.ir.aliasing import aliased_arguments
 from shardpass.passes.ir.axes import Application
 from shardpass.runtime.compat import version_of
@@ -50,6 +50,8 @@ class Origin:
     #: The operators that have made one of them, and who is told of the first.
     made_by: list[str] = field(default_factory=list)
     notify: Callable[[str], None] | None = None
+    #: Whether a cross entropy leaves out the rows whose label is ignored.
+    skips_rows: bool = False
 
 
 class Memory:
@@ -311,6 +313,9 @@ def _lazily(op: Any, args: Any, kwargs: Any) -> Any:
     count = source.numel() // source.shape[-1]
     factors = [(1 / count if call.name == "mean" else 1) if is_sum else None for is_sum in are_sums]
     reduction = Reduction(operation, count, call.results, factors, device)
+    is_loss = op is aten.nll_loss_forward.default and args[0] is source and source.ndim == 2
+    if is_loss and source.memory.origin.skips_rows and has_values(args[1]):
+        reduction.only = (args[1].long() != args[4]).nonzero()[:, 0]
     shortcut = Shortcut(reduction, needs_grad and are_sums[0] and first.numel() == 1, device)
     narrow = _run(shortcut, divides, nodes if needs_grad else None)
     return narrow[0] if isinstance(likes, Tensor) else tuple(narrow)

@@ -19,6 +19,7 @@ from shardpass.passes.compat import plain_size
 from shardpass.passes.ir.partition import subgraph
 from shardpass.passes.ir.tiles import sum_dtype
 from shardpass.passes.planning.savings import DEFERRED_SHARE
+from shardpass.passes.transforms.ignored_rows import skip_ignored_rows
 
 from . import compat
 from .compat import called_name, value_of
@@ -84,6 +85,8 @@ def defer_logits(
         with without_autocast():
             if is_lazy:
                 origin = Origin([each.detach() for each in (hidden, weight, *bias)], notify=_warn)
+                disabled = stand_in.source.runner.planner.plan.disabled
+                origin.skips_rows = skip_ignored_rows.__name__ not in disabled
                 value = head(hidden, weight, bias[0] if bias else None, origin)
             else:
                 value = _LINEAR(hidden, weight, *bias)

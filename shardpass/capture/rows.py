@@ -5,7 +5,7 @@ All values are matrices here. A recipe holds copies of what it reads, and never 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -191,6 +191,8 @@ class Reduction:
         """A result's factor is `None` if it has rows, 1 for a sum and 1 / `count` for a mean."""
         self.operation, self._count, self._device = operation, count, device
         self._likes, self._factors = likes, factors
+        #: The numbers of the rows that count, if all results are zero for the others.
+        self.only: Tensor | None = None
 
     def run(self, grad: Tensor | None = None) -> tuple[list[Tensor], dict[Head, Gradients]]:
         """With a gradient of the first result, also the heads' gradients."""
@@ -199,7 +201,10 @@ class Reduction:
             for like in self._likes
         ]
         totals = {head: head.zeros() for head in self.operation.heads if grad is not None}
-        for part, at in _tiles(self.operation, self._count, self._device):
+        tiles: Iterable[tuple[Any, Tensor]] = _tiles(self.operation, self._count, self._device)
+        if self.only is not None:
+            tiles = ((at, at) for at in self.only.split(self.operation.step) if len(at))
+        for part, at in tiles:
             self._run_tile(part, at, results, grad, totals)
         return [
             each.to(like.dtype) for each, like in zip(results, self._likes, strict=True)
@@ -207,7 +212,7 @@ class Reduction:
 
     def _run_tile(
         self,
-        part: slice,
+        part: slice | Tensor,
         at: Tensor,
         results: list[Tensor],
         grad: Tensor | None,
@@ -221,7 +226,9 @@ class Reduction:
             with torch.no_grad():
                 for result, piece, share in zip(results, pieces, shares, strict=True):
                     if share is None:
-                        result.view(self._count, -1)[part] = piece.reshape(len(at), -1)
+                        result.view(self._count, -1)[part] = piece.reshape(len(at), -1).to(
+                            result.dtype
+                        )
                     else:
                         result.add_(piece.reshape(result.shape), alpha=share)
             if grad is None or not pieces[0].requires_grad:

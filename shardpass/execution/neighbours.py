@@ -34,6 +34,11 @@ class Neighbours:
         self._has_stepped = False
         EVERYONE.add(self)
 
+    @property
+    def is_under_a_budget(self) -> bool:
+        """Its own, or another model's, against which it counts."""
+        return any(each._planner.budget for each in (self, *self._on_the_device()))
+
     def others(self) -> Others:
         """Each counts with the most that its own calls have needed."""
         if self._planner.budget is None:

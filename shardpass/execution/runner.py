@@ -19,6 +19,7 @@ from shardpass.capture.compiler import not_one_graph
 from shardpass.capture.lowering import Lowering
 from shardpass.capture.stand_in import Source
 from shardpass.options import Settings
+from shardpass.passes.compat import has_values
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import (
@@ -51,6 +52,7 @@ from .outputs import shapes_in, tensors_in
 from .tracker import Tracker
 
 UNCAPTURED = "Dynamo did not capture the code that reads these weights"
+_IGNORED, _WORTH_SKIPPING = -100, 0.1
 
 
 class Runner:
@@ -183,6 +185,8 @@ class Runner:
         kind = kind, is_training, obstacle
         if not self.is_dry:
             self.neighbours.begin_call(is_training)
+        if is_training and planner.budget and not planner.trained and _ignores_labels(inputs):
+            planner.start_over(replace(planner.plan, skips_rows=True))
         conditions, waiting = self.conditions(), None
         if is_training and planner.budget is not None and not checkpoint_region()[0]:
             waiting = Forward(kind, sum(each.numel() for each in tensors_in(inputs)))
@@ -215,7 +219,7 @@ class Runner:
         return output
 
     def measures_eager_code(self, recording: Recording) -> bool:
-        return self.planner.budget is not None and not self.planner.is_known(recording)
+        return self.neighbours.is_under_a_budget and not self.planner.is_known(recording)
 
     def join_backward(self) -> Call:
         if self.calls and self.call.phase is Phase.BACKWARD:
@@ -382,3 +386,11 @@ class Runner:
             self.uninstall()
             if not group.failure:
                 self.session.release(self.engine)
+
+
+def _ignores_labels(inputs: Any) -> bool:
+    """Whether a call has enough of PyTorch's default `ignore_index` to repay a wait for a count."""
+    labels = (t for t in tensors_in(inputs) if type(t) is Tensor and t.dtype == torch.int64)
+    return any(
+        has_values(t) and (t == _IGNORED).sum() > _WORTH_SKIPPING * t.numel() for t in labels
+    )

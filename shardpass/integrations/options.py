@@ -31,6 +31,7 @@ NAMES = tuple(inspect.signature(shard_compile).parameters)[1:]
 _NEED_A_MODEL = ("policy", "mesh", "ignore")
 # The others name parts of the trained model, or spend memory on its training.
 _FOR_ANY_MODEL = (
+    "memory_budget",
     "mesh",
     "mixed_precision",
     "offload",

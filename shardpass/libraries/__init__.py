@@ -17,9 +17,18 @@ from shardpass.runtime.collectives.packed import FLOAT8_FORMATS
 from shardpass.sharding.parameters import ATTACHED_TENSORS
 from shardpass.torch_patches.whole_steps import QUANTIZING, STEPS, step_unsharded
 
-from . import bitsandbytes, peft, safetensors, torchao_float8, torchao_optimizers, transformers, trl
+from . import (
+    bitsandbytes,
+    peft,
+    safetensors,
+    torchao_float8,
+    torchao_optimizers,
+    transformers,
+    transformers_cache,
+    trl,
+)
 
-AROUND_BLOCKS.append(transformers.collected_apart)
+AROUND_BLOCKS += [transformers.collected_apart, transformers_cache.filled_afterwards]
 AROUND_CALLS.append(trl.eager_head)
 DECODING_METHODS.add("generate")
 STEPS["transformers", "Adafactor.step"] = step_unsharded

@@ -12,11 +12,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from shardpass.capture import compat
 
 
 @contextmanager
-def collected_apart() -> Iterator[None]:
+def collected_apart(block: nn.Module, kwargs: dict[str, Any]) -> Iterator[None]:
     module = sys.modules.get("transformers.utils.output_capturing")
     collector: Any = getattr(module, "_active_collector", None)
     collected = collector.get() if hasattr(collector, "global_var") else None

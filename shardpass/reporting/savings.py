@@ -65,6 +65,8 @@ def _changes(program: Program, call: GraphCall) -> Iterator[str]:
                 work = _counted(n for n in node.meta["inner"] if not aliased_input(n))
                 length = Sizes(forward, dict(call.sizes)).of(node.meta["length"])
                 yield f"{phase} runs in {node.meta['tiles'].count(length)} tiles of rows: {work}"
+                if "only" in node.kwargs:
+                    yield "those leave out the rows whose label is ignored"
             elif "is_deferred" in node.meta:
                 yield "makes a wide output only when it is read"
 

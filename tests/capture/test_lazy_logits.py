@@ -19,7 +19,7 @@ def both(loss, dtype=torch.float32, shape=(3, 13), **given):
     """Compares values and gradients, and returns the operators that made the lazy logits."""
     x, y, _ = batch(random.Random(0), shape, dtype)
     tensors = x, torch.randn(CLASSES, 4, dtype=dtype), torch.randn(CLASSES, dtype=dtype)
-    origin, outcomes = Origin(), []
+    origin, outcomes = Origin(skips_rows=True), []
     for linear in (F.linear, lambda *operands: head(*operands, origin)):
         leaves = [each.detach().clone().requires_grad_() for each in tensors]
         torch.manual_seed(0)
