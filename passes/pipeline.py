@@ -15,7 +15,7 @@ from shardpass.runtime.shards import split_name
 from . import verify
 from .ir.modules import is_within
 from .ir.plan import Context, Plan, Recompute
-from .ir.recording import EXCHANGE, REGION, VOTE, Compute, GraphCall, Site
+from .ir.recording import EXCHANGE, LOOKUP, REGION, VOTE, Compute, GraphCall, Site
 from .ir.region import Chunking, Half, Program, Region, RegionContext
 from .transforms.activations import move_activations
 from .transforms.attention import remake_attention_scores, tile_attention
@@ -23,6 +23,7 @@ from .transforms.cut import cut_regions
 from .transforms.fuse import group_for_fusion
 from .transforms.gather import insert_frees, insert_gathers
 from .transforms.ignored_rows import skip_ignored_rows
+from .transforms.lookups import look_up_rows, may_travel_by_rows
 from .transforms.loss import chunk_loss
 from .transforms.protect import copy_escaping_weights
 from .transforms.prune import prune_backward
@@ -49,6 +50,7 @@ REGION_PASSES = [
     recompute,
     tile_attention,
     prune_backward,
+    look_up_rows,
     tile_stretches,
     copy_escaping_weights,
     cut_regions,
@@ -71,7 +73,7 @@ STEP_PASSES = [
 #: The passes that only save memory or time, and so may be turned off by name. A graph cannot run
 #: without the others.
 OPTIONAL = (
-    skip_ignored_rows,
+    *(skip_ignored_rows, look_up_rows),
     *(chunk_loss, remake_attention_scores, recompute, tile_attention, tile_stretches),
     *(group_for_fusion, prefetch_gathers, delay_reduce_waits, move_activations),
 )
@@ -146,7 +148,9 @@ def bind(call: GraphCall, plan: Plan) -> Bound:
             reads = tuple(names[at] for at in sorted(region.reads))
             gradients = tuple(names[at] for at in region.gradients if names[at] not in call.shared)
             compute = Compute(REGION, reads, gradients)
-            if region.exchange:
+            if region.exchange and "table" in region.exchange.meta:
+                compute = compute._replace(kind=LOOKUP, table=names[region.exchange.meta["table"]])
+            elif region.exchange:
                 experts = plan.home[names[region.exchange.meta["experts"]]].agreed_as
                 compute = compute._replace(kind=EXCHANGE, experts=experts)
             regions.append(BoundRegion(region, compute))
@@ -156,7 +160,11 @@ def bind(call: GraphCall, plan: Plan) -> Bound:
 
 
 def _vote_on(regions: Sequence[BoundRegion], site: Site, plan: Plan) -> tuple[Any, ...]:
-    exchanges = [(r.compute.experts, r.region.exchange) for r in regions if r.region.exchange]
+    exchanges = [
+        (r.compute.experts, r.region.exchange)
+        for r in regions
+        if r.region.exchange and not r.compute.table
+    ]
     if not exchanges and site.captured.ranks == 1:
         return ()
     names, first = (
@@ -222,6 +230,8 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         _resending_units(call.site, plan),
         plan.tiles_attention and not call.is_checkpointed,
         captured.likely_absent if plan.skips_rows and not call.is_checkpointed else None,
+        frozenset(at for at, name in call.site.names.items() if may_travel_by_rows(name, plan)),
+        plan.world_size,
     )
     key = context, plan.disabled
     program = captured.programs.get(key)

@@ -179,7 +179,11 @@ def _add_regions(graph: fx.Graph, call: GraphCall, index: int, plan: Plan) -> No
         unit = bound.vote.experts
         ops.insert(graph, ops.vote, unit, unit).meta["stop"] = Stop(bound.vote, index, unit, call)
     for number, (region, compute) in enumerate(bound.regions):
-        if region.exchange:
+        if compute.table:
+            unit = plan.home[compute.table].name
+            kind = ops.send_rows if call.is_backward else ops.fetch_rows
+            node = ops.insert(graph, kind, unit, unit, compute.table)
+        elif region.exchange:
             unit = compute.experts
             node = ops.insert(graph, ops.all_to_all, unit, unit, name_of(region.exchange.target))
         else:

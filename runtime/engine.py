@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,17 @@ from torch import Tensor
 
 from .activations import HostStore
 from .collectives.gather_reduce import Gather
-from .consensus.agreement import ALL_REDUCE, COPY, GATHER, REDUCE, WRITE, Request
+from .collectives.rows import RowReduce, fetch_rows
+from .consensus.agreement import (
+    ALL_REDUCE,
+    COPY,
+    FETCH_ROWS,
+    GATHER,
+    REDUCE,
+    SEND_ROWS,
+    WRITE,
+    Request,
+)
 from .consensus.group import Group
 from .gradients import GradientAccumulator
 from .shards import Shard, split_name
@@ -76,6 +86,22 @@ class Engine:
     def reduce(self, request: Request, grads: Mapping[str, Tensor]) -> None:
         self.gradients.reduce(request, self._travelling(request), grads)
 
+    def fetch_rows(self, request: Request, indices: Tensor | None = None) -> Any:
+        own = 0 if indices is None else len(indices)
+        (shard,), count = self.shards_in(request), max(1, *self.group.share(own, request))
+        with self.waits.at("fetch_rows", request.unit), self.group.awaiting(request) as timeout:
+            found = fetch_rows(self.group.link, shard, indices, count, timeout)
+        return found if own == count else found[:own].clone()
+
+    def send_rows(
+        self, request: Request, indices: Tensor | None = None, grads: Tensor | None = None
+    ) -> None:
+        counts = self.group.share(-1 if indices is None else len(indices), request)
+        if max(counts) >= 0:  # or all ranks only serve, and the table keeps no gradient
+            (shard,), count = self.shards_in(request), max(1, *counts)
+            start = partial(RowReduce, self.group.link, shard, indices, grads, count, request.dtype)
+            self.gradients.start_reduce(request, start, request.names if grads is not None else ())
+
     def all_reduce(self, request: Request) -> None:
         self.gradients.all_reduce(request, self.shards_in(request))
 
@@ -126,5 +152,7 @@ SERVERS: dict[str, Callable[[Engine, Request], Any]] = {
     COPY: _serve_gather,
     REDUCE: lambda engine, request: engine.reduce(request, {}),
     ALL_REDUCE: Engine.all_reduce,
+    FETCH_ROWS: Engine.fetch_rows,
+    SEND_ROWS: Engine.send_rows,
     WRITE: lambda engine, request: engine.write(request, {}),
 }

@@ -9,9 +9,10 @@ mesh. All ranks take part in each reduce, so they all hold replica sums for the 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,19 +119,23 @@ class GradientAccumulator:
     def reduce(
         self, request: Request, shards: Sequence[Shard], grads: Mapping[str, Tensor]
     ) -> None:
-        """Start a reduce-scatter, once the one before it has finished."""
-        self.wait(Reduce)
+        """Start a reduce-scatter, with what earlier microbatches have added up."""
         if self.expected:
             self.expected.subtract(grads.keys() & self.expected.keys())
         grads = dict(grads)
         for name in self.sums.unsharded.keys() & request.names:
             total = self.sums.unsharded.pop(name)[1]
             grads[name] = total.add_(grads[name]) if name in grads else total
+        start = partial(Reduce, self._group.link, request.unit, shards, grads, request.dtype)
+        self.start_reduce(request, start, grads)
+
+    def start_reduce(self, request: Request, start: Callable[[], Any], own: Iterable[str]) -> None:
+        """Once the one before it has finished. `own` has the weights that this rank adds to."""
+        self.wait(Reduce)
         if self.unasked:
-            self.unasked -= {split_name(name)[0] for name in grads}
+            self.unasked -= {split_name(name)[0] for name in own}
         with labelled("reduce_scatter", request.unit), self._group.awaiting(request):
-            started = Reduce(self._group.link, request.unit, shards, grads, request.dtype)
-        self._in_flight[Reduce] = request, started
+            self._in_flight[Reduce] = request, start()
 
     def all_reduce(self, request: Request, shards: Sequence[Shard]) -> None:
         """Start to average across the replicas, once the average before it has finished."""

@@ -14,6 +14,7 @@ from .consensus.agreement import (
     ALL_REDUCE,
     COPY,
     END,
+    FETCH_ROWS,
     GATHER,
     REDUCE,
     SCHEDULE,
@@ -176,7 +177,7 @@ class Negotiator:
         return list(proposals)
 
     def _granted_alone(self, request: Request) -> Request:
-        if request.kind not in (GATHER, COPY, VOTE, SETTLE, END):
+        if request.kind not in (GATHER, FETCH_ROWS, COPY, VOTE, SETTLE, END):
             raise ShardpassError(
                 f"Rank {self.group.ranks[self.group.position]} is calling the model alone, and "
                 f"may only read, but it has come to {self.group.describe(request)}. Make this "

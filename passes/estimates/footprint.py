@@ -12,8 +12,9 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.experts import is_exchange
+from shardpass.passes.ir.lookups import LOOKUPS
 from shardpass.passes.ir.region import Half, Program
-from shardpass.passes.ir.sizes import Sizes, tensors_of
+from shardpass.passes.ir.sizes import Sizes, example, tensors_of
 from shardpass.passes.ir.tiles import sum_dtype
 from shardpass.runtime.tokens import FIRST_ROUND, LATER_ROUND
 
@@ -155,6 +156,8 @@ def _workspace(node: fx.Node, sizes: Sizes) -> int:
         return sum(_beside_sum(each, sizes) for each in sums) + ceil(
             _peak_within(node, sizes) * share
         )
+    if node.target in LOOKUPS:  # all ranks' rows, which may be cast
+        return 2 * node.meta["ranks"] * sizes.numel(example(node.args[0])) * node.meta["bytes"]
     if is_exchange(node):  # rows travel in the order of the ranks, and are then sorted by expert
         return _for_exchange(node, sizes)
     if node.target not in (aten.convolution.default, aten.convolution_backward.default):

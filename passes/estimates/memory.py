@@ -137,6 +137,9 @@ class Ledger:
         self.on_host: dict[Site, int] = {}
         self._sizes = {p.site: p.sizes for p in recording.pieces if isinstance(p, GraphCall)}
 
+    def sizes_of(self, call: GraphCall) -> tuple[tuple[int, int], ...]:
+        return self._sizes.get(call.site, call.sizes) if self.is_backward else call.sizes
+
     def observe(self, **temporary: int) -> None:
         """Note a moment at which these bytes are alive beside `now`."""
         if self.now.total() + sum(temporary.values()) > self._high.total():
@@ -229,8 +232,7 @@ class Ledger:
 
     def _run_region(self, stop: Stop, call: Piece, outside: int) -> None:
         assert isinstance(call, GraphCall) and stop.program is not None
-        sizes = self._sizes.get(call.site, call.sizes) if self.is_backward else call.sizes
-        footprint, number = footprint_of(stop.program, sizes), stop.number
+        footprint, number = footprint_of(stop.program, self.sizes_of(call)), stop.number
         regions = footprint.backward if call.is_backward else footprint.forward
         if call.is_backward and not number:
             self.on_host.pop(call.site, None)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from .lookups import LOOKUPS
 from .positions import trade
 
 # The nodes of a region graph. The functions only name them: `runtime/tokens.py` runs them.
@@ -54,7 +55,7 @@ class Rounds(NamedTuple):
         ]
 
 
-EXCHANGES = (count_tokens, dispatch, combine, trade)
+EXCHANGES = (count_tokens, dispatch, combine, trade, *LOOKUPS)
 
 
 def is_exchange(node: fx.Node) -> bool:

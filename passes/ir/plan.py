@@ -31,6 +31,8 @@ class Weight:
     dim: int = field(default=0, kw_only=True)
     #: A rank gathers only one of this many parts of dimension 0: its own experts.
     parts: int = field(default=1, kw_only=True)
+    #: Whether several modules hold it.
+    is_tied: bool = field(default=False, kw_only=True, compare=False)
 
     @property
     def numel(self) -> int:

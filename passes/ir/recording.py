@@ -122,10 +122,12 @@ class Compute(NamedTuple):
     gradients: tuple[str, ...] = ()
     #: For an exchange of tokens, and for the vote before them: the unit with the experts.
     experts: str = ""
+    #: For a lookup of rows, or their gradients: the weight.
+    table: str = ""
 
 
 REGION, EAGER, COLLECT, BETWEEN = "region", "eager", "collect", "between"
-EXCHANGE, VOTE = "exchange", "vote"
+EXCHANGE, VOTE, LOOKUP = "exchange", "vote", "lookup"
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,9 @@ class RegionContext(NamedTuple):
     tiles_attention: bool = False
     #: If rows without a label are to be skipped: the results that are expected to get no gradient.
     skips_rows: frozenset[int] | None = None
+    #: The weights that may be looked up without a gather, and the ranks that share each.
+    tables: frozenset[int] = frozenset()
+    world_size: int = 1
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ from .base import (
 )
 from .compute import all_to_all, eager, region, sum_gradients, vote
 from .gradients import accumulate_grad, all_reduce, reduce_scatter
+from .rows import fetch_rows, send_rows
 from .weights import all_gather, free, keep, reclaim
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "all_to_all",
     "compute_nodes",
     "eager",
+    "fetch_rows",
     "find",
     "free",
     "from_host",
@@ -50,6 +52,7 @@ __all__ = [
     "notes_of",
     "reclaim",
     "reduce_scatter",
+    "send_rows",
     "start_of",
     "stop_of",
     "sum_gradients",
@@ -91,7 +94,7 @@ def weights_of(node: fx.Node) -> tuple[str, ...]:
 
 def units_of(node: fx.Node) -> tuple[str, ...]:
     """The names of the units that a node moves or reads; empty for other nodes."""
-    if node.target is all_to_all:
+    if node.target in (all_to_all, fetch_rows, send_rows):
         return (unit_of(node),)
     if not (weights := weights_of(node)):
         return ()

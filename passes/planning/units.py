@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -110,7 +110,7 @@ def make_plan(
         owner = reduce(tree.common_ancestor, names)
         while owner not in chosen:
             owner = tree.modules[owner].parent or ""
-        owned[owner].append(weight)
+        owned[owner].append(replace(weight, is_tied=len(names) > 1))
     units = (
         Unit(name, tuple(owned[name]), *chosen[name][:2], bucket=chosen[name].bucket)
         for name in tree.modules

@@ -17,6 +17,7 @@ from shardpass.errors import unit_label
 # Requests that move a unit's data. A kind of node may bring one of its own.
 GATHER, WRITE, REDUCE = "gather", "write", "reduce"
 ALL_REDUCE = "all-reduce"
+FETCH_ROWS, SEND_ROWS = "lookup", "reduce of the rows"
 #: A gather of the values as they are stored, whatever the dtype that modules compute in.
 COPY = "copy"
 #: "Are all ranks here?", as before tokens travel. It waits for all requests that move data.
@@ -32,7 +33,7 @@ ASK, ABSENT = "ask", "absent"
 
 _MEETINGS = (VOTE, SETTLE, END)
 # Within one unit, a step needs these after all other requests.
-_LATE = (REDUCE, ALL_REDUCE)
+_LATE = (REDUCE, SEND_ROWS, ALL_REDUCE)
 
 WRITES_DIFFER = (
     "the ranks have put different values into a sharded tensor, so its rows no longer belong "

@@ -101,8 +101,9 @@ def _in_words(advice: Advice) -> str:
 def _cautions(job: Job, report: Report) -> Iterator[str]:
     if not report.is_complete:
         yield "A part of the step is eager or could not be traced, so the figures are lower bounds."
-    read = {ops.unit_of(n) for graph in report.graphs for n in ops.find(graph.graph, *ops.GATHERS)}
-    unread = [unit_label(u.name) for u in report.units if (u.bucket or u.name) not in read]
+    kinds = (*ops.GATHERS, ops.fetch_rows)
+    read = {ops.unit_of(n) for graph in report.graphs for n in ops.find(graph.graph, *kinds)}
+    unread = [unit_label(u.name) for u in report.units if read.isdisjoint([u.bucket, u.name])]
     if unread and report.is_complete:
         yield f"The traced call uses no weight of {listed(unread)}. A call that does needs more."
     if (config := job.blueprint.config) is None:

@@ -27,6 +27,7 @@ from shardpass.execution.neighbours import EVERYONE
 from shardpass.execution.outputs import shapes_in
 from shardpass.execution.runner import Runner
 from shardpass.passes.ir import experts, positions
+from shardpass.passes.ir.lookups import LOOKUPS
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import GraphCall, Piece, Recording
 from shardpass.passes.ir.region import Region
@@ -76,6 +77,11 @@ class _DryCall(Call):
         if node.target is positions.trade:
             rank, _, moves, *tensors = args
             return [move.allocate(each, rank) for move, each in zip(moves, tensors, strict=True)]
+        if node.target in LOOKUPS:
+            return [
+                self._hollow((*args[0].shape, each.shape[-1]), each.dtype)
+                for each in node.meta["val"]
+            ]
         if node.target is experts.count_tokens:
             offsets, parts, count = args[:3]
             each = -(-len(offsets) // parts)
