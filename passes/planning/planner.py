@@ -180,7 +180,7 @@ class Planner:
         elif self._has_passes and call.is_training not in self._has_tried_passes:
             self.step_for(call)
             self._has_tried_passes.add(call.is_training)
-        elif self.budget is not None and required(self._unplanned(call).peak(call)) > self.budget:
+        elif self.budget is not None and required(self._peak(call, None)) > self.budget:
             self.step_for(call)
         others = [earlier for earlier in history.expected if earlier is not expected]
         if is_steady and (self.budget is None or call.outside.has_eager):
@@ -223,12 +223,12 @@ class Planner:
         twice = replace(call, conditions=replace(conditions, forwards=conditions.forwards + 1))
         if conditions.others.are_known and required(step.peak(twice)) <= self.budget:
             return False
-        return self._unplanned(call).peak(call).total < step.peak(call).total
+        return self._peak(call, None).total < step.peak(call).total
 
     def predicted(self) -> Memory | None:
         """The peak of the latest step, by the graphs that it ran."""
         call, step = self.trained or (None, None)
-        return (step or self._unplanned(call)).peak(call) if call else None
+        return self._peak(call, step) if call else None
 
     def most_needed(self) -> Memory:
         """For other models to leave room for: the highest peak of any call so far."""
@@ -238,15 +238,18 @@ class Planner:
         for call, step in calls:
             key = tuple(call.pieces), step
             if key not in self._needs or not covers(self._needs[key][0], call.sizes):
-                peak = (step or self._unplanned(call)).peak(call)
+                peak = self._peak(call, step)
                 own = replace(peak, other_models=0, unforeseen=0)
                 own = own if self.trained else replace(own, optimizer=0)
                 # Without a budget, only the first call's eager code is measured.
                 self._needs[key] = call.sizes, peak_of([own, self._needs.get(key, ((), own))[1]])
         return peak_of([Memory(), *(peak for _, peak in self._needs.values())])
 
-    def _unplanned(self, call: Recording) -> Step:
-        return build_step(call, self._backward_of(call), self.lean)
+    def _peak(self, call: Recording, step: Step | None) -> Memory:
+        """By a step's plan, or else unplanned. The step itself may be for other traces."""
+        return build_step(call, self._backward_of(call), step.plan if step else self.lean).peak(
+            call
+        )
 
     def _backward_of(self, call: Recording) -> tuple[Piece, ...]:
         key = tuple(call.pieces)

@@ -58,6 +58,17 @@ def test_a_teacher_counts_against_the_budget():
     assert own.optimizer == 0 and "other_models" in str(report)
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_another_model_counts_when_its_lengths_change():
+    first, second = (
+        shardpass.shard_compile(Stack(2, 7, BreakingBlock), memory_budget="1GiB") for _ in range(2)
+    )
+    for length in (9, 9, 9, 5, 4):
+        second(first(data(length, 7))).sum().backward()
+    assert shardpass.explain(second).memory.other_models > shardpass.explain(first).memory.shards
+
+
 @on_ranks(2)
 def test_a_refusal_names_the_other_models_until_they_are_dropped():
     budget = just_enough()
