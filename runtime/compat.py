@@ -181,11 +181,10 @@ def collectives_started(group: Any) -> int:
     return count
 
 
-def is_destroying_groups(thread: threading.Thread) -> bool:
-    """NCCL may wait in there for the other ranks."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    codes = (each.f_code for each, _ in traceback.walk_stack(frame)) if frame else ()
-    return c10d.destroy_process_group.__code__ in codes
+def is_within(thread: threading.Thread, functions: Iterable[Any]) -> bool:
+    """Whether another thread is in a call of one of these Python functions."""
+    frame, codes = sys._current_frames().get(thread.ident or 0), [f.__code__ for f in functions]
+    return frame is not None and any(f.f_code in codes for f, _ in traceback.walk_stack(frame))
 
 
 def at_end_of_script(callback: Callable[[], None]) -> None:

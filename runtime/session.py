@@ -13,8 +13,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -86,7 +88,11 @@ class Session(Negotiator):
         is_alone = is_new and not self.ask("forward")
         self.begin("forward", timeout)
         if is_alone:
-            self.group.fetch = self.ledger.whole_of_shard
+            # The host keeps the weights if it easily can, or each token would fetch them again.
+            is_on_host = self.group.link.pool.device.type == "cpu"
+            keeps = not is_on_host and engine.nbytes < psutil.virtual_memory().available / 4
+            fetch = self.ledger.whole_of_shard
+            self.group.fetch = cache(fetch) if keeps else fetch
 
     def rejoin(self) -> None:
         """A method that began without gradients goes on to train, and so needs all ranks."""

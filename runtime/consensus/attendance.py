@@ -21,6 +21,8 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from subprocess import Popen
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -33,8 +35,12 @@ from .group import Group
 
 #: The lines of code that lead to a read, the outermost first.
 Site = tuple[int, ...]
-_TICK_SECONDS, _FOREVER = 0.2, 1e6
+_TICK_SECONDS = 0.2
+#: The least time for which a rank that has left goes on answering after the last read.
+_LEAVING_SECONDS = dist.constants.default_pg_timeout.total_seconds()
 _LEAVING = Request(END, phase="the script")
+#: NCCL may wait in the first for the other ranks, and a rank in the others for its children.
+_DESTROYING, _JOINING = [dist.destroy_process_group], [BaseProcess.join, Popen.wait]
 _PRESENT, _CALLING = "present", "calling"
 
 
@@ -83,6 +89,11 @@ class Attendance:
             arguments = weakref.ref(self), self._wake
             threading.Thread(target=_watch, args=arguments, daemon=True).start()
             _ATTENDING.add(self)
+
+    @property
+    def is_in_its_thread(self) -> bool:
+        """Not so in a data loader's worker either, which has copies of the connections."""
+        return self.thread is threading.current_thread() and self._pid == os.getpid()
 
     @property
     def has_no_collectives(self) -> bool:
@@ -141,8 +152,9 @@ class Attendance:
         size = len(group.ranks)
         missing = [(group.position + distance) % size for distance in range(1, size)]
         while wait and missing and self._wait is wait:
-            is_late, is_leaving = time.monotonic() > wait.deadline, wait.deadline == math.inf
-            question = [wait.round, self._collectives(), self._progress(), is_late, is_leaving]
+            is_late = time.monotonic() > wait.deadline
+            parent = os.getppid() if wait.deadline == math.inf else None
+            question = [wait.round, self._collectives(), self._progress(), is_late, parent]
             for place in list(missing):
                 with suppress(PeerLost):  # the round will tell
                     answer = group.sockets.ask(place, "attend", question, group.timeout)
@@ -154,8 +166,9 @@ class Attendance:
             time.sleep(pause := min(2 * pause, _TICK_SECONDS))
 
     def _answer(
-        self, number: int, collectives: Any, progress: Any, is_late: bool, is_leaving: bool
+        self, number: int, collectives: Any, progress: Any, is_late: bool, parent: int | None
     ) -> str | None:
+        """A rank that is leaving gives the id of its `parent` process."""
         if self._group.rounds > number:
             return _CALLING if (wait := self._wait) and wait.round == number else _PRESENT
         ours = self._collectives()
@@ -164,9 +177,12 @@ class Attendance:
         if is_late and is_level:
             self._given_up_at = ours
         is_ahead = any(ours.get(name, 0) > count for name, count in collectives.items())
-        is_done = self.has_no_collectives or compat.is_destroying_groups(self.thread)
-        # A rank that is leaving stays for all who may still read.
-        if is_ahead or (not is_leaving and (is_done or (is_level and self._given_up_at == ours))):
+        if parent is None:
+            is_done = self.has_no_collectives or compat.is_within(self.thread, _DESTROYING)
+            is_absent = is_done or (is_level and self._given_up_at == ours)
+        else:  # it stays for all who may still read
+            is_absent = parent == self._pid and compat.is_within(self.thread, _JOINING)
+        if is_ahead or is_absent:
             threading.Thread(target=self._attend, args=(number,), daemon=True).start()
         return None
 
@@ -188,11 +204,12 @@ class Attendance:
         """Return when no rank can read any more: all have left, or one waits for this one."""
         if self._pid != os.getpid() or self._group.failure:
             return
+        timeout = max(self._group.timeout, _LEAVING_SECONDS)
         if self.thread is not threading.main_thread() and not self.thread.daemon:
             self.thread.join()
         with suppress(PeerLost):
             while True:
-                heard = self._round((_LEAVING, None, None), _FOREVER, deadline=math.inf)
+                heard = self._round((_LEAVING, None, None), timeout, deadline=math.inf)
                 if not any(claim for _, _, claim in heard.values()):
                     return
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -67,13 +67,15 @@ def on_first_rank(
 
 @contextmanager
 def _with_state(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
-    # PEFT computes a prompt's embeddings from this module, instead of reading the weights given.
-    prompts = dict(model.named_children()).get("prompt_encoder")
-    with (
-        nullcontext() if prompts is None else gathered(prompts),
-        shadowed([(model, "state_dict", lambda *args, **kwargs: OrderedDict(weights))]),
-    ):
+    whole = model, "state_dict", lambda *args, **kwargs: OrderedDict(weights)
+    with _with_prompts(model), shadowed([whole]):
         yield
+
+
+def _with_prompts(model: nn.Module) -> AbstractContextManager[None]:
+    """PEFT computes a prompt's embeddings from this module, and not from the weights given."""
+    prompts = dict(model.named_children()).get("prompt_encoder")
+    return nullcontext() if prompts is None else gathered(prompts)
 
 
 def write_pretrained(model: nn.Module, call: str, write: Callable[[], object]) -> None:
@@ -99,7 +101,8 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     given = kwargs.get("state_dict")
     state = model.state_dict() if given is None else given
     if not any(isinstance(value, DTensor) for value in state.values()):
-        return stock()
+        with _with_prompts(model):
+            return stock()
     writes = kwargs.get("is_main_process", True)
     if given is None:
         return on_first_rank(model, "save_pretrained", stock, _to_be_written(model), writes)

@@ -316,7 +316,7 @@ class ShardedModel:
     def __reduce__(self) -> NoReturn:
         raise ShardpassError(
             "A sharded model cannot be pickled, since each rank holds only a part. Save its "
-            "state_dict() inside shardpass.gathered(model), or a sharded checkpoint."
+            "state_dict(), or a sharded checkpoint."
         )
 
 

@@ -9,7 +9,6 @@ alone, when the others have already let go of theirs.
 from __future__ import annotations
 
 import inspect
-import threading
 import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -94,7 +93,7 @@ def _free_session(tensors: list[DTensor]) -> Session | None:
     if not (session := session_on(mesh)) or session.depth or not session.group.sockets:
         return None
     is_within = all(compat.spec_of(tensor).mesh == mesh for tensor in tensors)
-    is_ours = session.attendance.thread is threading.current_thread()
+    is_ours = session.attendance.is_in_its_thread
     return session if is_ours and is_within and mesh.size() == len(session.group.ranks) else None
 
 

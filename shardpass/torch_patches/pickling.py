@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 import traceback
 
 import torch
@@ -26,7 +25,7 @@ def plain_copy(tensor: DTensor) -> Tensor:
     def gather() -> Tensor:
         if not is_replicated(base := base_of(tensor)):
             session = session_on(base.device_mesh)
-            if session and session.attendance.thread is not threading.current_thread():
+            if session and not session.attendance.is_in_its_thread:
                 raise ShardpassError(
                     "A sharded tensor cannot be saved in another thread than the one that trains. "
                     "Give it shardpass.full_state_dict(model), or use shardpass.async_save."

@@ -3,6 +3,7 @@
 import io
 import os
 import socket
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -346,14 +347,26 @@ def read_after_the_end(place, folder):
             torch.testing.assert_close(*map(read_everything, jobs), check_device=False)
 
 
-def test_the_others_answer_after_the_end_of_their_script(tmp_path):
-    processes = [_context.Process(target=read_after_the_end, args=(r, tmp_path)) for r in range(2)]
+def exit_early(place, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=place)
+    shardpass.shard_compile(Stack(depth=1))
+    if place:
+        sys.exit(3)
+    with pytest.raises(RuntimeError):
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("script", "codes"), [(read_after_the_end, [0, 0]), slow(exit_early, [0, 3])]
+)
+def test_a_rank_stays_for_a_reader_but_not_for_one_that_waits_for_it(script, codes, tmp_path):
+    processes = [_context.Process(target=script, args=(r, tmp_path)) for r in range(2)]
     try:
         for process in processes:
             process.start()
         for process in processes:
             process.join(LIMIT_SECONDS)
-        assert [process.exitcode for process in processes] == [0, 0]
+        assert [process.exitcode for process in processes] == codes
     finally:
         for process in processes:
             process.kill()
