@@ -65,7 +65,7 @@ def test_another_model_counts_when_its_lengths_change():
         shardpass.shard_compile(Stack(2, 7, BreakingBlock), memory_budget="1GiB") for _ in range(2)
     )
     for length in (9, 9, 9, 5, 4):
-        second(first(data(length, 7))).sum().backward()
+        (first(data(length, 7)) * second(data(length, 7))).sum().backward()
     assert shardpass.explain(second).memory.other_models > shardpass.explain(first).memory.shards
 
 
