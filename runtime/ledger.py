@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from shardpass.errors import ShardpassError
 
 from . import compat
 from .consensus.agreement import ASK, Request
+from .consensus.control import digest
 from .consensus.group import Group
 from .engine import Engine
 from .shards import Shard
@@ -51,14 +52,23 @@ class Memory:
         self.storage = weakref.ref(storage)
         #: `None` until it has been looked for, and empty if it has none.
         self.name: Name | None = None
+        #: For the names of what is made from it: hashes of its tensors, and of all the rest.
+        self.identity = self.numbers = 0
         #: Of the tensor that has this name.
         self.geometry: tuple[Any, ...] = ()
         #: The writes that have begun, in the era in which they were counted.
         self.writes = self.era = 0
         #: On a device, an event for the latest of them.
         self.written: Any = None
-        #: How the tensors in it were computed, by their geometry.
+        #: How the tensors in it were computed, by their geometry, and through how many others.
         self.recipes: dict[Any, Any] = {}
+        self.depth = 0
+
+
+@lru_cache(2**16)
+def number_of(name: Any) -> int:
+    """Python's hash is the same on all ranks for numbers and their tuples, but not for text."""
+    return digest(repr(name).encode())
 
 
 def rows_in(tensor: Tensor) -> Tensor:
@@ -102,7 +112,7 @@ class Ledger:
         self._made: weakref.WeakValueDictionary[Name, Memory] = weakref.WeakValueDictionary()
         #: Such as averages of the weights. They too must outlast `main()`, up to the next call.
         self._lasting: dict[Memory, Any] = {}
-        self._calls: Counter[int] = Counter()
+        self._calls: dict[int, int] = {}
         self._numbers = itertools.count()
         self._optimizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._states: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -163,13 +173,15 @@ class Ledger:
         """The ranks have been told that theirs differ, and may go on from a checkpoint."""
         self._era += 1
 
-    def name_results(self, call: int, numbers: int, results: Iterable[Tensor]) -> None:
-        """All ranks have made this call. The digests are of its tensors, and of all the rest."""
-        self._calls[call] += 1
-        number, event = (call, self._round, self._calls[call]), self._streams.mark()
-        for index, rows in enumerate(results):
-            if (memory := memory_of(rows)).name is None:
-                memory.geometry, memory.written = geometry_of(rows), event
+    def name_results(self, call: int, numbers: int, results: Iterable[tuple[Memory, Any]]) -> None:
+        """All ranks have made this call. The hashes are of its tensors, and of all the rest."""
+        self._calls[call] = count = self._calls.get(call, 0) + 1
+        number, event = (call, self._round, count), self._streams.mark()
+        for index, (memory, geometry) in enumerate(results):
+            if memory.name is None:
+                memory.geometry, memory.written = geometry, event
+                # Ranks that made it with other numbers still read it together, and are told so.
+                memory.identity, memory.numbers = hash((*number, index)), numbers
                 memory.name = (_MADE, *number, index, numbers)
                 self._made[memory.name] = memory
 
@@ -179,16 +191,12 @@ class Ledger:
         for name, tensor in self._roles() if memory.name is None else ():
             if (other := memory_of(rows := rows_in(tensor))).name is None:
                 other.name, other.geometry = name, geometry_of(rows)
+                other.identity = number_of(name)
             # All gradients are new at each step, and whoever reads one tends to read all.
             if name[0] == _STATE and memory.name and memory.name[0] != _STATE:
                 break
         memory.name = memory.name or ()
         return memory.name
-
-    def identity_of(self, memory: Memory) -> Name:
-        """Ranks that made a tensor with other numbers still read it together, and are told so."""
-        name = self.name_of(memory)
-        return name[:-1] if name[:1] == (_MADE,) else name
 
     def _roles(self) -> Iterator[tuple[Name, Tensor]]:
         shards = [(m, s) for m, engine in self._engines.items() for s in engine.shards.values()]

@@ -8,7 +8,6 @@ from __future__ import annotations
 import inspect
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -52,7 +51,10 @@ class Alone(Exception):
 
 def _site_of_call() -> Site:
     """By line numbers alone, which are the same on all hosts."""
-    return tuple(line or 0 for _, line in traceback.walk_stack(inspect.currentframe()))[::-1]
+    lines, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        lines.append(frame.f_lineno or 0)
+    return tuple(reversed(lines))
 
 
 class Session(Negotiator):

@@ -11,7 +11,8 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from shardpass import compat
 from shardpass.errors import ShardpassError
-from shardpass.runtime.compat import grad_of
-from shardpass.runtime.consensus.control import digest
+from shardpass.runtime.compat import grad_of, local_of
 from shardpass.runtime.ledger import (
     Ledger,
     Memory,
@@ -30,13 +30,14 @@ from shardpass.runtime.ledger import (
     Unreadable,
     geometry_of,
     memory_of,
+    number_of,
     rows_in,
 )
 from shardpass.runtime.session import Alone, Session
 
 from .functions import Kwargs, Traits, tensors_in
 from .gathered_views import base_of, is_gathered_view, unsharded
-from .owners import session_on
+from .owners import session_on, settle_all
 from .unsharded_calls import call_unsharded
 from .whole_values import is_replicated, whole_of
 
@@ -46,6 +47,8 @@ _CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")
 #: These take only a shape, dtype or device from their other operand.
 LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 _LONGEST_CHAIN = 32
+_CLIPPING, _FRAMES_TO_CLIPPING = inspect.unwrap(torch.nn.utils.clip_grad_norm_).__code__, 10
+_sizes: dict[int, int] = {}
 _SUMS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
@@ -59,7 +62,7 @@ class _Value(NamedTuple):
 
     @property
     def key(self) -> Any:
-        return self.geometry, self.spec.shape, self.writes
+        return self.geometry, self.spec.tensor_meta.shape, self.writes
 
     @property
     def recipe(self) -> _Recipe | None:
@@ -70,9 +73,8 @@ class _Recipe(NamedTuple):
     #: Takes a function that gives a value's whole, and returns the results.
     run: Callable[[Callable[[_Value], Tensor]], Any]
     place: int
-    #: The state of the shards for which it holds, and the length of the chain that it ends.
+    #: The state of the shards for which it holds.
     state: Any
-    depth: int
 
 
 def _value_of(ledger: Ledger, tensor: DTensor) -> _Value:
@@ -80,44 +82,51 @@ def _value_of(ledger: Ledger, tensor: DTensor) -> _Value:
     return _Value(memory, geometry_of(rows), compat.spec_of(tensor), ledger.writes_to(memory))
 
 
+def _has_rows(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and not is_replicated(tensor)
+
+
 def _sharded(tensors: Iterable[Any]) -> list[DTensor]:
-    bases = (base_of(tensor) for tensor in tensors if isinstance(tensor, DTensor))
-    return [base for base in bases if not is_replicated(base)]
+    return list(filter(_has_rows, map(base_of, tensors)))
 
 
 def _free_session(tensors: list[DTensor]) -> Session | None:
-    """That of these tensors, if it is between calls, and their rows are all on its ranks."""
-    if not tensors or Steps.is_running or compat.is_tracing() or tensors[0].is_meta:
+    """That of these tensors, if it has all their rows, and is in no call of all its ranks."""
+    if not tensors or Steps.is_running or compat.is_tracing():
         return None
-    mesh = compat.spec_of(tensors[0]).mesh
-    if not (session := session_on(mesh)) or session.depth or not session.group.sockets:
+    mesh, *others = {id(m := compat.spec_of(tensor).mesh): m for tensor in tensors}.values()
+    session = session_on(mesh)
+    if not (session and session.group.sockets) or (session.depth and not session.is_alone):
         return None
-    is_within = all(compat.spec_of(tensor).mesh == mesh for tensor in tensors)
-    is_ours = session.attendance.is_in_its_thread
-    return session if is_ours and is_within and mesh.size() == len(session.group.ranks) else None
+    is_within = all(other == mesh for other in others) and _size(mesh) == len(session.group.ranks)
+    is_real = not local_of(tensors[0]).is_meta
+    return session if is_within and is_real and session.attendance.is_in_its_thread else None
 
 
-def _digest(value: Any) -> int:
-    return digest(repr(value).encode())
+def _size(mesh: Any) -> int:
+    """`mesh.size()` takes longer than most functions of a shard."""
+    return _sizes.get(hash(mesh)) or _sizes.setdefault(hash(mesh), mesh.size())
 
 
-def _identity(ledger: Ledger, values: Iterable[_Value]) -> int:
-    return _digest([(ledger.identity_of(v.memory), v.spec.shape, v.spec.stride) for v in values])
+def _identity(ledger: Ledger, values: list[_Value]) -> int:
+    for each in values:
+        ledger.name_of(each.memory)
+    return hash(tuple([(each.memory.identity, *each.spec.tensor_meta[:2]) for each in values]))
 
 
 def _claim(read: str, tensors: Iterable[Any]) -> Session | None:
     """Let the next round tell whether this rank is alone with this read of these tensors."""
     with compat.without_subclasses():
         session = _free_session(sharded := _sharded(tensors))
-    if session:
-        values = (_value_of(session.ledger, tensor) for tensor in sharded)
+    if session and not session.is_alone:
+        values = [_value_of(session.ledger, tensor) for tensor in sharded]
         session.claim(read, _identity(session.ledger, values))
     return session
 
 
 def is_alone_with(read: str, tensors: Iterable[Any]) -> bool:
     session = _claim(read, tensors)
-    return session is not None and not session.ask(read)
+    return session is not None and (session.is_alone or not session.ask(read))
 
 
 def gather_or_fetch(
@@ -126,7 +135,8 @@ def gather_or_fetch(
     """The result of `gather`, which has to meet the other ranks, or else the fetched whole."""
     session = _claim(read, [tensor])
     try:
-        return gather()
+        if not (session and session.is_alone):
+            return gather()
     except Alone:
         pass
     finally:
@@ -205,11 +215,11 @@ class _WithoutGradient(torch.autograd.Function):
 def run(func: Any, traits: Traits, args: Any, kwargs: Kwargs, together: Callable[[], Any]) -> Any:
     """`together` is how the function runs if all ranks call it. `__torch_function__` is off."""
     name = traits.name
-    if name in _NO_READS:
+    if name in _NO_READS or traits.is_unknown or _changes_nothing(func, name, args, kwargs):
         return together()
+    if _is_clipping():
+        return _as_in_a_step(together) if traits.is_in_place else together()
     operands = tensors_in(*args, *kwargs.values())[: 1 if name in LIKE_OTHER else None]
-    if _changes_nothing(func, name, args, kwargs) or traits.is_unknown:
-        return together()
     if not (session := _free_session(sharded := _sharded(operands))):
         return together()
     written = [kwargs.get("out")]
@@ -234,12 +244,30 @@ def run(func: Any, traits: Traits, args: Any, kwargs: Kwargs, together: Callable
     return result
 
 
+def _is_clipping() -> bool:
+    """All ranks do that, and meet before they write. Most steps have it, so it must stay cheap."""
+    frames = islice(traceback.walk_stack(inspect.currentframe()), _FRAMES_TO_CLIPPING)
+    return any(frame.f_code is _CLIPPING for frame, _ in frames)
+
+
+def _as_in_a_step(write: Callable[[], Any]) -> Any:
+    Steps.count += 1
+    result = write()
+    settle_all()
+    Steps.count += 1
+    return result
+
+
 def _changes_nothing(func: Any, name: str, args: Any, kwargs: Kwargs) -> bool:
     if name not in _CONVERSIONS or "memory_format" in kwargs or not isinstance(args[0], DTensor):
         return False
-    if tensors_in(*args[1:]):
-        return False
-    return func(probe := rows_in(args[0]).new_empty(0), *args[1:], **kwargs) is probe
+    probe = _empty_like((rows := local_of(args[0])).dtype, rows.device)
+    return not tensors_in(*args[1:]) and func(probe, *args[1:], **kwargs) is probe
+
+
+@cache
+def _empty_like(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 def _write(ledger: Ledger, name: str, targets: list[DTensor], write: Callable[[], Any]) -> Any:
@@ -263,9 +291,12 @@ def _read_together(
     """The result, and a number that stands for the function and its operands."""
     read, call = f".{traits.name}()", _identity(session.ledger, values)
     try:
-        if not _is_called_by_shardpass():
-            is_usual = session.claim(read, call)
-            if not (is_usual or traits.gives_numbers or session.ask(read)):
+        if session.is_alone:  # within its call of a model
+            raise Alone
+        if not session.claim(read, call):
+            if _is_called_by_shardpass():
+                session.attendance.claim = None
+            elif not (traits.gives_numbers or session.ask(read)):
                 raise Alone
         return together(), call
     finally:
@@ -292,28 +323,34 @@ def _note_results(
     values: list[_Value],
     result: Any,
 ) -> None:
-    results = tensors_in(result)
-    places = [at for at, t in enumerate(results) if isinstance(t, DTensor) and not is_replicated(t)]
-    if not places:
+    results = enumerate(tensors_in(result))
+    made = {at: _value_of(ledger, tensor) for at, tensor in results if _has_rows(tensor)}
+    if not made:
         return
+    options = [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float))]
+    numbers = hash((*options, *[each.memory.numbers + each.writes for each in values]))
+    rows = [(each.memory, each.geometry) for each in made.values()]
+    ledger.name_results(hash((number_of(traits.name), call)), numbers, rows)
     given = tensors_in(*args, *kwargs.values())
-    options = [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float, str))]
-    numbers = _digest([options, [(each.memory.name, each.writes) for each in values]])
-    rows = (rows_in(results[at]) for at in places)
-    ledger.name_results(_digest([traits.name, call]), numbers, rows)
-    depth = 1 + max(recipe.depth if (recipe := each.recipe) else 0 for each in values)
+    depth = 1 + max([each.memory.depth for each in values])
     is_known = len(given) == len(values) and not any(map(is_gathered_view, given))
     if not is_known or traits.is_random or depth > _LONGEST_CHAIN:
         return
-    by_id = {id(tensor): value for tensor, value in zip(given, values, strict=True)}
+    by_id = dict(zip(map(id, given), values, strict=True))
     again = partial(_run_again, func, *_replaced(Tensor, lambda t: by_id[id(t)], (args, kwargs)))
-    viewed, keys = {each.memory for each in values}, [each.key for each in values]
-    for at in places:
-        value = _value_of(ledger, results[at])
-        # No tensor may be made from a view of itself.
-        is_new = value.geometry != value.memory.geometry and value.key not in keys
-        if value.memory not in viewed or (is_new and not _is_current(ledger, value.recipe)):
-            value.memory.recipes[value.key] = _Recipe(again, at, ledger.state, depth)
+    viewed, state = {each.memory for each in values}, ledger.state
+    for at, value in made.items():
+        if value.memory not in viewed:
+            value.memory.depth = depth
+        elif not _is_new_view(ledger, value, values):
+            continue
+        value.memory.recipes[value.key] = _Recipe(again, at, state)
+
+
+def _is_new_view(ledger: Ledger, view: _Value, operands: list[_Value]) -> bool:
+    """No tensor may be made from a view of itself."""
+    is_base = view.geometry == view.memory.geometry or view.key in [each.key for each in operands]
+    return not (is_base or _is_current(ledger, view.recipe))
 
 
 def _run_again(func: Any, args: Any, kwargs: Kwargs, whole: Callable[[_Value], Tensor]) -> Any:

@@ -79,7 +79,8 @@ def reopened(value):
 
 def read_everything(job):
     model, weight = job.model, job.model.blocks[0].up.weight
-    with torch.no_grad():
+    hook = model.head.register_forward_hook(lambda _, x, y: y * weight.sum().item())
+    with torch.no_grad(), hook:
         output = model(data(3, WIDTH).to(job.device))
     copies = {name: value.cpu().clone() for name, value in model.state_dict().items()}
     assert not any(isinstance(each, DTensor) for each in copies.values())
@@ -205,11 +206,11 @@ def test_ranks_that_read_together_fetch_nothing_and_ask_only_once():
 @on_ranks(2)
 def test_a_call_that_all_ranks_used_to_make_may_be_made_alone():
     precision = MixedPrecisionPolicy(torch.bfloat16)
-    model = shardpass.shard_compile(Stack(depth=2), mixed_precision=precision)
-    outputs = []
+    model = nn.Sequential(nn.Embedding(500, WIDTH), Stack(depth=2))
+    model, outputs = shardpass.shard_compile(model, mixed_precision=precision), []
     for is_called in (True, True, rank() == 0, True):
         if is_called:
-            outputs.append(torch.no_grad()(model)(data(3, WIDTH)))
+            outputs.append(torch.no_grad()(model)(torch.tensor([1, 499, rank()])))
         dist.barrier()
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
