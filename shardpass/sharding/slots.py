@@ -99,6 +99,9 @@ class Slots:
         self.check_materialized()
 
     def check_materialized(self) -> None:
+        if not any(shard.local.is_meta for shard in self._shards):
+            return
+        self.refresh(is_strict=False)  # `load_state_dict(assign=True)` may have replaced them
         for shard in self._shards:
             if shard.local.is_meta:
                 raise ShardpassError(

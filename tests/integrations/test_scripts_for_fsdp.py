@@ -105,6 +105,7 @@ def test_a_model_on_the_meta_device_gets_its_values(how):
         assert 0 < reference.head.weight.abs().min() < reference.head.weight.abs().max() < 1
     elif how == "assign":
         model.load_state_dict(reference.state_dict(), assign=True)
+        model.unshard()
     else:
         first = dcp.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
         dcp.set_model_state_dict(model, {} if rank() else reference.state_dict(), options=first)
