@@ -60,7 +60,7 @@ def without_downloaded_metrics() -> None:
     vars(module).update(load=lambda *_, **__: metric, __spec__=ModuleSpec("evaluate", None))
 
 
-def with_cpus_for_gpus() -> None:
+def with_cpus_for_gpus(moves_by_number: bool) -> None:
     """PyTorch's examples count the GPUs, and name each by its number."""
 
     def if_counting(answer: Any) -> Callable[..., Any]:
@@ -78,8 +78,8 @@ def with_cpus_for_gpus() -> None:
     around(dist, "get_default_backend_for_device", lambda stock, device: "gloo")
     around(dist, "init_process_group", without("device_id"))
     around(torch.nn.parallel.DistributedDataParallel, "__init__", without("device_ids"))
-    around(torch.nn.Module, "to", to)
-    around(torch.Tensor, "to", to)
+    for kind in (torch.nn.Module, torch.Tensor) if moves_by_number else ():
+        around(kind, "to", to)
 
 
 def _caller() -> str:
@@ -93,8 +93,8 @@ def main() -> None:
     # A launcher may have imported it before the variables were set, and some scripts upload.
     hub.HF_HUB_OFFLINE = hub.HF_HUB_DISABLE_TELEMETRY = True
     without_downloaded_metrics()
-    if "verify_min_gpu_count" in script.read_text():
-        with_cpus_for_gpus()
+    if "verify_min_gpu_count" in (text := script.read_text()):
+        with_cpus_for_gpus(moves_by_number=".to(rank)" in text)
     around(torch.Tensor, "backward", note_loss)
     around(dist, "destroy_process_group", keep_group)
     register_optimizer_step_pre_hook(note_norm)
