@@ -49,6 +49,11 @@ _ROLLOUTS = (
     "prompts --reward_model_name_or_path reward --num_generations 2 --max_completion_length 4"
 )
 _IMAGES = "--train_data_dir images --resolution 8 --train_batch_size 2 --checkpointing_steps 2"
+_UNCONDITIONAL = "diffusers/examples/unconditional_image_generation/train_unconditional.py"
+_NOISE = (
+    f"{_IMAGES} --model_config_name_or_path unet --num_epochs 2 --eval_batch_size 1 "
+    "--ddpm_num_inference_steps 2 --save_images_epochs 1 --save_model_epochs 1"
+)
 _NLI = "sentence-transformers/examples/sentence_transformer/training/nli"
 SCRIPTS = {
     "nlp": Script("accelerate/examples/nlp_example.py"),
@@ -79,11 +84,8 @@ SCRIPTS = {
     "reward": Script("trl/trl/scripts/reward.py", f"{_TRL} pairs"),
     "grpo": Script("trl/trl/scripts/grpo.py", f"{_TRL} {_ROLLOUTS}"),
     "rloo": Script("trl/trl/scripts/rloo.py", f"{_TRL} {_ROLLOUTS}"),
-    "unconditional": Script(
-        "diffusers/examples/unconditional_image_generation/train_unconditional.py",
-        f"{_IMAGES} --model_config_name_or_path unet --num_epochs 2 --eval_batch_size 1 --use_ema "
-        "--ddpm_num_inference_steps 2 --save_images_epochs 1 --save_model_epochs 1",
-    ),
+    "unconditional": Script(_UNCONDITIONAL, _NOISE),
+    "unconditional-ema": Script(_UNCONDITIONAL, f"{_NOISE} --use_ema"),
     "text-to-image": Script(
         "diffusers/examples/text_to_image/train_text_to_image_lora.py",
         f"{_IMAGES} --pretrained_model_name_or_path stable --max_train_steps 3 "

@@ -69,6 +69,11 @@ def with_cpus_for_gpus(moves_by_number: bool) -> None:
     def to(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         return self if args and type(args[0]) is int else stock(self, *args, **kwargs)
 
+    def to_empty(stock: Any, model: torch.nn.Module, **kwargs: Any) -> None:
+        """The example for FSDP2 leaves its blocks without values, and so may train on NaN."""
+        for module in stock(model, **kwargs).modules():
+            getattr(module, "reset_parameters", lambda: None)()
+
     def without(name: str) -> Callable[..., Any]:
         return lambda stock, *args, **kwargs: stock(*args, **kwargs | {name: None})
 
@@ -78,6 +83,7 @@ def with_cpus_for_gpus(moves_by_number: bool) -> None:
     around(dist, "get_default_backend_for_device", lambda stock, device: "gloo")
     around(dist, "init_process_group", without("device_id"))
     around(torch.nn.parallel.DistributedDataParallel, "__init__", without("device_ids"))
+    around(torch.nn.Module, "to_empty", to_empty)
     for kind in (torch.nn.Module, torch.Tensor) if moves_by_number else ():
         around(kind, "to", to)
 

@@ -17,6 +17,8 @@ from shardpass.sharding.tensor_parallel import stand_in_of
 from shardpass.torch_patches.shard_tensor import ShardTensor, mark
 from shardpass.torch_patches.whole_values import rows_of
 
+_MOVE = "Module.to.<locals>.convert"
+
 
 def allow_edits(root: nn.Module) -> None:
     for module in root.modules():
@@ -70,7 +72,7 @@ class Conversion:
         method = getattr(type(module), compat.CONVERT)
         params = dict(module.named_parameters(recurse=False))
         with torch.no_grad():
-            changed = next((name for name, p in params.items() if convert(p) is not p), None)
+            changed = next((name for name, p in params.items() if _changes(convert, p)), None)
         is_in_call = any(isinstance(stand_in_of(param), StandIn) for param in params.values())
         if changed and is_in_call:
             raise ShardpassError(
@@ -93,3 +95,16 @@ class Conversion:
         for name, buffer in list(self.module.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(self.module, name, convert(buffer))
         return self.module
+
+
+def _changes(convert: Callable[[Tensor], Tensor], param: Tensor) -> bool:
+    """`to("cpu:0")`, which is Accelerate's device on CPUs, copies a tensor and changes nothing."""
+    if isinstance(param, ShardTensor) and getattr(convert, "__qualname__", "") == _MOVE:
+        probe = torch.empty((2,) * param.ndim, dtype=param.dtype, device=param.device)
+        made = convert(probe)
+        return (made.dtype, made.device, made.stride()) != (
+            probe.dtype,
+            probe.device,
+            probe.stride(),
+        )
+    return convert(param) is not param

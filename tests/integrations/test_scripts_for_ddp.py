@@ -164,7 +164,7 @@ def test_pefts_prompt_methods_train_and_save(method, tmp_path):
         optimizer.step()
         folder, state = tmp_path / type(accelerator).__name__, accelerator.get_state_dict(model)
         if accelerator.is_main_process:
-            model.module.save_pretrained(folder, state_dict=state)
+            model.module.to(accelerator.device).save_pretrained(folder, state_dict=state)
         accelerator.wait_for_everyone()
         return load_file(folder / "adapter_model.safetensors")
 
