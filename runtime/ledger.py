@@ -95,6 +95,13 @@ class _OptimizerState:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.last_state, self.cycle = weakref.ref(optimizer), optimizer.state, self
+        self.is_new = True
+
+    def follow(self) -> None:
+        """Let go of what the optimizer has replaced, or of all if that is gone."""
+        state = getattr(self.optimizer(), "state", None)
+        self.is_new |= state is not self.last_state
+        self.last_state = state
 
     @property
     def state(self) -> Any:
@@ -136,8 +143,7 @@ class Ledger:
         self._round = last_round
         self._lasting = {m: s for m, s in self._lasting.items() if compat.has_tensors(s)}
         for kept in list(self._states.values()):
-            if kept.optimizer() is None:
-                kept.last_state = kept.cycle = None
+            kept.follow()
 
     def settle(self) -> None:
         """All writes so far are on their way, and no collective that a reader lacks is ahead."""
@@ -147,11 +153,10 @@ class Ledger:
     def add_optimizer(self, optimizer: Any) -> bool:
         """Returns whether its state is new, as after `load_state_dict`."""
         if (kept := self._optimizers.get(optimizer)) is None:
-            self._states[next(self._numbers)] = self._optimizers[optimizer] = _OptimizerState(
-                optimizer
-            )
-            return True
-        is_new, kept.last_state = kept.last_state is not optimizer.state, optimizer.state
+            kept = self._optimizers[optimizer] = _OptimizerState(optimizer)
+            self._states[next(self._numbers)] = kept
+        kept.follow()
+        is_new, kept.is_new = kept.is_new, False
         return is_new
 
     def writes_to(self, memory: Memory) -> int:

@@ -49,7 +49,7 @@ LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 _LONGEST_CHAIN = 32
 _CLIPPING, _FRAMES_TO_CLIPPING = inspect.unwrap(torch.nn.utils.clip_grad_norm_).__code__, 10
 _sizes: dict[int, int] = {}
-_SUMS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+_SUMS: dict[str, Any] = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
 class _Value(NamedTuple):
@@ -145,7 +145,7 @@ def gather_or_fetch(
     return fetched(tensor, device)
 
 
-def fetched(tensor: DTensor, device: Any = None) -> Tensor:
+def fetched(tensor: Tensor, device: Any = None) -> Tensor:
     """The whole tensor, for a rank that has found itself alone."""
     with compat.without_subclasses():
         return unsharded(tensor, partial(_fetch, device=device))

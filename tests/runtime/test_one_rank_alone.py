@@ -99,7 +99,7 @@ def read_everything(job):
     ]
 
 
-@pytest.mark.parametrize("others", ["train on", "wait in a collective"])
+@pytest.mark.parametrize("others", [slow("train on"), "wait in a collective"])
 @on_ranks(3)
 def test_any_rank_reads_while_the_others(others):
     def script(job):
