@@ -230,7 +230,8 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         _resending_units(call.site, plan),
         plan.tiles_attention and not call.is_checkpointed,
         captured.likely_absent if plan.skips_rows and not call.is_checkpointed else None,
-        frozenset(at for at, name in call.site.names.items() if may_travel_by_rows(name, plan)),
+        frozenset(at for at, name in call.site.names.items() if may_travel_by_rows(name, plan))
+        - call.outgrown,
         plan.world_size,
     )
     key = context, plan.disabled

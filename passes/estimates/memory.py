@@ -107,7 +107,9 @@ class Ledger:
         self.now["optimizer"] += self.conditions.ignored * self.conditions.optimizer_slots
         #: Under `no_sync` unsharded gradients stay to the end of backward, and no shards arrive.
         self.unsharded_sums = 0
-        if self.conditions.has_gradients or self.conditions.forwards > 1:
+        if self.conditions.has_gradients or (
+            recording.is_training and self.conditions.may_have_gradients
+        ):
             self.add_gradients(self._trainable)
         if self.conditions.has_whole_gradients:
             trainable = self.conditions.trainable
@@ -166,10 +168,17 @@ class Ledger:
         self._high = Counter()
 
     def end_forward(self) -> None:
-        self._of_other_forwards = int((self.conditions.forwards - 1) * self.now["activations"])
+        own, others, beside = (
+            self.now["activations"],
+            self.conditions.forwards - 1,
+            self.conditions.beside,
+        )
+        # Those that have run may have had a plan that keeps more.
+        more = max(beside.alike - beside.waiting * own, 0)
+        self._of_other_forwards = int(others * own + more) + beside.unlike
         outside = self._recording.outside
         in_one_piece = _LOSS_BYTES * outside.largest_output * self.conditions.has_outside_loss
-        self.observe(activations=outside.for_the_loss or in_one_piece)
+        self.observe(activations=max(outside.for_the_loss or in_one_piece, beside.passing))
 
     def close(self) -> list[Memory]:
         """The most that is held during each node, and last in the optimizer."""

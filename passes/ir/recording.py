@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Captured:
     ranks: int = 1
     unshared: str = ""
     programs: LRUCache[Hashable, Program] = field(default_factory=lambda: LRUCache(_MOST_PROGRAMS))
+    outgrown: frozenset[int] = frozenset()
 
 
 @dataclass(eq=False)
@@ -63,6 +64,8 @@ class GraphCall:
     shared: frozenset[str] = frozenset()
     #: Under an eager checkpoint, which needs the same tensors saved by forward and by recompute.
     is_checkpointed: bool = False
+    #: The tables that were traced for few indices, and have since been given many.
+    outgrown: frozenset[int] = frozenset()
     #: The value of each symbolic size, after its position among the inputs.
     sizes: tuple[tuple[int, int], ...] = field(default=(), compare=False)
     #: Why Python runs after it. Empty if the graph is the whole call.
@@ -165,6 +168,18 @@ class Others(NamedTuple):
     are_known: bool = True
 
 
+class Beside(NamedTuple):
+    """The same model's other calls in the step."""
+
+    #: Those of this call's kind that have run: how many of it they amount to, and their bytes.
+    waiting: float = 0
+    alike: int = 0
+    #: The bytes of those of other kinds, whether they have run or are expected.
+    unlike: int = 0
+    #: The most that one of those needs on top of that, while this one waits for its backward.
+    passing: int = 0
+
+
 @dataclass(frozen=True)
 class Conditions:
     """What memory depends on beside the plan and the graphs."""
@@ -178,6 +193,7 @@ class Conditions:
     device_type: str = "cpu"
     #: How many calls like this one hold their activations for one backward.
     forwards: float = 1
+    beside: Beside = Beside()  # noqa: RUF009
     #: The bytes of the trainable parameters that are ignored, and so have unsharded state.
     ignored: int = 0
     others: Others = Others()  # noqa: RUF009
@@ -185,6 +201,16 @@ class Conditions:
     unforeseen: int = 0
     #: Whether a cross entropy of the largest output follows the call.
     has_outside_loss: bool = False
+
+    @property
+    def may_have_gradients(self) -> bool:
+        """Whether this call's backward may find some, of a microbatch or of another call."""
+        return self.has_gradients or self.forwards > 1 or self.beside.unlike > 0
+
+    @property
+    def alone(self) -> Conditions:
+        """As if the step had only this call, and the device only this model."""
+        return replace(self, forwards=1, beside=Beside(), others=Others(), unforeseen=0)
 
 
 @dataclass

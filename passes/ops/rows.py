@@ -109,7 +109,7 @@ class SendRows(_OnRows):
         super().memory(node, ledger)
         # The sum, beside an earlier `.grad`, a wider dtype or the average across replicas.
         total = traffic.summed_bytes(name, ledger.plan) // ledger.plan.world_size
-        is_apart = ledger.conditions.has_gradients or ledger.conditions.forwards > 1
+        is_apart = ledger.conditions.may_have_gradients
         is_cast = ledger.plan.home[name].sum_in is not None
         rows = ledger.plan.world_size * self.message(node, ledger)
         ledger.observe(

@@ -33,9 +33,8 @@ RESERVE = 0.02
 class BudgetTooSmall(ShardpassError):
     #: The smallest budget that the call would fit in.
     smallest: int
-    #: The plan that needs the least, and its peak.
+    #: The plan that needs the least.
     plan: Plan
-    least: Memory
 
 
 class Candidate(NamedTuple):
@@ -184,7 +183,7 @@ def _refusal(budget: int, outcome: _Outcome, forwards: float) -> BudgetTooSmall:
         f"{RESERVE:.0%} in reserve. Raise the budget, or use a smaller batch, more ranks or "
         "smaller units. Options that you set, such as reshard_after_forward=False, are kept."
     )
-    error.smallest, error.plan, error.least = required(least), outcome.plan, least
+    error.smallest, error.plan = required(least), outcome.plan
     return error
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -16,7 +17,15 @@ from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.estimates.memory import Memory, peak_of
 from shardpass.passes.estimates.traffic import shard_bytes
 from shardpass.passes.ir.plan import Context, Plan
-from shardpass.passes.ir.recording import Conditions, GraphCall, Piece, Recording, covers, path_of
+from shardpass.passes.ir.recording import (
+    Beside,
+    Conditions,
+    GraphCall,
+    Piece,
+    Recording,
+    covers,
+    path_of,
+)
 from shardpass.passes.pipeline import bind
 from shardpass.passes.step import Schedule, Step, build_step, draft, likely_backward, piece_graph
 from shardpass.runtime.executor import Executable
@@ -27,12 +36,12 @@ from .savings import offloads, with_savings
 
 # Of paths and plans, for a model that takes ever new ones.
 _MOST_REMEMBERED = 32
-_MOST_PIECES = 2**14
+_MOST_PIECES, _MOST_CALLS = 2**14, 2**8
 #: The backward that last followed a forward, and whether that is to be expected again.
 _Backward = tuple[tuple[Piece, ...], bool | None]
-_UNFORESEEN = (
-    "The unforeseen bytes are tensors that no graph of this model shows, such as an unsharded "
-    "model's. Training goes on over the budget, with the plan that needs the least."
+_TOO_LATE = (
+    "That counts what the step's other calls hold, and as unforeseen the tensors that no graph of "
+    "this model shows. The call goes on over the budget, with the plan that needs the least."
 )
 
 
@@ -52,6 +61,15 @@ class _Planned:
     step: Step
     #: Calls for which the step is known to fit the budget.
     fitting: list[tuple[Conditions, tuple[int, ...]]] = field(default_factory=list)
+
+
+class _Need(NamedTuple):
+    sizes: tuple[int, ...]
+    #: The elements of the call's inputs, if they are known.
+    size: int
+    peak: Memory
+    #: The activations at the end of forward.
+    left: int
 
 
 class Planner:
@@ -78,7 +96,8 @@ class Planner:
         self._plan_for_path: LRUCache[Hashable, Plan] = LRUCache(_MOST_REMEMBERED)
         self._piece_graphs: LRUCache[Hashable, tuple[Plan, Executable]] = LRUCache(_MOST_PIECES)
         self._one_graph: set[Hashable] = set()
-        self._needs: LRUCache[Hashable, tuple[tuple[int, ...], Memory]] = LRUCache(_MOST_REMEMBERED)
+        self._needs: LRUCache[Hashable, _Need] = LRUCache(_MOST_CALLS)
+        self._most = Memory()
         self.has_seen_backward = False
         #: The latest forward call, and whether it ran by its plan.
         self.latest: Recording | None = None
@@ -180,7 +199,9 @@ class Planner:
         elif self._has_passes and call.is_training not in self._has_tried_passes:
             self.step_for(call)
             self._has_tried_passes.add(call.is_training)
-        elif self.budget is not None and required(self._peak(call, None)) > self.budget:
+        elif (
+            self.budget is not None and required(self._as_run(call, None).peak(call)) > self.budget
+        ):
             self.step_for(call)
         others = [earlier for earlier in history.expected if earlier is not expected]
         if is_steady and (self.budget is None or call.outside.has_eager):
@@ -220,15 +241,19 @@ class Planner:
         conditions = call.conditions
         if self.budget is None or self.has_seen_backward or not step.backward:
             return False
-        twice = replace(call, conditions=replace(conditions, forwards=conditions.forwards + 1))
-        if conditions.others.are_known and required(step.peak(twice)) <= self.budget:
+        # A call of a part of the model is likely to be followed by calls of the rest.
+        read = step.plan.group(name for piece in call.pieces for name in piece.weights)
+        parts = len({unit.travels_as for unit in step.plan.units if unit.weights}) // len(read)
+        forwards = (conditions.forwards + 1) * max(parts, 1)
+        more = replace(call, conditions=replace(conditions, forwards=forwards))
+        if required(peak := step.peak(more)) <= self.budget and conditions.others.are_known:
             return False
-        return self._peak(call, None).total < step.peak(call).total
+        return self._as_run(call, None).peak(more).total < peak.total
 
     def predicted(self) -> Memory | None:
         """The peak of the latest step, by the graphs that it ran."""
         call, step = self.trained or (None, None)
-        return self._peak(call, step) if call else None
+        return self._as_run(call, step).peak(call) if call else None
 
     def most_needed(self) -> Memory:
         """For other models to leave room for: the highest peak of any call so far."""
@@ -236,20 +261,31 @@ class Planner:
         if self.latest and not self.latest.is_training:  # which can always do with the least
             calls.append((self.latest, None))
         for call, step in calls:
-            key = tuple(call.pieces), step
-            if key not in self._needs or not covers(self._needs[key][0], call.sizes):
-                peak = self._peak(call, step)
-                own = replace(peak, other_models=0, unforeseen=0)
-                own = own if self.trained else replace(own, optimizer=0)
-                # Without a budget, only the first call's eager code is measured.
-                self._needs[key] = call.sizes, peak_of([own, self._needs.get(key, ((), own))[1]])
-        return peak_of([Memory(), *(peak for _, peak in self._needs.values())])
+            peak = self._need(call, step).peak
+            self._most = peak_of([self._most, peak if self.trained else replace(peak, optimizer=0)])
+        return self._most
 
-    def _peak(self, call: Recording, step: Step | None) -> Memory:
+    def activations_of(self, call: Recording, step: Step | None, size: int) -> tuple[int, int]:
+        """What a call leaves for backward, and the most that it needs on top of that."""
+        need = self._need(call, step, size)
+        share = min(size / need.size, 1) if need.size else 1
+        left = need.left if call.is_training else 0
+        return int(left * share), int(max(need.peak.activations - left, 0) * share)
+
+    def _need(self, call: Recording, step: Step | None, size: int = 0) -> _Need:
+        """Of the largest call with these pieces and this plan."""
+        key = tuple(call.pieces), step
+        known = self._needs.get(key)
+        if known is None or not covers(known.sizes, call.sizes):
+            built = self._as_run(call, step)
+            course = built.memory_course(replace(call, conditions=call.conditions.alone))
+            left = course[len(built.forward.nodes) - 1].activations
+            known = self._needs[key] = _Need(call.sizes, size, peak_of(course), left)
+        return known
+
+    def _as_run(self, call: Recording, step: Step | None) -> Step:
         """By a step's plan, or else unplanned. The step itself may be for other traces."""
-        return build_step(call, self._backward_of(call), step.plan if step else self.lean).peak(
-            call
-        )
+        return build_step(call, self._backward_of(call), step.plan if step else self.lean)
 
     def _backward_of(self, call: Recording) -> tuple[Piece, ...]:
         key = tuple(call.pieces)
@@ -289,11 +325,12 @@ class Planner:
             except BudgetTooSmall as error:
                 if schedule is draft and self._has_passes:  # they change what the smallest is
                     continue
-                if required(replace(error.least, unforeseen=0)) > self.budget:
+                step = build(error.plan, self._schedule)
+                foreseen = replace(call.conditions, beside=Beside(), unforeseen=0)
+                if required(step.peak(replace(call, conditions=foreseen))) > self.budget:
                     raise
-                # The device has had room for it so far, so training goes on.
-                warnings.warn(f"{error} {_UNFORESEEN}", stacklevel=1)
-                return build(error.plan, self._schedule)
+                warnings.warn(f"{error} {_TOO_LATE}", stacklevel=1)
+                return step
             self._plan_for_path[path] = plan
             step = build(plan, self._schedule)
             if required(step.peak(call)) <= self.budget:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from shardpass.passes.ir.aliasing import named_arguments, remove_dead_nodes
 from shardpass.passes.ir.lookups import fetch_rows, send_rows
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.plan import Plan, Weight
+from shardpass.passes.ir.recording import Captured
 from shardpass.passes.ir.region import RegionContext
-from shardpass.passes.ir.sizes import as_traced, example
+from shardpass.passes.ir.sizes import Sizes, as_traced, example
 
 aten = torch.ops.aten
-# The rows of all ranks must be this many times fewer than the table's. That leaves room for longer
-# inputs, and for microbatches that would have shared one gather.
-_TIMES_FEWER = 4
+# The indices of all ranks must be this many times fewer than the table's rows: when it is traced,
+# and from then on. That leaves room for microbatches that would have shared one gather.
+_TIMES_FEWER, _TIMES_FEWER_LATER = 4, 2
 # A smaller table takes less time than the rounds that its rows need.
 _FEWEST_BYTES = 2**20
 
@@ -32,6 +34,20 @@ def may_travel_by_rows(name: str, plan: Plan) -> bool:
     return (
         is_plain and is_free and weight.dtype.is_floating_point and weight.nbytes >= _FEWEST_BYTES
     )
+
+
+def note_outgrown(
+    captured: Captured, sizes: Sequence[tuple[int, int]], ranks: int
+) -> frozenset[int]:
+    """The tables that some call has given too many indices. They are gathered from then on."""
+    forward = captured.halves.forward
+    for lookup in forward.find_nodes(op="call_function", target=aten.embedding.default):
+        table, indices = lookup.all_input_nodes[0], example(lookup.args[1])
+        if sizes and "weight" in table.meta and table.meta["input"] not in captured.outgrown:
+            count = Sizes(forward, dict(sizes)).numel(indices)
+            if _TIMES_FEWER_LATER * ranks * count > as_traced(example(table).shape[0]):
+                captured.outgrown |= {table.meta["input"]}
+    return captured.outgrown
 
 
 def look_up_rows(halves: Halves, context: RegionContext) -> None:

@@ -33,8 +33,8 @@ _FEW_BLOCKS, _FEW_WEIGHTS = 4, 64
 _FEW_LAYERS = 128
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 #: Each keeps a library's state from breaking the graph of a block, or from tying it to that block.
-#: It is given the block and its keyword arguments, which it may change.
-AROUND_BLOCKS: list[Callable[[nn.Module, dict[str, Any]], AbstractContextManager[None]]] = []
+#: It is given the block and its arguments by position or name, which it may change.
+AROUND_BLOCKS: list[Callable[[nn.Module, dict[Any, Any]], AbstractContextManager[None]]] = []
 
 Call = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -84,9 +84,11 @@ class Loops:
         def captured(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._note_routes()
             with _unrouted(child), ExitStack() as stack:
+                given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
                 for scope in AROUND_BLOCKS:
-                    stack.enter_context(scope(child, kwargs))
-                return self._capture(child, CALL, args, kwargs)
+                    stack.enter_context(scope(child, given))
+                args = tuple(given.pop(at) for at in range(len(args)))
+                return self._capture(child, CALL, args, given)
 
         self._outside_graphs, self._captured = outside_graphs, captured
 

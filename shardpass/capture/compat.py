@@ -388,3 +388,7 @@ def is_attribute(local: str, name: str) -> bool:
     """
     variable = InstructionTranslator.current_tx().output.current_tx.symbolic_locals.get(local)
     return getattr(getattr(variable, "source", None), "member", None) == name
+
+
+def call_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -24,6 +24,7 @@ from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.ir.region import Region
 from shardpass.passes.ops.compute import Frame
 from shardpass.passes.pipeline import bind
+from shardpass.passes.transforms.lookups import note_outgrown
 from shardpass.runtime.activations import HostCopy
 from shardpass.runtime.compat import version_of
 from shardpass.runtime.shards import part_name, versions
@@ -65,11 +66,13 @@ class GraphRunner:
             if not runner.planner.plan.home.keys() >= set(parts.values()):
                 return eagerly("it was traced for experts that can be divided")
             self._sites[key] = Site(trace.captured, names | parts)
+        sizes = tuple((at, int(inputs[at])) for at in trace.size_inputs)
         with runner.scope():
             piece = GraphCall(
                 self._sites[key],
                 is_checkpointed=runner.join() or checkpoint_region()[0] is not None,
-                sizes=tuple((at, int(inputs[at])) for at in trace.size_inputs),
+                outgrown=note_outgrown(trace.captured, sizes, runner.planner.plan.world_size),
+                sizes=sizes,
                 then=self._compiler.why_python_runs(after=graph),
             )
             call = _Run(runner, trace, piece, sources, graph.module)

@@ -188,9 +188,9 @@ class Runner:
         if is_training and planner.budget and not planner.trained and _ignores_labels(inputs):
             planner.start_over(replace(planner.plan, skips_rows=True))
         conditions, waiting = self.conditions(), None
-        if is_training and planner.budget is not None and not checkpoint_region()[0]:
-            waiting = Forward(kind, sum(each.numel() for each in tensors_in(inputs)))
-            conditions = replace(conditions, forwards=self._forwards.beside(waiting))
+        if planner.budget is not None and not checkpoint_region()[0]:
+            waiting = Forward(kind, sum(each.numel() for each in tensors_in(inputs)), is_training)
+            conditions = self._forwards.around(waiting, conditions, planner.budget)
         recording = Recording(conditions, kind, shapes_in(inputs), is_training)
         planner.may_bucket = not self.engine.buckets_differ
         recording.outside.has_eager = self.measures_eager_code(recording)
@@ -213,6 +213,8 @@ class Runner:
             tracker.close(tensors_in(output))
         self._has_left_weights = is_training or self.engine.is_carrying
         if waiting:
+            if recording.pieces:
+                waiting.measure = partial(planner.activations_of, recording, step, waiting.size)
             self._forwards.add(waiting, output)
         if recording.pieces:
             planner.learn(recording, step)

@@ -18,7 +18,7 @@ from shardpass.capture import compat
 
 
 @contextmanager
-def collected_apart(block: nn.Module, kwargs: dict[str, Any]) -> Iterator[None]:
+def collected_apart(block: nn.Module, given: dict[Any, Any]) -> Iterator[None]:
     module = sys.modules.get("transformers.utils.output_capturing")
     collector: Any = getattr(module, "_active_collector", None)
     collected = collector.get() if hasattr(collector, "global_var") else None

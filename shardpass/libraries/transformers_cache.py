@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from shardpass.capture import compat
 
 _INDEX = "layer_idx"
+_HARMLESS = ("transformers.", "shardpass.")
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
@@ -42,10 +43,10 @@ class _Pending:
         if self.updates:
             keys, values, args, kwargs = self.updates.pop()
             self.real.update(keys, values, self.index, *args, **kwargs)
-            # In place of the layer's copies, since backward keeps these anyway.
-            layer = self.real.layers[self.index]
-            start = keys.shape[-2] - layer.keys.shape[-2]
-            layer.keys, layer.values = keys[..., start:, :], values[..., start:, :]
+            if keys.requires_grad:  # then backward keeps these, and the layer's copies can go
+                layer = self.real.layers[self.index]
+                start = keys.shape[-2] - layer.keys.shape[-2]
+                layer.keys, layer.values = keys[..., start:, :], values[..., start:, :]
         return self.real
 
     def __getattr__(self, name: str) -> Any:
@@ -61,18 +62,27 @@ def _pending_class(real: type) -> type:
 
 
 @contextmanager
-def filled_afterwards(block: nn.Module, kwargs: dict[str, Any]) -> Iterator[None]:
+def filled_afterwards(block: nn.Module, given: dict[Any, Any]) -> Iterator[None]:
     dynamic = getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", None)
-    names = [name for name, value in kwargs.items() if type(value) is dynamic]
-    indices = {vars(m)[_INDEX] for m in block.modules() if _INDEX in vars(m)} if names else ()
+    places = [place for place, value in given.items() if type(value) is dynamic]
     # A checkpoint's recompute would find the layer full.
-    is_plain = len(names) == len(indices) == 1 and not compat.checkpoint_region()[0]
-    if not (is_plain and _is_empty(kwargs[names[0]], *indices)):
+    index = _index_of(block) if len(places) == 1 and not compat.checkpoint_region()[0] else None
+    if index is None or not _is_empty(given[places[0]], index):
         yield
         return
-    kwargs[names[0]] = pending = _pending_class(dynamic)(kwargs[names[0]], *indices)
+    given[places[0]] = pending = _pending_class(dynamic)(given[places[0]], index)
     yield
     pending.filled()
+
+
+def _index_of(block: nn.Module) -> Any:
+    """`None` if it has several, or a hook that might look at the real cache too early."""
+    modules = list(block.modules())
+    hooks = (hook for module in modules for hook in compat.call_hooks(module))
+    if not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS) for hook in hooks):
+        return None
+    indices = {vars(module)[_INDEX] for module in modules if _INDEX in vars(module)}
+    return indices.pop() if len(indices) == 1 else None
 
 
 def _is_empty(real: Any, index: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from torch import fx
 
@@ -46,7 +47,10 @@ def held_at_peak(step: Step, call: Recording, course: Sequence[Memory]) -> list[
             alive = saved_alone(program)
         found += _by_cause(alive, stop, numbers, step.plan)
     held = [Held(nbytes, *key) for key, nbytes in found.items()]
-    if (rest := course[at].activations - found.total()) > 0:
+    alone = step.memory_course(replace(call, conditions=call.conditions.alone))[at].activations
+    if (others := course[at].activations - alone) > 0:
+        held.append(Held(others, "the step's other calls", "they share one backward with this one"))
+    if (rest := alone - found.total()) > 0:
         held.append(Held(rest, "outside the regions", _REST))
     return sorted(held, reverse=True)
 

@@ -122,3 +122,14 @@ def test_in_bfloat16_on_a_device_as_with_a_gather():
         found.append([total.cpu(), whole(model.table.weight.grad).cpu()])
         assert ("send_rows" in kinds(model)) == (disable is None)
     torch.testing.assert_close(*found, rtol=2**-7, atol=1e-4)
+
+
+@on_ranks(2)
+def test_a_table_is_gathered_once_the_indices_have_outgrown_it():
+    model, reference = pair(Lookup())
+
+    def growing(each, step):
+        return each(tokens(ROWS, 2, (5, 9, 3000, 9)[step], step=step))
+
+    assert_trains_alike(model, reference, growing, steps=4)
+    assert "fetch_rows" not in kinds(model)

@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import on_ranks, on_simulated_device
+from ranks import on_ranks, on_simulated_device, slow
 from reference import Block, BreakingBlock, Stack, data, rank
-from tensor_memory import Regression
+from tensor_memory import Regression, measure_training
 from test_budget import ROWS, WIDTH, build, chosen, loss
 
 import shardpass
@@ -39,6 +39,42 @@ def test_the_first_step_holds_with_two_forwards():
 
     assert peak_of_step(model, optimizer, step) <= budget
     assert peak_of_step(model, optimizer, step) <= budget
+
+
+def by_parts(model, x):
+    for block in model.blocks:
+        x = block(x)
+    return model.head(x).square().mean()
+
+
+def with_a_call_between(model, x):
+    total = model(x)
+    with torch.no_grad():
+        model(torch.cat([x, x]))
+    return total
+
+
+@pytest.mark.parametrize(("run", "share"), [(by_parts, 0.6), slow(with_a_call_between, 1.05)])
+@on_ranks(2)
+def test_calls_of_other_kinds_count(run, share):
+    x = data(8 * ROWS, WIDTH)
+    budget = int(share * just_enough(rows=x))
+    model = shardpass.shard_compile(build(), memory_budget=budget)
+    assert measure_training(model, lambda each: run(each, x)) <= budget
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_step_with_more_calls_than_the_last_warns_once():
+    x = data(8 * ROWS, WIDTH)
+    budget = int(1.1 * just_enough(rows=x))
+    model = shardpass.shard_compile(build(), memory_budget=budget)
+    measure_training(model, lambda each: each(x))
+    with pytest.warns(UserWarning, match="other calls hold"):
+        (model(x) + model(x)).backward()
+    model.zero_grad()
+    assert measure_training(model, lambda each: each(x) + each(x)) <= budget
+    assert any("other calls" in held.what for held in shardpass.explain(model).at_peak)
 
 
 @on_ranks(2)
