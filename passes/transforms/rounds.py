@@ -48,7 +48,7 @@ def _end_of_backward(arrival: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
     route, order = arrival.all_input_nodes[:2]
     count = example(order).shape[0]
     roots, with_rows = memory_roots(arrival.graph), {arrival}
-    node, last, sums = arrival, arrival, []
+    node, last, sums = arrival, arrival, list[fx.Node]()
     while (node := node.next).op != "output":
         sources = node.all_input_nodes
         if is_number(node) or with_rows.isdisjoint([*sources, *map(roots.get, sources)]):
@@ -75,7 +75,7 @@ def _add_rounds(exchange: fx.Node, sums: list[fx.Node]) -> None:
     # One that goes into another is only its start, such as the zeros that a lookup adds to.
     sums = [each for each in sums if each.users.keys().isdisjoint(nodes)]
     counted: dict[int, list[fx.Node]] = defaultdict(list)
-    arrived, constants = [], []
+    arrived, constants = list[fx.Node](), list[fx.Node]()
     for node in given:
         maker = node.all_input_nodes[0] if _is_exchanged(node) else node
         if maker.target is count_tokens:

@@ -374,7 +374,7 @@ def may_run_again() -> bool:
     """Whether the innermost custom Function is a reentrant checkpoint, or calls modules as one."""
     calls_modules = False
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is torch.autograd.Function.apply.__code__:  # type: ignore[attr-defined]
+        if frame.f_code is torch.autograd.Function.apply.__code__:
             return calls_modules or frame.f_locals["cls"] is CheckpointFunction
         calls_modules |= frame.f_code is torch.nn.Module._call_impl.__code__
     return False

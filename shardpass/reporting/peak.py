@@ -80,7 +80,7 @@ def _by_cause(
         value = saved[node.meta["saved"]] if "saved" in node.meta else node
         maker = value
         while source := aliased_input(maker) or (op_name(maker) == "getitem" and maker.args[0]):
-            maker = source  # type: ignore[assignment]
+            maker = source
         module = f"{stop.call.site.module}.{maker.meta.get('module', '')}".strip(".")
         name = "a gradient" if "tangent" in node.meta else op_name(maker)
         what = f"{name} in {unit_label(re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', module))}"

@@ -28,6 +28,7 @@ from torch.nn.functional import cross_entropy
 import shardpass
 from shardpass.execution.forwards import Forward, Forwards
 from shardpass.passes.ir.listing import op_name, operators_of
+from shardpass.passes.ir.recording import Conditions
 
 WIDTH, CLASSES = 6, 51
 
@@ -339,11 +340,13 @@ def test_a_weight_that_eager_code_applies_to_lazy_logits_gets_its_gradient():
 
 def test_forwards_are_weighed_by_their_inputs():
     forwards, output = Forwards(), torch.ones((), requires_grad=True)
+
+    def count(kind, size):
+        return forwards.around(Forward(kind, size, True), Conditions(frozenset()), 1).forwards
+
     kept = [output * 2 for _ in range(12)]
     for each in kept:
-        forwards.add(Forward("kind", 20), each)
-    assert forwards.beside(Forward("kind", 20)) == 13
-    assert forwards.beside(Forward("kind", 3200)) == 1.125
-    assert forwards.beside(Forward("other", 20)) == 1
+        forwards.add(Forward("kind", 20, True), each)
+    assert [count("kind", 20), count("kind", 3200), count("other", 20)] == [13, 1.125, 1]
     forwards.end_step()
-    assert [forwards.beside(Forward("kind", size)) for size in (20, 3200)] == [12, 1]
+    assert [count("kind", size) for size in (20, 3200)] == [12, 1]
