@@ -99,6 +99,8 @@ class Planner:
         self._needs: LRUCache[Hashable, _Need] = LRUCache(_MOST_CALLS)
         self._most = Memory()
         self.has_seen_backward = False
+        #: Whether the budget was too small for the latest call.
+        self.was_refused = False
         #: The latest forward call, and whether it ran by its plan.
         self.latest: Recording | None = None
         self.was_planned = False
@@ -175,6 +177,7 @@ class Planner:
 
         Raises if the budget or a pass is bound to fail.
         """
+        self.was_refused = False
         if call.is_one_graph:
             self._one_graph.add(call.kind)
         else:
@@ -328,6 +331,7 @@ class Planner:
                 step = build(error.plan, self._schedule)
                 foreseen = replace(call.conditions, beside=Beside(), unforeseen=0)
                 if required(step.peak(replace(call, conditions=foreseen))) > self.budget:
+                    self.was_refused = True
                     raise
                 warnings.warn(f"{error} {_TOO_LATE}", stacklevel=1)
                 return step

@@ -36,8 +36,10 @@ def delay_reduce_waits(graph: fx.Graph, context: Context) -> None:
     for before, handle, following in zip(handles, handles[1:], handles[2:], strict=False):
         if _is_slight(handle, before, context) and not _is_slight(following, before, context):
             following.prepend(handle)  # or `before` would have to finish at once
-    for handle, following in pairwise([*handles, graph.output_node()]):
-        following.prepend(ops.users(handle, ops.wait)[0])
+    starts = ops.find(graph, ops.reduce_scatter, ops.send_rows)
+    for handle, following in pairwise([*starts, graph.output_node()]):
+        for wait in ops.users(handle, ops.wait):
+            following.prepend(wait)
 
 
 def _is_slight(small: fx.Node, large: fx.Node, context: Context) -> bool:

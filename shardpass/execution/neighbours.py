@@ -86,7 +86,9 @@ class Neighbours:
                 self.unforeseen = memory.unforeseen + excess
 
     def _on_the_device(self) -> list[Neighbours]:
-        return [each for each in EVERYONE if each is not self and each._device == self._device]
+        """Without those that were refused, which the error keeps alive during a retry."""
+        here = (each for each in EVERYONE if each is not self and each._device == self._device)
+        return [each for each in here if not each._planner.was_refused]
 
     def _peak(self) -> int:
         module = torch.get_device_module(self._device.type)

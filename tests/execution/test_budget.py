@@ -46,7 +46,6 @@ def test_each_budget_holds_and_buys_speed():
     moved = link_of(refusing).bytes_gathered
     least = smallest_budget(refusing)
     assert link_of(refusing).bytes_gathered == moved
-    del refusing  # or it would count against the next budget
     assert (
         smallest_budget(shardpass.shard_compile(build(), policy=Block, memory_budget=least - 1))
         == least
