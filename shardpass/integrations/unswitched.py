@@ -71,4 +71,18 @@ def _send_unsharded_weights(generation: Any) -> None:
         setattr(generation, compat.WEIGHTS_FOR_VLLM, weights)
 
 
-AFTER_SHARDING.extend([_adapt_accelerate, _adapt_trl])
+def _adapt_sentence_transformers() -> None:
+    if module := sys.modules.get("sentence_transformers.base.trainer"):
+        _evaluate_on_all_ranks(module)
+
+
+@cache
+def _evaluate_on_all_ranks(trainer: Any) -> None:
+    """As under FSDP. Else the first rank sends the others work from within the model's method."""
+    if stock := getattr(trainer, "distributed_evaluation", None):
+        trainer.distributed_evaluation = lambda model, enabled=True: stock(
+            model, enabled=enabled and not sharded_models_in(model)
+        )
+
+
+AFTER_SHARDING.extend([_adapt_accelerate, _adapt_trl, _adapt_sentence_transformers])
