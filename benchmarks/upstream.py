@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 from .tables import markdown
 
 TOLERANCE = 1e-3
-TORCHRUN = f"{sys.executable} -m torch.distributed.run --standalone --nproc-per-node 2"
+TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 _OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY")
 
 
@@ -70,6 +70,7 @@ SCRIPTS = {
     ),
     "checkpointing": Script(f"{_FEATURE}/checkpointing.py", "--checkpointing_steps 2"),
     "early-stopping": Script(f"{_FEATURE}/early_stopping.py"),
+    "metrics": Script(f"{_FEATURE}/multi_process_metrics.py"),
     "schedule-free": Script(f"{_FEATURE}/schedule_free.py"),
     "local-sgd": Script(f"{_FEATURE}/local_sgd.py"),
     "p-tuning": Script(_PROMPTS, f"{_PROMPT} p_tuning"),
@@ -94,7 +95,6 @@ SCRIPTS = {
     "nli": Script(f"{_NLI}/training_nli_v2.py", "bert-base-cased"),
     "ddp": Script("examples/distributed/ddp/example.py"),
     "fsdp2": Script("examples/distributed/FSDP2/example.py", "--explicit-prefetching", True),
-    "fsdp2-dcp": Script("examples/distributed/FSDP2/example.py", "--dcp-api", True),
 }
 
 
