@@ -282,7 +282,7 @@ def _read(given: Any) -> dict[str, Any]:
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         is_section = isinstance(value, Mapping)
         flat |= _flat(value, f"{prefix}{key}.") if is_section else {prefix + key: value}

@@ -39,13 +39,13 @@ class ShardingDdp(DistributedDataParallel):
         nn.Module.__init__(self)
         self.module = module = given["module"]
         mesh, group = given.get("device_mesh"), given.get("process_group")
-        self.process_group = mesh.get_group() if mesh else group or dist.group.WORLD
-        if self.process_group is None:
+        if (group := mesh.get_group() if mesh else group or dist.group.WORLD) is None:
             raise ShardpassError("DDP needs a process group. Call init_process_group first.")
+        self.process_group = group
         self.device = _device_of(module)
         self.device_type, self.use_side_stream_for_tensor_copies = self.device.type, False
         self.device_ids = [self.device.index] if given.get("device_ids") else None
-        self.output_device = self.device_ids and self.device_ids[0]
+        self.output_device = self.device.index if self.device_ids else None
         syncs = (given.get("forward_sync_buffers"), given.get("broadcast_buffers"), True)
         self.broadcast_buffers = next(each for each in syncs if each is not None)
         self.require_backward_grad_sync = self.require_forward_param_sync = True

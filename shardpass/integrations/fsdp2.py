@@ -50,7 +50,7 @@ def fully_shard(
     The arguments are those of `torch.distributed.fsdp.fully_shard`. The call on the outermost
     module also takes the other options of `shard_compile`, such as `memory_budget`.
     """
-    members = module if isinstance(module, list) else [module]
+    members: list[Any] = module if isinstance(module, list) else [module]
     _check(members, options)
     root = nn.ModuleList(members) if isinstance(module, list) else module
     mesh = resolve_mesh(_data_parallel_part(mesh, dp_mesh_dims) if dp_mesh_dims else mesh, root)
@@ -80,9 +80,9 @@ def fully_shard(
     ignore = [param for param in root.parameters() if id(param) in ignored]
     forward_to(shard_the_rest(root, ignore, merged, options))
     for member in members:
-        vars(member).update({UNIT_OPTIONS: dict(own), _LIST: id(members[0])})
+        member.__dict__.update({UNIT_OPTIONS: dict(own), _LIST: id(members[0])})
         if not isinstance(member, FSDPModule):
-            member.__class__ = _as_fsdp_module(type(member))
+            member.__class__ = _as_fsdp_module(member.__class__)
             compat.give_empty_fsdp_state(member)
     if STATE in vars(root):
         add_controls(vars(root)[STATE])

@@ -30,7 +30,8 @@ class Prepared:
 def with_module(model: nn.Module) -> nn.Module:
     if hasattr(model, "module"):  # its own methods need that one
         return model
-    prepared = object.__new__(_prepared_class(type(model)))
+    kind: Any = type(model)
+    prepared = object.__new__(_prepared_class(kind))
     object.__setattr__(prepared, "__dict__", vars(model))
     object.__setattr__(prepared, "module", model)
     return prepared

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
@@ -39,7 +39,6 @@ class ShardingAccelerator(GroupingAccelerator):
     #: What the script has asked of FSDP or DeepSpeed.
     configuration: configurations.Configuration | None = None
 
-    @wraps(Accelerator.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_accelerate()
         given = inspect.signature(Accelerator.__init__).bind(self, *args, **kwargs)

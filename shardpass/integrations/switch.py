@@ -124,7 +124,7 @@ def _redirect_pytorch() -> None:
         # PyTorch's `replicate` passes a bare list, and drives DDP's reducer itself.
         if not SWITCH.covers_pytorch or isinstance(given["module"], nn.ParameterList):
             return stock(self, *args, **kwargs)
-        self.__class__ = _with_adapter(type(self), ShardingDdp)
+        self.__class__ = _with_adapter(self.__class__, ShardingDdp)
         self.construct_from(given, SWITCH.options)
         SWITCH.has_sharded = True
 

@@ -101,7 +101,8 @@ def add_casts(module: nn.Module, choice: tuple[MixedPrecisionPolicy, Casting]) -
 
 
 def remove_casts(module: nn.Module) -> None:
-    if (casts := vars(module).pop(_CASTS, None)) and vars(module).get("forward") is casts:
+    casts: Any = vars(module).pop(_CASTS, None)
+    if casts and vars(module).get("forward") is casts:
         del vars(module)["forward"]
         vars(module).update({"forward": casts.shadowed} if casts.shadowed else {})
 
