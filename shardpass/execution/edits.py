@@ -79,7 +79,8 @@ class Conversion:
                 f"Parameter {changed!r} of a {type(module).__name__} cannot change its dtype or "
                 "device during a call of the model. Convert the model between calls."
             )
-        if not changed and (is_in_call or method is getattr(nn.Module, compat.CONVERT)):
+        is_stock = method in (getattr(kind, compat.CONVERT) for kind in (nn.Module, nn.RNNBase))
+        if not changed and (is_in_call or is_stock):
             return self._convert_the_rest(convert, *args, **kwargs)
         attached = [(p, dict(vars(p))) for p in params.values() if isinstance(p, DTensor)]
         try:

@@ -101,8 +101,8 @@ def add_casts(module: nn.Module, choice: tuple[MixedPrecisionPolicy, Casting]) -
 
 
 def remove_casts(module: nn.Module) -> None:
-    casts: Any = vars(module).pop(_CASTS, None)
-    if casts and vars(module).get("forward") is casts:
+    casts = vars(module).pop(_CASTS, None)
+    if isinstance(casts, CastingForward) and casts == vars(module).get("forward"):
         del vars(module)["forward"]
         vars(module).update({"forward": casts.shadowed} if casts.shadowed else {})
 

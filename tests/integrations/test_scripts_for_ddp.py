@@ -171,7 +171,7 @@ def test_pefts_prompt_methods_train_and_save(method, tmp_path):
     torch.testing.assert_close(*both(script))
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", slow("four-bit")])
+@pytest.mark.parametrize("kind", [slow("full"), "lora", slow("four-bit")])
 @on_two_ranks
 @eagerly()
 def test_trl_sends_unsharded_weights_to_vllm(kind, tmp_path):

@@ -106,6 +106,7 @@ def test_a_model_on_the_meta_device_gets_its_values(how):
     elif how == "assign":
         model.load_state_dict(reference.state_dict(), assign=True)
         model.unshard()
+        model.reshard()
     else:
         first = dcp.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
         dcp.set_model_state_dict(model, {} if rank() else reference.state_dict(), options=first)

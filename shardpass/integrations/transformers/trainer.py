@@ -67,6 +67,9 @@ class ShardpassTrainer(compat.TrainerHooks):
         if self.args.torch_compile and self.args.torch_compile_backend in (None, "inductor"):
             self._options.set_default("backend", "inductor")
         self.accelerator.options = self._options
+        self.accelerator.configuration = configurations.for_trainer(
+            self.args, self.accelerator.configuration
+        )
         if self._options.group_size > 1:  # the stock accelerator's would count each rank's objects
             as_objects = self.args.eval_use_gather_object
             self.gather_function = partial(
@@ -79,9 +82,6 @@ class ShardpassTrainer(compat.TrainerHooks):
     def store_flos(self) -> None:
         self.current_flos /= self._options.group_size
         super().store_flos()
-        self.accelerator.configuration = configurations.for_trainer(
-            self.args, self.accelerator.configuration
-        )
 
     def shard(self, model: Any) -> nn.Module:
         """Again at each use, since adapters may have been added."""
