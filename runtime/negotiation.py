@@ -29,7 +29,7 @@ from .consensus.control import digest
 from .consensus.group import Group
 from .engine import SERVERS, Engine
 from .gradients import Mode
-from .ledger import Ledger
+from .shard_server import ShardServer
 from .signals import SIGNALS
 
 Verdict = Callable[[list[Any]], bool]
@@ -48,8 +48,8 @@ class Negotiator:
         self.due: deque[Request] = deque()
         #: How often another request has cut such a schedule short.
         self.interruptions = 0
-        self.ledger = Ledger(group, self.engines)
-        self.attendance = Attendance(group, self.ledger.progress)
+        self.server = ShardServer(group, self.engines)
+        self.attendance = Attendance(group, self.server.progress)
         #: Whether the latest round has granted a schedule.
         self._is_on_schedule = False
 
@@ -164,7 +164,7 @@ class Negotiator:
             sums = {model: engine.gradients.unasked for model, engine in self.engines.items()}
             unasked = {model: sorted(names) for model, names in sums.items() if names}
         if (heard := self.attendance.propose(request, unasked)) is None:
-            self.group.fetch = self.ledger.whole_of_shard
+            self.group.fetch = self.server.whole_of_shard
             return []
         proposals, everyones = zip(*heard, strict=True)
         if len(proposals) > 1:

@@ -27,8 +27,8 @@ from .consensus.attendance import Claim, Site
 from .consensus.group import Group
 from .engine import Engine
 from .gradients import Mode
-from .ledger import Steps
 from .negotiation import Negotiator
+from .shard_server import Steps
 from .shards import Shard
 from .signals import SIGNALS
 from .weights import Role
@@ -93,7 +93,7 @@ class Session(Negotiator):
             # The host keeps the weights if it easily can, or each token would fetch them again.
             is_on_host = self.group.link.pool.device.type == "cpu"
             keeps = not is_on_host and engine.nbytes < psutil.virtual_memory().available / 4
-            fetch = self.ledger.whole_of_shard
+            fetch = self.server.whole_of_shard
             self.group.fetch = cache(fetch) if keeps else fetch
 
     def rejoin(self) -> None:
@@ -110,7 +110,7 @@ class Session(Negotiator):
         is_usual = read == STEP or (site, read) in attendance.usual
         if attendance.has_no_collectives:
             operands, is_usual = (operands, group.position), read == STEP
-        attendance.claim = Claim(self.ledger.progress(), is_usual, site, read, str(operands))
+        attendance.claim = Claim(self.server.progress(), is_usual, site, read, str(operands))
         group.timeout = timeout or group.timeout
         attendance.patience = group.timeout / 2
         if not is_usual:  # a rank that is late costs no more than it would to fetch all weights
@@ -152,7 +152,7 @@ class Session(Negotiator):
             return self.is_alone
         finally:
             if self.group.sockets and not (self.is_alone or self.group.failure):
-                self.ledger.start_over(self.attendance.last_round, self.group.phase.endswith(READ))
+                self.server.start_over(self.attendance.last_round, self.group.phase.endswith(READ))
             self.group.fetch = self.attendance.claim = None
             SIGNALS.busy.discard(self)
             SIGNALS.last_call = time.monotonic()
@@ -294,7 +294,7 @@ class Session(Negotiator):
             SIGNALS.are_due |= outcome.is_signalled and not self.is_alone
             if outcome.note == WRITES_DIFFER:
                 self.group.writes = 0  # the error has been told
-                self.ledger.forget_writes()
+                self.server.forget_writes()
             if outcome.note and not error:
                 raise ShardpassError(f"This {self.group.phase} is void, since {outcome.note}")
             succeeded = error is None

@@ -23,17 +23,17 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from shardpass import compat
 from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import grad_of, local_of
-from shardpass.runtime.ledger import (
-    Ledger,
-    Memory,
+from shardpass.runtime.session import Alone, Session
+from shardpass.runtime.shard_server import (
+    ShardServer,
     Steps,
+    StorageRecord,
     Unreadable,
     geometry_of,
-    memory_of,
     number_of,
+    record_of,
     rows_in,
 )
-from shardpass.runtime.session import Alone, Session
 
 from .functions import Kwargs, Traits, tensors_in
 from .gathered_views import base_of, is_gathered_view, unsharded
@@ -55,7 +55,7 @@ _SUMS: dict[str, Any] = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax,
 class _Value(NamedTuple):
     """A sharded tensor as it was at some time. It does not keep the rows alive."""
 
-    memory: Memory
+    record: StorageRecord
     geometry: Any
     spec: Any
     writes: int
@@ -66,7 +66,7 @@ class _Value(NamedTuple):
 
     @property
     def recipe(self) -> _Recipe | None:
-        return self.memory.recipes.get(self.key)
+        return self.record.recipes.get(self.key)
 
 
 class _Recipe(NamedTuple):
@@ -77,9 +77,9 @@ class _Recipe(NamedTuple):
     state: Any
 
 
-def _value_of(ledger: Ledger, tensor: DTensor) -> _Value:
-    memory = memory_of(rows := rows_in(tensor))
-    return _Value(memory, geometry_of(rows), compat.spec_of(tensor), ledger.writes_to(memory))
+def _value_of(server: ShardServer, tensor: DTensor) -> _Value:
+    record = record_of(rows := rows_in(tensor))
+    return _Value(record, geometry_of(rows), compat.spec_of(tensor), server.writes_to(record))
 
 
 def _has_rows(tensor: Any) -> bool:
@@ -108,10 +108,10 @@ def _size(mesh: Any) -> int:
     return _sizes.get(hash(mesh)) or _sizes.setdefault(hash(mesh), mesh.size())
 
 
-def _identity(ledger: Ledger, values: list[_Value]) -> int:
+def _identity(server: ShardServer, values: list[_Value]) -> int:
     for each in values:
-        ledger.name_of(each.memory)
-    return hash(tuple([(each.memory.identity, *each.spec.tensor_meta[:2]) for each in values]))
+        server.name_of(each.record)
+    return hash(tuple([(each.record.identity, *each.spec.tensor_meta[:2]) for each in values]))
 
 
 def _claim(read: str, tensors: Iterable[Any]) -> Session | None:
@@ -119,8 +119,8 @@ def _claim(read: str, tensors: Iterable[Any]) -> Session | None:
     with compat.without_subclasses():
         session = _free_session(sharded := _sharded(tensors))
     if session and not session.is_alone:
-        values = [_value_of(session.ledger, tensor) for tensor in sharded]
-        session.claim(read, _identity(session.ledger, values))
+        values = [_value_of(session.server, tensor) for tensor in sharded]
+        session.claim(read, _identity(session.server, values))
     return session
 
 
@@ -164,7 +164,7 @@ def _fetch(tensor: DTensor, device: Any = None) -> Tensor:
     session = session_on(tensor.device_mesh)
     assert session is not None
     with torch.no_grad(), compat.without_autocast():
-        whole = _whole(session.ledger, _value_of(session.ledger, tensor)).to(
+        whole = _whole(session.server, _value_of(session.server, tensor)).to(
             device or tensor.device
         )
     if torch.is_grad_enabled() and tensor.requires_grad:
@@ -172,18 +172,18 @@ def _fetch(tensor: DTensor, device: Any = None) -> Tensor:
     return whole
 
 
-def _whole(ledger: Ledger, value: _Value) -> Tensor:
+def _whole(server: ShardServer, value: _Value) -> Tensor:
     try:
-        return _joined(ledger.parts_of(value.memory, value.geometry, value.writes), value.spec)
+        return _joined(server.parts_of(value.record, value.geometry, value.writes), value.spec)
     except Unreadable:
-        if not ((recipe := value.recipe) and _is_current(ledger, recipe)):
+        if not ((recipe := value.recipe) and _is_current(server, recipe)):
             raise
     device = value.spec.mesh.device_type
-    return tensors_in(recipe.run(lambda each: _whole(ledger, each).to(device)))[recipe.place].cpu()
+    return tensors_in(recipe.run(lambda each: _whole(server, each).to(device)))[recipe.place].cpu()
 
 
-def _is_current(ledger: Ledger, recipe: _Recipe | None) -> bool:
-    return recipe is not None and recipe.state == ledger.state
+def _is_current(server: ShardServer, recipe: _Recipe | None) -> bool:
+    return recipe is not None and recipe.state == server.state
 
 
 def _joined(parts: list[Tensor], spec: Any) -> Tensor:
@@ -228,14 +228,14 @@ def run(func: Any, traits: Traits, args: Any, kwargs: Kwargs, together: Callable
     elif traits.is_in_place or kwargs.get("inplace") or name in _ASSIGNMENTS:
         written.append(args[0] if args else operands[0])
     if targets := [each for each in tensors_in(written) if isinstance(each, DTensor)]:
-        return _write(session.ledger, name, _sharded(targets), together)
-    values = [_value_of(session.ledger, tensor) for tensor in sharded]
+        return _write(session.server, name, _sharded(targets), together)
+    values = [_value_of(session.server, tensor) for tensor in sharded]
     try:
         result, call = _read_together(session, traits, values, together)
     except Alone:
         pass
     else:
-        _note_results(session.ledger, func, traits, args, kwargs, call, values, result)
+        _note_results(session.server, func, traits, args, kwargs, call, values, result)
         return result
     shared = [each for each in operands if isinstance(each, DTensor)]
     result = call_unsharded(func, traits, args, kwargs, shared, [], True, _fetch)
@@ -270,26 +270,26 @@ def _empty_like(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
 
 
-def _write(ledger: Ledger, name: str, targets: list[DTensor], write: Callable[[], Any]) -> Any:
-    def memories() -> list[Memory]:
+def _write(server: ShardServer, name: str, targets: list[DTensor], write: Callable[[], Any]) -> Any:
+    def records() -> list[StorageRecord]:
         found = map(grad_of, targets) if name == "grad.__set__" else targets
-        return [memory_of(rows_in(each)) for each in found if isinstance(each, DTensor)]
+        return [record_of(rows_in(each)) for each in found if isinstance(each, DTensor)]
 
-    ledger.begin_write(written := memories())
+    server.begin_write(written := records())
     try:
         return write()
     finally:
-        if name in _ASSIGNMENTS:  # the count goes on in the new memory
-            at_least = max(map(ledger.writes_to, written), default=0)
-            ledger.begin_write(written := memories(), at_least)
-        ledger.end_write(written)
+        if name in _ASSIGNMENTS:  # the count goes on in the new storage
+            at_least = max(map(server.writes_to, written), default=0)
+            server.begin_write(written := records(), at_least)
+        server.end_write(written)
 
 
 def _read_together(
     session: Session, traits: Traits, values: list[_Value], together: Callable[[], Any]
 ) -> tuple[Any, int]:
     """The result, and a number that stands for the function and its operands."""
-    read, call = f".{traits.name}()", _identity(session.ledger, values)
+    read, call = f".{traits.name}()", _identity(session.server, values)
     try:
         if session.is_alone:  # within its call of a model
             raise Alone
@@ -314,7 +314,7 @@ def _is_called_by_shardpass() -> bool:
 
 
 def _note_results(
-    ledger: Ledger,
+    server: ShardServer,
     func: Any,
     traits: Traits,
     args: Any,
@@ -324,33 +324,33 @@ def _note_results(
     result: Any,
 ) -> None:
     results = enumerate(tensors_in(result))
-    made = {at: _value_of(ledger, tensor) for at, tensor in results if _has_rows(tensor)}
+    made = {at: _value_of(server, tensor) for at, tensor in results if _has_rows(tensor)}
     if not made:
         return
     options = [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float))]
-    numbers = hash((*options, *[each.memory.numbers + each.writes for each in values]))
-    rows = [(each.memory, each.geometry) for each in made.values()]
-    ledger.name_results(hash((number_of(traits.name), call)), numbers, rows)
+    numbers = hash((*options, *[each.record.numbers + each.writes for each in values]))
+    rows = [(each.record, each.geometry) for each in made.values()]
+    server.name_results(hash((number_of(traits.name), call)), numbers, rows)
     given = tensors_in(*args, *kwargs.values())
-    depth = 1 + max([each.memory.depth for each in values])
+    depth = 1 + max([each.record.depth for each in values])
     is_known = len(given) == len(values) and not any(map(is_gathered_view, given))
     if not is_known or traits.is_random or depth > _LONGEST_CHAIN:
         return
     by_id = dict(zip(map(id, given), values, strict=True))
     again = partial(_run_again, func, *_replaced(Tensor, lambda t: by_id[id(t)], (args, kwargs)))
-    viewed, state = {each.memory for each in values}, ledger.state
+    viewed, state = {each.record for each in values}, server.state
     for at, value in made.items():
-        if value.memory not in viewed:
-            value.memory.depth = depth
-        elif not _is_new_view(ledger, value, values):
+        if value.record not in viewed:
+            value.record.depth = depth
+        elif not _is_new_view(server, value, values):
             continue
-        value.memory.recipes[value.key] = _Recipe(again, at, state)
+        value.record.recipes[value.key] = _Recipe(again, at, state)
 
 
-def _is_new_view(ledger: Ledger, view: _Value, operands: list[_Value]) -> bool:
+def _is_new_view(server: ShardServer, view: _Value, operands: list[_Value]) -> bool:
     """No tensor may be made from a view of itself."""
-    is_base = view.geometry == view.memory.geometry or view.key in [each.key for each in operands]
-    return not (is_base or _is_current(ledger, view.recipe))
+    is_base = view.geometry == view.record.geometry or view.key in [each.key for each in operands]
+    return not (is_base or _is_current(server, view.recipe))
 
 
 def _run_again(func: Any, args: Any, kwargs: Kwargs, whole: Callable[[_Value], Tensor]) -> Any:

@@ -20,8 +20,8 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass.errors import ShardpassError
-from shardpass.runtime.ledger import Steps
 from shardpass.runtime.session import STEP
+from shardpass.runtime.shard_server import Steps
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.weights import ShardWrites
 
@@ -86,7 +86,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         )
     _refuse_dropped_gradients(params)
     sessions, is_outermost, arguments = note_step(optimizer), not Steps.is_running, None
-    if sum(session.ledger.add_optimizer(optimizer) for session in sessions):
+    if sum(session.server.add_optimizer(optimizer) for session in sessions):
         _split_unsharded_state(optimizer)
     if known_base(type(optimizer)):
         arguments = with_whole_steps(optimizer, args, kwargs)

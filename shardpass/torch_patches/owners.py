@@ -21,7 +21,7 @@ def session_on(mesh: DeviceMesh) -> Session | None:
 def settle_all() -> None:
     """After writes to local rows: on a device, a rank that reads alone has to wait for those."""
     for session in OWNERS.values():
-        session.ledger.settle()
+        session.server.settle()
 
 
 class Tracing:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardpass.runtime.compat import without_subclasses
-from shardpass.runtime.ledger import Steps
 from shardpass.runtime.session import ACCUMULATING
+from shardpass.runtime.shard_server import Steps
 from shardpass.runtime.weights import ShardWrites
 
 from . import digests, lone_reads

@@ -45,7 +45,7 @@ class Unreadable(ShardpassError):
     pass
 
 
-class Memory:
+class StorageRecord:
     """What is known of a storage that holds a shard. It is an attribute of that storage."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
@@ -81,9 +81,9 @@ def rows_in(tensor: Tensor) -> Tensor:
     return local
 
 
-def memory_of(rows: Tensor) -> Memory:
+def record_of(rows: Tensor) -> StorageRecord:
     known = vars(storage := rows.untyped_storage())
-    return known.get("shardpass") or known.setdefault("shardpass", Memory(storage))
+    return known.get("shardpass") or known.setdefault("shardpass", StorageRecord(storage))
 
 
 def geometry_of(rows: Tensor) -> tuple[Any, ...]:
@@ -108,7 +108,7 @@ class _OptimizerState:
         return getattr(self.optimizer(), "state", self.last_state)
 
 
-class Ledger:
+class ShardServer:
     def __init__(self, group: Group, engines: Mapping[str, Engine]) -> None:
         self._group, self._engines, self._streams = group, engines, group.link.streams
         #: The round at which the ranks were last together, and the steps and writes since.
@@ -116,9 +116,9 @@ class Ledger:
         self._steps, self._unseen = Steps.count, Steps.unseen
         self._settled: Any = None
         self._compute = self._streams.current()
-        self._made: weakref.WeakValueDictionary[Name, Memory] = weakref.WeakValueDictionary()
+        self._made: weakref.WeakValueDictionary[Name, StorageRecord] = weakref.WeakValueDictionary()
         #: Such as averages of the weights. They too must outlast `main()`, up to the next call.
-        self._lasting: dict[Memory, Any] = {}
+        self._lasting: dict[StorageRecord, Any] = {}
         self._calls: dict[int, int] = {}
         self._numbers = itertools.count()
         self._optimizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -159,49 +159,51 @@ class Ledger:
         is_new, kept.is_new = kept.is_new, False
         return is_new
 
-    def writes_to(self, memory: Memory) -> int:
-        return memory.writes if memory.era == self._era else 0
+    def writes_to(self, record: StorageRecord) -> int:
+        return record.writes if record.era == self._era else 0
 
-    def begin_write(self, memories: Iterable[Memory], at_least: int = 0) -> None:
-        for memory in memories:
-            memory.writes, memory.era = max(self.writes_to(memory), at_least) + 1, self._era
+    def begin_write(self, records: Iterable[StorageRecord], at_least: int = 0) -> None:
+        for record in records:
+            record.writes, record.era = max(self.writes_to(record), at_least) + 1, self._era
 
-    def end_write(self, memories: Iterable[Memory]) -> None:
+    def end_write(self, records: Iterable[StorageRecord]) -> None:
         event = self._streams.mark()
-        for memory in memories:
-            memory.written = event
-            if memory.name and memory.name[0] == _MADE and memory.name[2] != self._round:
-                self._lasting[memory] = memory.storage()
+        for record in records:
+            record.written = event
+            if record.name and record.name[0] == _MADE and record.name[2] != self._round:
+                self._lasting[record] = record.storage()
         self._writes += 1
 
     def forget_writes(self) -> None:
         """The ranks have been told that theirs differ, and may go on from a checkpoint."""
         self._era += 1
 
-    def name_results(self, call: int, numbers: int, results: Iterable[tuple[Memory, Any]]) -> None:
+    def name_results(
+        self, call: int, numbers: int, results: Iterable[tuple[StorageRecord, Any]]
+    ) -> None:
         """All ranks have made this call. The hashes are of its tensors, and of all the rest."""
         self._calls[call] = count = self._calls.get(call, 0) + 1
         number, event = (call, self._round, count), self._streams.mark()
-        for index, (memory, geometry) in enumerate(results):
-            if memory.name is None:
-                memory.geometry, memory.written = geometry, event
+        for index, (record, geometry) in enumerate(results):
+            if record.name is None:
+                record.geometry, record.written = geometry, event
                 # Ranks that made it with other numbers still read it together, and are told so.
-                memory.identity, memory.numbers = hash((*number, index)), numbers
-                memory.name = (_MADE, *number, index, numbers)
-                self._made[memory.name] = memory
+                record.identity, record.numbers = hash((*number, index)), numbers
+                record.name = (_MADE, *number, index, numbers)
+                self._made[record.name] = record
 
-    def name_of(self, memory: Memory) -> Name:
-        if memory.name and memory.name[0] != _MADE and memory.name[1] not in self._engines:
-            memory.name = None  # another model has taken over the weight
-        for name, tensor in self._roles() if memory.name is None else ():
-            if (other := memory_of(rows := rows_in(tensor))).name is None:
+    def name_of(self, record: StorageRecord) -> Name:
+        if record.name and record.name[0] != _MADE and record.name[1] not in self._engines:
+            record.name = None  # another model has taken over the weight
+        for name, tensor in self._roles() if record.name is None else ():
+            if (other := record_of(rows := rows_in(tensor))).name is None:
                 other.name, other.geometry = name, geometry_of(rows)
                 other.identity = number_of(name)
             # All gradients are new at each step, and whoever reads one tends to read all.
-            if name[0] == _STATE and memory.name and memory.name[0] != _STATE:
+            if name[0] == _STATE and record.name and record.name[0] != _STATE:
                 break
-        memory.name = memory.name or ()
-        return memory.name
+        record.name = record.name or ()
+        return record.name
 
     def _roles(self) -> Iterator[tuple[Name, Tensor]]:
         shards = [(m, s) for m, engine in self._engines.items() for s in engine.shards.values()]
@@ -218,9 +220,9 @@ class Ledger:
     def _find(self, name: Name) -> Tensor | None:
         """This rank's rows of the tensor that has this name now."""
         if name[0] == _MADE:
-            if not (memory := self._made.get(name)) or (storage := memory.storage()) is None:
+            if not (record := self._made.get(name)) or (storage := record.storage()) is None:
                 return None
-            dtype, *layout = memory.geometry
+            dtype, *layout = record.geometry
             return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
         if (engine := self._engines.get(name[1])) is None:
             return None
@@ -232,34 +234,34 @@ class Ledger:
             state = _state_of(self._states.get(name[3]), shard)
             tensor = next((value for key, value in state.items() if str(key) == name[4]), None)
         rows = rows_in(tensor) if isinstance(tensor, DTensor) else None
-        is_replaced = rows is not None and (memory_of(rows).name or name)[0] == _MADE
+        is_replaced = rows is not None and (record_of(rows).name or name)[0] == _MADE
         return None if is_replaced else rows
 
     @torch.no_grad()
     def _answer(self, name: Iterable[Any], writes: int, steps: list[int]) -> Tensor | str:
         def is_as_asked() -> bool:
-            return [self.writes_to(memory), *self.progress()[:2]] == [writes, *steps]
+            return [self.writes_to(record), *self.progress()[:2]] == [writes, *steps]
 
         if type(rows := self._find(tuple(name))) is not Tensor:
             return _LACKS
-        memory = memory_of(rows)
+        record = record_of(rows)
         if not is_as_asked():
             return _CHANGED
-        events = [self._settled, memory.written]
+        events = [self._settled, record.written]
         if self._unseen != Steps.unseen:
             events.append(self._streams.mark(self._compute))
         copy = rows.clone() if rows.is_cpu else self._streams.to_host(rows, events)
         # This rank may be running on, and counts each write before it begins.
-        return copy if is_as_asked() and self._is_in(name, memory) else _CHANGED
+        return copy if is_as_asked() and self._is_in(name, record) else _CHANGED
 
-    def _is_in(self, name: Iterable[Any], memory: Memory) -> bool:
-        return (rows := self._find(tuple(name))) is not None and memory_of(rows) is memory
+    def _is_in(self, name: Iterable[Any], record: StorageRecord) -> bool:
+        return (rows := self._find(tuple(name))) is not None and record_of(rows) is record
 
-    def parts_of(self, memory: Memory, geometry: Any, writes: int) -> list[Tensor]:
+    def parts_of(self, record: StorageRecord, geometry: Any, writes: int) -> list[Tensor]:
         """The rows that each rank has of a tensor, on the host."""
-        group, name = self._group, self.name_of(memory)
+        group, name = self._group, self.name_of(record)
         rank = group.ranks[group.position]
-        if not (name and geometry == memory.geometry and self._is_in(name, memory)):
+        if not (name and geometry == record.geometry and self._is_in(name, record)):
             raise Unreadable(
                 f"Rank {rank} is reading a sharded tensor alone, and cannot tell the other ranks "
                 "which one it is. Read it on every rank."
@@ -283,11 +285,11 @@ class Ledger:
         return parts
 
     def whole_of_shard(self, shard: Shard) -> Tensor:
-        memory = memory_of(rows := rows_in(shard.param))
+        record = record_of(rows := rows_in(shard.param))
         if not shard.shape:
             return rows.detach().clone()
         return torch.cat(
-            self.parts_of(memory, geometry_of(rows), self.writes_to(memory)), shard.dim
+            self.parts_of(record, geometry_of(rows), self.writes_to(record)), shard.dim
         )
 
 
