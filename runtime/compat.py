@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from multiprocessing.process import BaseProcess
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -187,10 +188,20 @@ def is_within(thread: threading.Thread, functions: Iterable[Any]) -> bool:
     return frame is not None and any(f.f_code in codes for f, _ in traceback.walk_stack(frame))
 
 
+_RUN_CHILD = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
+
+
 def at_end_of_script(callback: Callable[[], None]) -> None:
     """Unlike `atexit`, while threads can still start, and in a child of `multiprocessing` too."""
     with suppress(RuntimeError):  # it has already ended
         threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def has_script_failed() -> bool:
+    """At its end. `multiprocessing` catches a child's exception, and keeps only a local of it."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    children = (frame for frame in frames if frame.f_code is _RUN_CHILD)
+    return hasattr(sys, "last_value") or any(frame.f_locals.get("exitcode") for frame in children)
 
 
 def backend_of(group: dist.ProcessGroup, device_type: str) -> str:

@@ -41,8 +41,8 @@ PATIENCE_SECONDS = 10.0
 _BYTES_PER_SECOND = 1e8
 #: How the name of a meeting ends, if it only leads to a gather.
 READ = "of a value from sharded tensors (every rank must do it)"
-#: It is claimed like a read, so that no rank changes what another has yet to read.
-STEP = "an optimizer's step"
+#: It is claimed like a read.
+_STEP = "an optimizer's step"
 
 
 class Alone(Exception):
@@ -106,10 +106,10 @@ class Session(Negotiator):
         group, attendance = self.group, self.attendance
         if not group.sockets or group.failure:
             return True
-        site = () if read == STEP else _site_of_call()
-        is_usual = read == STEP or (site, read) in attendance.usual
+        site = () if read == _STEP else _site_of_call()
+        is_usual = read == _STEP or (site, read) in attendance.usual
         if attendance.has_no_collectives:
-            operands, is_usual = (operands, group.position), read == STEP
+            operands, is_usual = (operands, group.position), read == _STEP
         attendance.claim = Claim(self.server.progress(), is_usual, site, read, str(operands))
         group.timeout = timeout or group.timeout
         attendance.patience = group.timeout / 2
@@ -134,6 +134,11 @@ class Session(Negotiator):
         finally:
             self.depth -= 1
             SIGNALS.busy.discard(self)
+
+    def wait_for_readers(self) -> None:
+        """Before a write, so that no rank changes what another has yet to read."""
+        self.claim(_STEP, "")
+        self.ask(_STEP)
 
     @compat.outside_transforms()
     def end(self, error: BaseException | None = None) -> bool:

@@ -15,7 +15,6 @@ from __future__ import annotations
 import gc
 import math
 import os
-import sys
 import threading
 import time
 import weakref
@@ -41,7 +40,7 @@ _LEAVING_SECONDS = dist.constants.default_pg_timeout.total_seconds()
 _LEAVING = Request(END, phase="the script")
 #: NCCL may wait in the first for the other ranks, and a rank in the others for its children.
 _DESTROYING, _JOINING = [dist.destroy_process_group], [BaseProcess.join, Popen.wait]
-_PRESENT, _CALLING = "present", "calling"
+_PRESENT, _CALLING, _LATE = "present", "calling", "late"
 
 
 class Claim(NamedTuple):
@@ -63,6 +62,8 @@ class _Wait(NamedTuple):
     round: int
     #: When a rank that is late counts as absent.
     deadline: float
+    #: Whether it waits even for a rank that an earlier read has given up on.
+    is_patient: bool
 
 
 class Attendance:
@@ -71,6 +72,8 @@ class Attendance:
         #: What the next round is to claim, and how long it waits for a rank that is late.
         self.claim: Claim | None = None
         self.patience = 0.0
+        #: Whether this rank has gone on alone while another is late, or still has a read to make.
+        self.has_gone_ahead = False
         #: The reads that all ranks have made together, by site and name.
         self.usual: set[tuple[Site, str]] = set()
         #: The thread that makes this rank's calls.
@@ -107,6 +110,7 @@ class Attendance:
         while True:
             with group.awaiting(request, group.ranks) as timeout:
                 heard = self._round((request, extra, claim), timeout, deadline if claim else None)
+            self.has_gone_ahead = False
             claims = [theirs for _, _, theirs in heard.values() if theirs]
             if not claims:
                 group.check_in_step({at: theirs for at, (theirs, _, _) in heard.items()})
@@ -116,6 +120,8 @@ class Attendance:
             if len(claims) < len(heard) or len({each.what for each in claims}) > 1:
                 if min(claims).what == claim.what:
                     self.usual.discard((claim.site, claim.read))
+                    is_one_late = any(beside == _LATE for _, beside, _ in heard.values())
+                    self.has_gone_ahead = is_one_late or any(c.what != claim.what for c in claims)
                     return None
                 continue
             if len({each.site for each in claims}) == 1:
@@ -128,8 +134,9 @@ class Attendance:
         with self._turn:
             self._given_up_at = None
             if deadline is not None:
-                self._wait = _Wait(self._group.rounds, deadline)
-                if not (message[2] and message[2].is_usual):
+                is_usual = bool(message[2] and message[2].is_usual)
+                self._wait = _Wait(self._group.rounds, deadline, is_patient=is_usual)
+                if not is_usual:
                     self._wake.set()
             try:
                 return self._exchange(message, timeout)
@@ -154,7 +161,8 @@ class Attendance:
         while wait and missing and self._wait is wait:
             is_late = time.monotonic() > wait.deadline
             parent = os.getppid() if wait.deadline == math.inf else None
-            question = [wait.round, self._collectives(), self._progress(), is_late, parent]
+            counts = self._collectives(), self._progress()
+            question = [wait.round, *counts, is_late, wait.is_patient, parent]
             for place in list(missing):
                 with suppress(PeerLost):  # the round will tell
                     answer = group.sockets.ask(place, "attend", question, group.timeout)
@@ -163,10 +171,18 @@ class Attendance:
                         break
                     if answer == _PRESENT:
                         missing.remove(place)
-            time.sleep(pause := min(2 * pause, _TICK_SECONDS))
+            # The next read ends this pause, or each of many small reads would sit it out.
+            if self._wake.wait(pause := min(2 * pause, _TICK_SECONDS)) and self._wait is wait:
+                self._wake.clear()
 
     def _answer(
-        self, number: int, collectives: Any, progress: Any, is_late: bool, parent: int | None
+        self,
+        number: int,
+        collectives: Any,
+        progress: Any,
+        is_late: bool,
+        is_patient: bool,
+        parent: int | None,
     ) -> str | None:
         """A rank that is leaving gives the id of its `parent` process."""
         if self._group.rounds > number:
@@ -179,18 +195,20 @@ class Attendance:
         is_ahead = any(ours.get(name, 0) > count for name, count in collectives.items())
         if parent is None:
             is_done = self.has_no_collectives or compat.is_within(self.thread, _DESTROYING)
-            is_absent = is_done or (is_level and self._given_up_at == ours)
+            is_given_up = is_level and self._given_up_at == ours and (is_late or not is_patient)
         else:  # it stays for all who may still read
-            is_absent = parent == self._pid and compat.is_within(self.thread, _JOINING)
-        if is_ahead or is_absent:
-            threading.Thread(target=self._attend, args=(number,), daemon=True).start()
+            is_done = parent == self._pid and compat.is_within(self.thread, _JOINING)
+            is_given_up = False
+        if is_ahead or is_done or is_given_up:
+            why = None if is_ahead or is_done else _LATE
+            threading.Thread(target=self._attend, args=(number, why), daemon=True).start()
         return None
 
-    def _attend(self, number: int) -> None:
+    def _attend(self, number: int, why: str | None) -> None:
         if self._turn.acquire(blocking=False):
             try:
                 if self._group.rounds == number:
-                    self._exchange((Request(ABSENT), None, None), self._group.timeout)
+                    self._exchange((Request(ABSENT), why, None), self._group.timeout)
             except PeerLost:
                 pass  # this rank's next round finds the connections closed
             finally:
@@ -229,7 +247,7 @@ def _watch(reference: weakref.ref[Attendance], wake: threading.Event) -> None:
 
 def _leave() -> None:
     """After an exception the launcher has to learn at once that this rank has failed."""
-    if _ATTENDING and not hasattr(sys, "last_value"):
+    if _ATTENDING and not compat.has_script_failed():
         gc.disable()  # the script has let go of its models
         threads = [threading.Thread(target=each.leave, daemon=True) for each in _ATTENDING]
         for thread in threads:

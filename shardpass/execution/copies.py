@@ -11,6 +11,13 @@ from torch.distributed.tensor import DTensor
 from shardpass import compat
 from shardpass.sharding.slots import STATE
 from shardpass.torch_patches.lone_reads import fetched, is_alone_with, like
+from shardpass.torch_patches.optimizers import UNTRAINABLE
+
+_NOT_AVERAGED = (
+    "This optimizer holds a copy of a sharded model that this rank made without the others, so "
+    "its gradients are not averaged over the ranks. If all ranks make the copy, call "
+    "torch.distributed.barrier() before it. To train it on one rank, copy it once more."
+)
 
 
 class Copier:
@@ -31,6 +38,7 @@ class Copier:
             for param in module.parameters():
                 if isinstance(param, DTensor) and id(param) not in memo:
                     memo[id(param)] = like(param, fetched(param))
+                    UNTRAINABLE[memo[id(param)]] = _NOT_AVERAGED
         copy = compat.deepcopy_by_class(module, memo)
         for inner in copy.modules():
             _remove_ours(vars(inner))

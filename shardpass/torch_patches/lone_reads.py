@@ -46,6 +46,8 @@ _ASSIGNMENTS = ("data.__set__", "grad.__set__")
 _CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")
 #: These take only a shape, dtype or device from their other operand.
 LIKE_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+_COPIES = ("deepcopy", "clone", "zeros_like", "empty_like", "ones_like", *_CONVERSIONS)
+_ON_THE_WAY = ("torch", "copy", "shardpass")
 _LONGEST_CHAIN = 32
 _CLIPPING, _FRAMES_TO_CLIPPING = inspect.unwrap(torch.nn.utils.clip_grad_norm_).__code__, 10
 _sizes: dict[int, int] = {}
@@ -126,7 +128,19 @@ def _claim(read: str, tensors: Iterable[Any]) -> Session | None:
 
 def is_alone_with(read: str, tensors: Iterable[Any]) -> bool:
     session = _claim(read, tensors)
-    return session is not None and (session.is_alone or not session.ask(read))
+    return session is not None and (session.is_alone or not _ask(session, read, read))
+
+
+def _ask(session: Session, name: str, read: str) -> bool:
+    """Copies stay sharded, so one rank's own must not pair with another that all go on to make."""
+    if name in _COPIES and (claim := session.attendance.claim):
+        lines = (
+            line
+            for frame, line in traceback.walk_stack(inspect.currentframe())
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _ON_THE_WAY
+        )
+        session.attendance.claim = claim._replace(operands=f"{claim.operands}:{next(lines, 0)}")
+    return session.ask(read)
 
 
 def gather_or_fetch(
@@ -228,6 +242,8 @@ def run(func: Any, traits: Traits, args: Any, kwargs: Kwargs, together: Callable
     elif traits.is_in_place or kwargs.get("inplace") or name in _ASSIGNMENTS:
         written.append(args[0] if args else operands[0])
     if targets := [each for each in tensors_in(written) if isinstance(each, DTensor)]:
+        if session.attendance.has_gone_ahead and not session.depth:
+            session.wait_for_readers()
         return _write(session.server, name, _sharded(targets), together)
     values = [_value_of(session.server, tensor) for tensor in sharded]
     try:
@@ -296,7 +312,7 @@ def _read_together(
         if not session.claim(read, call):
             if _is_called_by_shardpass():
                 session.attendance.claim = None
-            elif not (traits.gives_numbers or session.ask(read)):
+            elif not (traits.gives_numbers or _ask(session, traits.name, read)):
                 raise Alone
         return together(), call
     finally:

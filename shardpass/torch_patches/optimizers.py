@@ -20,7 +20,6 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass.errors import ShardpassError
-from shardpass.runtime.session import STEP
 from shardpass.runtime.shard_server import Steps
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.weights import ShardWrites
@@ -33,7 +32,8 @@ from .shard_tensor import ShardTensor, mark
 from .whole_steps import known_base, with_whole_steps
 from .whole_values import rows_of
 
-_replaced = WeakIdKeyDictionary()  # an old parameter -> its name
+#: Plain parameters that no optimizer may step, each with the message that says why.
+UNTRAINABLE = WeakIdKeyDictionary()
 
 
 def retire(shards: Mapping[nn.Parameter, Shard]) -> None:
@@ -41,7 +41,10 @@ def retire(shards: Mapping[nn.Parameter, Shard]) -> None:
     _watch_optimizer_steps()
     shards = {old: shard for old, shard in shards.items() if old is not shard.param}
     for old, shard in shards.items():
-        _replaced[old] = shard.name
+        UNTRAINABLE[old] = (
+            f"This optimizer holds {shard.name!r} as it was before shard_compile, so it would "
+            "train nothing. Build the optimizer after shard_compile, from model.parameters()."
+        )
         if old.requires_grad:
             old.register_hook(partial(_refuse_gradient, shard.name))
     # Waiting for the first step would be too late for a `zero_grad` or `unscale_` before it.
@@ -66,13 +69,9 @@ def _watch_optimizer_steps() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     ShardWrites.count += 1
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    for param in params if _replaced else ():
-        if type(param) is not ShardTensor and param in _replaced:
-            raise ShardpassError(
-                f"This optimizer holds {_replaced[param]!r} as it was before shard_compile, "
-                "so it would train nothing. Build the optimizer after shard_compile, from "
-                "model.parameters()."
-            )
+    for param in params if UNTRAINABLE else ():
+        if type(param) is not ShardTensor and param in UNTRAINABLE:
+            raise ShardpassError(UNTRAINABLE[param])
     if not any(isinstance(param, ShardTensor) for param in params):
         return None
     if torch.compiler.is_compiling():
@@ -95,8 +94,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         arguments = with_twin(optimizer, args, kwargs)  # which runs the closure
     for session in sessions:
         if is_outermost and not session.depth:
-            session.claim(STEP, "")
-            session.ask(STEP)
+            session.wait_for_readers()
     Steps.count += 1
     Steps.is_running = True
     return arguments

@@ -1,16 +1,18 @@
 """One rank saves, samples and logs by itself, and gets what it would from an unsharded model."""
 
+import copy
 import io
 import os
 import socket
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import answer_challenge
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -231,6 +233,43 @@ def test_an_idle_rank_is_waited_for_only_once(tmp_path):
     assert_same_weights(model, reference)
 
 
+@on_ranks(3)
+def test_a_write_waits_for_late_ranks_that_a_read_has_given_up_on():
+    model, reference = pair(Stack(depth=1))
+    time.sleep(0.3 * rank())
+    with mock.patch.object(session, "PATIENCE_SECONDS", 0.05), torch.no_grad():
+        for param in (*model.parameters(), *reference.parameters()):
+            param.div_(1 + param.abs().max().item())
+        for each in (model, reference):  # here the first rank is done with its read earlier
+            [param.sum().item() for param in list(each.parameters())[: 1 + 2 * rank()]]
+            torch._foreach_mul_(list(each.parameters()), 2)
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_a_copy_of_one_rank_is_not_paired_with_a_later_one_of_all():
+    model = shardpass.shard_compile(Stack(depth=1))
+    if rank() == 0:
+        own = copy.deepcopy(model)
+        assert not isinstance(own.head.weight, DTensor)
+    assert isinstance(copy.deepcopy(model).head.weight, DTensor)
+    if rank() == 0:
+        assert not isinstance(model.head.weight.clone(), DTensor)
+    assert isinstance(model.head.weight.clone(), DTensor)
+
+
+@on_ranks(2)
+def test_copies_that_ranks_have_made_at_different_times_cannot_train_apart():
+    model = shardpass.shard_compile(Stack(depth=1))
+    for turn in range(2):
+        if rank() == turn:
+            own = copy.deepcopy(model)
+        dist.barrier()
+    with pytest.raises(ShardpassError, match="not averaged over the ranks"):
+        Job(own, True).step(0)
+    Job(copy.deepcopy(own), True).step(0)
+
+
 @on_ranks(2)
 def test_what_one_rank_cannot_do_alone_is_refused():
     model = shardpass.shard_compile(nn.Embedding(4, 3, max_norm=0.1), disable=["capture"])
@@ -351,14 +390,26 @@ def read_after_the_end(place, folder):
 def exit_early(place, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=place)
     shardpass.shard_compile(Stack(depth=1))
+    if not place:
+        with pytest.raises(RuntimeError):
+            dist.barrier()
+
+
+def fail_early(place, folder):
+    """As under `mp.spawn`, which learns of an exception only when the child has exited."""
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=place)
+    shardpass.shard_compile(Stack(depth=1))
+    dist.all_reduce(failing := torch.tensor(place * os.getpid()))
     if place:
         sys.exit(3)
-    with pytest.raises(RuntimeError):
-        dist.barrier()
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(int(failing)).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
 
 
 @pytest.mark.parametrize(
-    ("script", "codes"), [(read_after_the_end, [0, 0]), slow(exit_early, [0, 3])]
+    ("script", "codes"),
+    [(read_after_the_end, [0, 0]), slow(exit_early, [0, 0]), slow(fail_early, [0, 3])],
 )
 def test_a_rank_stays_for_a_reader_but_not_for_one_that_waits_for_it(script, codes, tmp_path):
     processes = [_context.Process(target=script, args=(r, tmp_path)) for r in range(2)]
