@@ -57,12 +57,16 @@ class Claim(NamedTuple):
     def what(self) -> tuple[str, str]:
         return self.read, self.operands
 
+    @property
+    def is_write(self) -> bool:
+        return not self.site
+
 
 class _Wait(NamedTuple):
     round: int
     #: When a rank that is late counts as absent.
     deadline: float
-    #: Whether it waits even for a rank that an earlier read has given up on.
+    #: A write waits even for a rank that an earlier read has given up on.
     is_patient: bool
 
 
@@ -121,7 +125,8 @@ class Attendance:
                 if min(claims).what == claim.what:
                     self.usual.discard((claim.site, claim.read))
                     is_one_late = any(beside == _LATE for _, beside, _ in heard.values())
-                    self.has_gone_ahead = is_one_late or any(c.what != claim.what for c in claims)
+                    self.has_gone_ahead = is_one_late and not claim.is_write
+                    self.has_gone_ahead |= any(each.what != claim.what for each in claims)
                     return None
                 continue
             if len({each.site for each in claims}) == 1:
@@ -134,9 +139,9 @@ class Attendance:
         with self._turn:
             self._given_up_at = None
             if deadline is not None:
-                is_usual = bool(message[2] and message[2].is_usual)
-                self._wait = _Wait(self._group.rounds, deadline, is_patient=is_usual)
-                if not is_usual:
+                claim = message[2]
+                self._wait = _Wait(self._group.rounds, deadline, bool(claim and claim.is_write))
+                if not (claim and claim.is_usual):
                     self._wake.set()
             try:
                 return self._exchange(message, timeout)

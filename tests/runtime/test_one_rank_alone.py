@@ -240,9 +240,12 @@ def test_a_write_waits_for_late_ranks_that_a_read_has_given_up_on():
     with mock.patch.object(session, "PATIENCE_SECONDS", 0.05), torch.no_grad():
         for param in (*model.parameters(), *reference.parameters()):
             param.div_(1 + param.abs().max().item())
-        for each in (model, reference):  # here the first rank is done with its read earlier
-            [param.sum().item() for param in list(each.parameters())[: 1 + 2 * rank()]]
-            torch._foreach_mul_(list(each.parameters()), 2)
+        sums = []
+        for params in (list(model.parameters()), list(reference.parameters())):
+            # The first rank has the fewest reads, and so comes to the write first.
+            sums.append([param.sum().item() for param in params[rank() : 2 * rank() + 1]])
+            torch._foreach_mul_(params, 2)
+    assert sums[0] == pytest.approx(sums[1], abs=1e-5)
     assert_same_weights(model, reference)
 
 
