@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -37,13 +36,15 @@ def check(name: str, contender: str) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     architecture = ARCHITECTURES[name]
     seed = dist.get_rank() // 2 if contender == "context" else dist.get_rank()
-    expected, whole = _train(_build(architecture), architecture, seed, _average_gradients)
+    reference = _build(architecture)
+    expected = _train(reference, architecture, seed, _average_gradients)
     model = CONTENDERS[contender](_build(architecture))
-    actual, own = _train(model, architecture, seed, lambda model: None)
+    actual = _train(model, architecture, seed, lambda model: None)
     differences = (_difference(key, actual[key], expected[key]) for key in expected)
     difference = next(filter(None, differences), "")
     outcome = {"result": "differs" if difference else "matches", "message": difference}
     if contender == "context":
+        own, whole = (_matmul_flops(each, architecture, seed) for each in (model, reference))
         return {**outcome, "matmuls": own / whole}
     return {**outcome, **_coverage(model)} if contender == "shardpass" else outcome
 
@@ -58,16 +59,14 @@ def _train(
     architecture: Architecture,
     seed: int,
     after_backward: Callable[[nn.Module], None],
-) -> tuple[History, int]:
-    """With the arithmetic of the last step's matmuls."""
+) -> History:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     history: History = {}
     for step in range(1, STEPS + 1):
         # Ranks differ in their data, their dropout and the layers that they skip.
         transformers.set_seed(100 * step + seed)
-        with profile(with_flops=True) if step == STEPS else nullcontext() as profiler:
-            loss = model(**architecture.batch()).loss
-            loss.backward()
+        loss = model(**architecture.batch()).loss
+        loss.backward()
         after_backward(model)
         history[f"loss at step {step}"] = loss.detach()
         for name, param in model.named_parameters():
@@ -75,9 +74,21 @@ def _train(
             history[f"gradient of {name} at step {step}"] = grad
         optimizer.step()
         optimizer.zero_grad()
-    assert profiler is not None
-    flops = sum(event.flops or 0 for event in profiler.events() if event.name.endswith("mm"))
-    return {**history, **model.state_dict()}, flops
+    return {**history, **model.state_dict()}
+
+
+def _matmul_flops(model: nn.Module, architecture: Architecture, seed: int) -> int:
+    """Of the last step once more, which needs no new trace."""
+
+    def within(event: Any) -> int:
+        """In eager code, a matmul on a stand-in has the real one inside."""
+        own = event.flops if event.name.endswith("mm") else 0
+        return sum(map(within, event.cpu_children)) or own or 0
+
+    transformers.set_seed(100 * STEPS + seed)
+    with profile(with_flops=True) as profiler:
+        model(**architecture.batch()).loss.backward()
+    return sum(within(event) for event in profiler.events() if event.cpu_parent is None)
 
 
 def _average_gradients(model: nn.Module) -> None:

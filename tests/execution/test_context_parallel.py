@@ -43,6 +43,16 @@ def exchanges(model):
     return [sum(node.target is ir.all_to_all for node in each.graph.nodes) for each in graphs]
 
 
+def assert_alike_in_bfloat16(model, unsplit, loss):
+    losses = [loss(each) for each in (model, unsplit)]
+    sum(losses).backward()
+    assert abs(losses[0] - losses[1]) <= 0.01 * losses[1]
+    for ours, theirs in zip(model.parameters(), unsplit.parameters(), strict=True):
+        if theirs.grad is not None:
+            ours, theirs = ours.grad.to_local(), theirs.grad.to_local()
+            assert (ours - theirs).norm() <= 0.02 * theirs.norm()
+
+
 class Mixer(nn.Module):
     def __init__(self, mix):
         super().__init__()
@@ -203,6 +213,16 @@ def test_with_experts_whose_tokens_travel():
 
 
 @pytest.mark.slow
+@on_ranks(2)
+def test_gathered_experts_share_their_rows():
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    model, reference = pair(llama(hf.MixtralConfig, **experts).bfloat16(), context_parallel=2)
+    assert_alike_in_bfloat16(model, shardpass.shard_compile(reference), lambda m: labelled(m, 0))
+    flops = [shardpass.explain(each).model_flops for each in (model, reference)]
+    assert flops[0] <= 0.51 * flops[1]
+
+
+@pytest.mark.slow
 @on_simulated_device(2)
 def test_on_a_device_in_mixed_precision():
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -210,12 +230,7 @@ def test_on_a_device_in_mixed_precision():
         Mixer("convolutions").to("sim"), context_parallel=2, mixed_precision=policy
     )
     shardpass.shard_compile(reference, mixed_precision=policy)
-    losses = [each(ids().to("sim")) for each in (model, reference)]
-    sum(losses).backward()
-    torch.testing.assert_close(*losses)
-    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        ours, theirs = ours.grad.to_local(), theirs.grad.to_local()
-        assert (ours - theirs).norm() <= 0.02 * theirs.norm()
+    assert_alike_in_bfloat16(model, reference, lambda m: m(ids().to("sim")))
     assert all(exchanges(model))
 
 

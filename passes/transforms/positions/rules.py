@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import exact_quotient, is_same_size, plain_size
+from shardpass.passes.compat import exact_quotient, has_hint, is_same_size, plain_size
 from shardpass.passes.ir.axes import RESHAPES, SHAPE_ARGUMENTS, Application
 from shardpass.passes.ir.sizes import example
 from shardpass.passes.ir.tiles import sum_dtype
@@ -23,6 +23,12 @@ aten = torch.ops.aten
 # Operators would take a part with one position for a broadcast.
 _SHORTEST_PART = 2
 _KEYS = ("key", "value")
+#: By the dimensions of a grouped matmul's operands: where its factors and its result have the rows.
+_ROWS_OF_EXPERTS: dict[tuple[int, ...], tuple[Any, ...]] = {
+    (2, 3, 1): (0, None, 0),
+    (3, 2, 1): (None, 1, 1),
+    (2, 2, 1): (1, 0, None),
+}
 Given = dict[str, Any]
 
 
@@ -92,7 +98,26 @@ class Rules:
             return self._attend(call, named)
         if call.name in ("convolution", "convolution_backward"):
             return self._convolve(call, named["input"])
-        return None
+        return self._by_experts(call) if call.name == "_grouped_mm" else None
+
+    def _by_experts(self, call: Application) -> Step | None:
+        """Each rank takes a run of the rows that are sorted by expert, unless they travel."""
+        builder, operands = self._builder, [each for _, each in call.operands]
+        dims = _ROWS_OF_EXPERTS.get(tuple(example(each).ndim for each in operands))
+        if dims is None:
+            return None
+        at = next(at for at, dim in enumerate(dims) if dim is not None)
+        rows = example(operands[at]).shape[dims[at]]
+        if not (has_hint(rows) and (share := self.even(0, plain_size(rows))).ranges):
+            return None
+        left, right, result = (WHOLE if dim is None else share._replace(dim=dim) for dim in dims)
+        start, stop = builder.numbers(share.ranges[builder.rank])
+
+        def run(given: Given) -> Sequence[fx.Node]:
+            ends = builder.emit(aten.clamp.default, given["offs"], start, stop)
+            return builder.apply(call, given | {"offs": builder.emit(aten.sub.Tensor, ends, start)})
+
+        return Step([left, right, WHOLE], [result if result.ranges else SUM], run)
 
     def _term_of_mean(self, call: Application, given: Given) -> fx.Node:
         builder, shape, dtype = self._builder, call.shape("self"), call.results[0].dtype
