@@ -17,6 +17,8 @@ from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.aliasing import aliased_arguments
 
 _MOST_REAL_ELEMENTS = 2**21
+# A model that cannot look at its positions takes them for packed documents, and makes a mask.
+_MOST_REAL_POSITIONS = 2**25
 
 
 class MostlyFakeMode(compat.FakeTensorMode):
@@ -68,7 +70,7 @@ class MostlyFakeMode(compat.FakeTensorMode):
                 fake = self._fake(func, types, args, kwargs)
             except compat.NEEDS_VALUES:
                 fake = None
-            if any(t.numel() > _MOST_REAL_ELEMENTS or t.is_meta for t in _tensors(fake)):
+            if any(_is_large(t) or t.is_meta for t in _tensors(fake)):
                 return fake
         real = func(*args, **kwargs)
         made = {storage_id(t) for t in _tensors(real) if _has_values(t)}
@@ -89,6 +91,11 @@ class MostlyFakeMode(compat.FakeTensorMode):
             return super().__torch_dispatch__(func, types, args, kwargs)
         finally:
             self._is_faking = was_faking
+
+
+def _is_large(tensor: Tensor) -> bool:
+    is_row = tensor.numel() in tensor.shape and not tensor.is_floating_point()
+    return tensor.numel() > (_MOST_REAL_POSITIONS if is_row else _MOST_REAL_ELEMENTS)
 
 
 def _has_values(tensor: Tensor) -> bool:
