@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor
 from torch.fx.graph import _BoxedCodeGen
+from torch.utils._python_dispatch import _disable_current_modes
 
 # Flattens nested arguments; it has no public home yet.
 from torch.utils._pytree import tree_leaves
@@ -87,6 +91,28 @@ def is_same_size(first: Any, second: Any) -> bool:
     """In every call that the trace serves. `==` would add a guard."""
     ours, theirs = plain_size(first), plain_size(second)
     return ours == theirs or (not isinstance(ours - theirs, int) and (ours - theirs).expand() == 0)
+
+
+def is_same_stride(first: Any, second: Any) -> bool:
+    """PyTorch makes strides of `max(1, size)`, which matters only if the tensor is empty."""
+
+    def of_sizes(stride: Any) -> Any:
+        stride = plain_size(stride)
+        if isinstance(stride, int):
+            return stride
+        return stride.replace(
+            lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,
+            lambda part: sum(part.args) - 1,
+        )
+
+    return is_same_size(of_sizes(first), of_sizes(second))
+
+
+@contextmanager
+def on_traced_values() -> Iterator[None]:
+    """For operators on a trace's fake tensors. A dry run's mode knows no symbolic sizes."""
+    with _disable_current_modes(), enable_python_dispatcher():
+        yield
 
 
 def box_inputs(graph: fx.Graph) -> None:

@@ -13,6 +13,7 @@ from shardpass.passes.compat import (
     expression_of,
     hint_of,
     is_same_size,
+    is_same_stride,
     likely_expression_of,
     storage_bytes,
 )
@@ -57,7 +58,7 @@ def is_contiguous(value: Tensor, order: Sequence[int] = ()) -> bool:
     order = order or range(value.ndim)
     sizes = [value.shape[dim] for dim in order]
     return all(
-        is_same_size(sizes[at], 1) or is_same_size(value.stride(dim), math.prod(sizes[at + 1 :]))
+        is_same_size(sizes[at], 1) or is_same_stride(value.stride(dim), math.prod(sizes[at + 1 :]))
         for at, dim in enumerate(order)
     )
 

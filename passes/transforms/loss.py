@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from shardpass.passes.compat import on_traced_values
 from shardpass.passes.ir.aliasing import (
     aliased_input,
     is_random,
@@ -334,5 +335,6 @@ def _deferring(
 
 def emit(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     node = graph.call_function(target, args, kwargs)
-    node.meta["val"] = target(*map(example, args), **kwargs)
+    with on_traced_values():
+        node.meta["val"] = target(*map(example, args), **kwargs)
     return node

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardpass.passes.compat import is_same_size, is_same_stride
 from shardpass.passes.ir.aliasing import remove_dead_nodes, written_by
 from shardpass.passes.ir.partition import Halves, if_used
 from shardpass.passes.ir.region import RegionContext
@@ -53,5 +54,10 @@ def _can_stand_for(term: object, total: fx.Node) -> bool:
     ours, theirs = term.meta.get("val"), total.meta["val"]
     if not isinstance(ours, torch.Tensor) or ours.dtype != theirs.dtype:
         return False
-    # Compared as text, since comparing symbolic sizes would add guards.
-    return str((ours.shape, ours.stride())) == str((theirs.shape, theirs.stride()))
+    if ours.ndim != theirs.ndim:
+        return False
+    layouts = zip(ours.shape, theirs.shape, ours.stride(), theirs.stride(), strict=True)
+    return all(
+        is_same_size(size, other) and (is_same_size(size, 1) or is_same_stride(*strides))
+        for size, other, *strides in layouts
+    )

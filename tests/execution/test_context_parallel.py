@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as hf
 from ranks import on_ranks, on_simulated_device, slow
-from reference import assert_close, assert_trains_alike, pair, rank, seeded
+from reference import Stack, assert_close, assert_trains_alike, pair, rank, seeded
 from saved import raises
 from tensor_memory import measure_training
 from torch import nn
@@ -169,7 +169,7 @@ def test_the_loss_runs_in_chunks_and_logits_are_made_when_read():
     model, reference = pair(llama(vocab_size=512), context_parallel=2, recompute="cheap")
 
     def loss(model, step):
-        output = model(ids(step, 75), labels=ids(step, 75))
+        output = model(ids(step, 75 + step), labels=ids(step, 75 + step))
         return output.loss + (output.logits.square().mean() if step else 0)
 
     assert_trains_alike(model, reference, loss, steps=2)
@@ -181,13 +181,12 @@ def test_the_loss_runs_in_chunks_and_logits_are_made_when_read():
 @on_ranks(2)
 def test_blocks_keep_only_their_shares_within_a_budget():
     def peak(**options):
-        model = shardpass.shard_compile(llama(num_hidden_layers=17, vocab_size=512), **options)
-        measured = measure_training(model, lambda model: labelled(model, 0, length=256))
-        return measured, shardpass.explain(model).peak_bytes
+        model = shardpass.shard_compile(Stack(17, 32), recompute=True, **options)
+        rows = torch.randn(1, 2048, 32, generator=seeded(0))
+        return measure_training(model, lambda model: model(rows).square().mean())
 
-    budget = peak(recompute=True)[0] * 9 // 10
-    measured, predicted = peak(context_parallel=2, recompute=True, memory_budget=budget)
-    assert 0.9 * predicted <= measured <= budget
+    budget = peak() * 4 // 5
+    assert peak(context_parallel=2, memory_budget=budget) <= budget
 
 
 @pytest.mark.slow

@@ -2,9 +2,11 @@
 
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -45,6 +47,8 @@ def check(call):
         count += 1
         pieces = on_a_piece(call, axis, 0, 1), on_a_piece(call, axis, 1, length)
         for whole, dim, first, rest in zip(call.results, axis.results, *pieces, strict=True):
+            if whole is None:  # a gradient that was not asked for
+                continue
             if dim is not None:
                 joined = torch.cat([first, rest], dim)
             elif call.name == "mean":
@@ -128,6 +132,11 @@ OTHERS = {
         (torch.randn(3, 4), [4], torch.rand(4), 1e-5),
         {},
     ),
+    "_fused_rms_norm_backward": lambda: (
+        aten._fused_rms_norm_backward.default,
+        (torch.randn(3, 4), torch.randn(3, 4), [4], torch.rand(3, 1), torch.rand(4), [True] * 2),
+        {},
+    ),
     "masked_fill_": lambda: (
         aten.masked_fill_.Scalar,
         (torch.randn(3, 4), torch.rand(3, 1) > 0.5, 2),
@@ -138,12 +147,19 @@ OTHERS = {
 }
 
 
+class WithoutGpuKernels(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_missing = op is aten._fused_rms_norm_backward.default
+        return (decomposition_table[op] if is_missing else op)(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_rule_that_the_samples_do_not_reach(name):
     torch.manual_seed(0)
     op, args, kwargs = OTHERS[name]()
-    result = op(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
-    assert check(Application(op, args, kwargs, result))
+    with WithoutGpuKernels() if name == "_fused_rms_norm_backward" else nullcontext():
+        result = op(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
+        assert check(Application(op, args, kwargs, result))
 
 
 def test_an_operator_without_a_rule_mixes_all_axes():

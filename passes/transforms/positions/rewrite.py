@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import is_same_size, schema_of, storage_id
+from shardpass.passes.compat import is_same_size, is_same_stride, schema_of, storage_id
 from shardpass.passes.ir.aliasing import aliased_input, remove_dead_nodes, written_by
 from shardpass.passes.ir.partition import copy_of, if_used
 from shardpass.passes.ir.region import Operators
@@ -172,7 +172,7 @@ class _Rewrite:
         root, base = layout.roots[value], aliased_input(node)
         if root in layout.pinned and ours is not theirs:
             pairs = zip(theirs.shape, ours.stride(), theirs.stride(), strict=True)
-            if not all(is_same_size(size, 1) or is_same_size(a, b) for size, a, b in pairs):
+            if not all(is_same_size(size, 1) or is_same_stride(a, b) for size, a, b in pairs):
                 raise NotSeparable(f"{node} would get other strides, on which later code relies")
         if base and root in layout.written:
             viewed = example(self._forms[base][layout.share(base)])
