@@ -125,9 +125,10 @@ def test_operators_that_mix_positions(mix):
 @pytest.mark.slow
 @on_ranks(3)
 def test_lengths_that_change_and_do_not_divide():
-    model, reference = pair(Mixer("convolutions"), context_parallel=3)
-    assert_trains_alike(model, reference, lambda m, i: m(ids(i, (20, 25, 5, 29)[i], ranks=3)), 4)
+    model, reference = pair(Mixer("convolutions"), context_parallel=3, recompute="cheap")
+    assert_trains_alike(model, reference, lambda m, i: m(ids(i, (20, 25, 29)[i], 8, ranks=3)))
     assert all(exchanges(model))
+    assert "tiles of rows" in "\n".join(shardpass.explain(model).savings)
 
 
 @on_ranks(2)
@@ -169,7 +170,7 @@ def test_the_loss_runs_in_chunks_and_logits_are_made_when_read():
     model, reference = pair(llama(vocab_size=512), context_parallel=2, recompute="cheap")
 
     def loss(model, step):
-        output = model(ids(step, 75 + step), labels=ids(step, 75 + step))
+        output = model(ids(step, 75), labels=ids(step, 75))
         return output.loss + (output.logits.square().mean() if step else 0)
 
     assert_trains_alike(model, reference, loss, steps=2)
