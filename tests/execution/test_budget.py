@@ -114,6 +114,7 @@ def test_room_for_some_units_keeps_those_that_backward_needs_first():
     ample = shardpass.shard_compile(build(), policy=Block, memory_budget="1GiB")
     everything = shardpass.explain(ample, args=(data(8, WIDTH),))
     budget = everything.peak_bytes - everything.units[1].nbytes // 2
+    del ample  # or it would count against the budget
     model = shardpass.shard_compile(build(), memory_budget=budget, prefetch=0)
     assert measure_training(model, lambda m: loss(m, rows=8)) <= budget
     freed = chosen(model, "reshard_after_forward")
