@@ -66,8 +66,8 @@ def chunk_with(tile: Tiler, halves: Halves, context: RegionContext) -> None:
 def defer_wide_results(joint: fx.Graph, unused: Collection[int], operators: Operators) -> None:
     """In a trace of both halves: have logits beside a loss be made only when they are read."""
     output = joint.output_node()
-    results, gradients = output.args[0]  # type: ignore[misc, union-attr]
-    results, end = list(results), next((n for n in joint.nodes if "tangent" in n.meta), output)
+    returned: Any = output.args[0]
+    results, end = list(returned[0]), next((n for n in joint.nodes if "tangent" in n.meta), output)
     for at in unused:
         products = [node for node in _ancestors([results[at]]) if node.target in PRODUCTS]
         if products and widens(head := max(products)):
@@ -75,7 +75,7 @@ def defer_wide_results(joint: fx.Graph, unused: Collection[int], operators: Oper
             if results[at] in with_rows:
                 lazy = _deferred(results[at], results, with_rows, 0, operators, end)
                 results[at] = lazy or results[at]
-    output.args = ((results, gradients),)
+    output.args = ((results, returned[1]),)
 
 
 def _rows_from(product: fx.Node) -> list[fx.Node]:

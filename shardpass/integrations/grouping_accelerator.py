@@ -6,6 +6,8 @@ What a script counts or gathers has that batch once.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
@@ -20,7 +22,13 @@ from .saving_accelerator import SavingAccelerator
 
 
 class GroupingAccelerator(SavingAccelerator):
-    options: Options
+    #: What `enable` was given, if it has made this accelerator.
+    switch_options: Mapping[str, Any] | None = None
+    rng_types: list[str]
+
+    @cached_property
+    def options(self) -> Options:
+        return Options("enable", self.switch_options or {})
 
     @property
     def num_processes(self) -> int:

@@ -7,8 +7,7 @@ model's `_is_accelerate_prepared`.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -25,15 +24,12 @@ from shardpass.sharding.launch import start_process_group
 from . import configurations, splitting, switch
 from .forwarding import current, forward_to
 from .grouping_accelerator import GroupingAccelerator
-from .options import Options
 from .prepared import with_module, without_module
 from .saving_accelerator import check_accelerate
 from .unsynced import refuse_local_steps
 
 
 class ShardingAccelerator(GroupingAccelerator):
-    #: What `enable` was given, if it has made this accelerator.
-    switch_options: Mapping[str, Any] | None = None
     #: Otherwise only those that are passed to `shard`.
     shards_all_models = True
     #: What the script has asked of FSDP or DeepSpeed.
@@ -45,10 +41,6 @@ class ShardingAccelerator(GroupingAccelerator):
         if self.switch_options is not None:
             self.configuration = configurations.take_from_accelerator(given.arguments)
         super().__init__(*given.args[1:], **given.kwargs)
-
-    @cached_property
-    def options(self) -> Options:
-        return Options("enable", self.switch_options or {})
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         for model in (arg for arg in args if isinstance(arg, nn.Module) and self.shards_all_models):

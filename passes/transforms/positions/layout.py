@@ -108,8 +108,8 @@ class Layout:
     def _push(self, node: fx.Node) -> None:
         step = self._step_for(node, self.call(node))
         # A write has to reach all views of its memory, so none of those may be made of a copy.
-        shared = filter(None, (aliased_input(node), *written_by(node)))
-        shared = [each for each in shared if self._is_fixed(each)]
+        sources = filter(None, (aliased_input(node), *written_by(node)))
+        shared = [each for each in sources if self._is_fixed(each)]
         if step:
             self.steps[node] = step
             is_pinned = self.roots[node] in self.pinned and reads_only_shape(self.call(node))

@@ -165,7 +165,7 @@ class _Rewrite:
         is_as_traced = all(is_number(n) or example(forms[n]) is example(n) for n in sources)
         if is_as_traced or not schema_of(node.target):
             return builder.results(builder.graph.node_copy(node, forms.__getitem__))
-        return self._rules.run(call, WHOLE, dict(fx.map_arg(call.given, forms.__getitem__)))  # type: ignore[arg-type]
+        return self._rules.run(call, WHOLE, dict(fx.map_arg(call.given, forms.__getitem__)))
 
     def _check(self, node: fx.Node, value: fx.Node, form: fx.Node) -> None:
         layout, ours, theirs = self._layout, example(form), example(value)

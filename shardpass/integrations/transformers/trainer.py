@@ -80,7 +80,7 @@ class ShardpassTrainer(compat.TrainerHooks):
         return super().get_total_train_batch_size(args) // self._options.group_size
 
     def store_flos(self) -> None:
-        self.current_flos /= self._options.group_size
+        self.current_flos //= self._options.group_size
         super().store_flos()
 
     def shard(self, model: Any) -> nn.Module:
