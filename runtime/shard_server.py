@@ -63,6 +63,17 @@ class StorageRecord:
         #: How the tensors in it were computed, by their geometry, and through how many others.
         self.recipes: dict[Any, Any] = {}
         self.depth = 0
+        #: If `to_local` has handed it out: the count of steps then, and the rows' version.
+        self.lent: tuple[int, int] | None = None
+
+    def lend(self, rows: Tensor) -> None:
+        if not self.lent or self.lent[0] != Steps.count:
+            self.lent = Steps.count, compat.version_of(rows)
+
+    def writes_while_lent(self, rows: Tensor) -> int:
+        """Nothing of ours sees those, but autograd counts them."""
+        steps, version = self.lent or (-1, 0)
+        return compat.version_of(rows) - version if steps == Steps.count else 0
 
 
 @lru_cache(2**16)
@@ -240,7 +251,7 @@ class ShardServer:
     @torch.no_grad()
     def _answer(self, name: Iterable[Any], writes: int, steps: list[int]) -> Tensor | str:
         def is_as_asked() -> bool:
-            return [self.writes_to(record), *self.progress()[:2]] == [writes, *steps]
+            return [self.writes_to(record), *self._moment_of(name)] == [writes, *steps]
 
         if type(rows := self._find(tuple(name))) is not Tensor:
             return _LACKS
@@ -253,6 +264,12 @@ class ShardServer:
         copy = rows.clone() if rows.is_cpu else self._streams.to_host(rows, events)
         # This rank may be running on, and counts each write before it begins.
         return copy if is_as_asked() and self._is_in(name, record) else _CHANGED
+
+    def _moment_of(self, name: Iterable[Any]) -> list[int]:
+        """A tensor that `_find` makes anew has a version of its own."""
+        rows = None if (name := tuple(name))[0] == _MADE else self._find(name)
+        lent = 0 if rows is None else record_of(rows).writes_while_lent(rows)
+        return [*self.progress()[:2], lent]
 
     def _is_in(self, name: Iterable[Any], record: StorageRecord) -> bool:
         return (rows := self._find(tuple(name))) is not None and record_of(rows) is record
@@ -267,7 +284,7 @@ class ShardServer:
                 "which one it is. Read it on every rank."
             )
         assert group.sockets is not None
-        question, parts = [name, writes, list(self.progress()[:2])], []
+        question, parts = [name, writes, self._moment_of(name)], []
         for place in map(group.ranks.index, group.shard_ranks):
             if place == group.position:
                 part = self._answer(*question)  # type: ignore[arg-type]

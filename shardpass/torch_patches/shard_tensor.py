@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass.runtime.compat import without_subclasses
 from shardpass.runtime.session import ACCUMULATING
-from shardpass.runtime.shard_server import Steps
+from shardpass.runtime.shard_server import Steps, record_of, rows_in
 from shardpass.runtime.weights import ShardWrites
 
 from . import digests, lone_reads
@@ -86,6 +86,8 @@ class ShardTensor(DTensor):
         Steps.unseen += 1
         if is_gathered_view(self):
             return self.full_tensor().as_subclass(ReadOnly)
+        if type(rows := rows_in(self)) is Tensor and rows.layout == torch.strided:
+            record_of(rows).lend(rows)
         return DTensor.to_local(self, **kwargs)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:

@@ -425,3 +425,23 @@ def test_a_rank_stays_for_a_reader_but_not_for_one_that_waits_for_it(script, cod
     finally:
         for process in processes:
             process.kill()
+
+
+@on_ranks(2)
+def test_a_write_through_to_local_is_not_mixed_into_a_read():
+    model, reference = pair(Stack(), timeout=20)
+    weight = model.head.weight
+
+    @torch.no_grad()
+    def double():
+        weight.to_local().mul_(2)
+
+    if rank():
+        double()
+    dist.barrier()
+    if not rank():
+        with pytest.raises(ShardpassError, match="another state"):
+            weight.detach().sum().item()
+        double()
+        assert_close(weight.detach().sum(), 2 * reference.head.weight.sum(), "the sum")
+    dist.barrier()
