@@ -77,6 +77,10 @@ class Neighbours:
         """The device's peak counts if it has risen since forward. To reset it is the user's."""
         before, self._peak_before = self._peak_before, None
         is_first, self._has_stepped = not self._has_stepped, True
+        module = torch.get_device_module(self._device.type)
+        if is_first and self._planner.budget is not None and hasattr(module, "empty_cache"):
+            # Or the next plan's buffers would each keep a segment of activations from being freed.
+            module.empty_cache()
         if before is None or (peak := self._peak()) <= before:
             return
         if (memory := self._planner.predicted()) is not None:
