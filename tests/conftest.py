@@ -19,12 +19,19 @@ CPU_ONLY = (
     "test_trainer.py",
     "test_vendor_transport.py",
 )
+# These keep one core busy, so CI runs them beside the others. That leaves out tests with processes.
+ONE_CORE = ("tests/passes/", "tests/capture/test_lazy_logits.py", "tests/cli/test_plan_command.py")
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests marked slow")
 
 
+def has_processes(test):
+    return hasattr(test, "on_each_rank") or {"pool", "subprocess"} & {*test.__code__.co_names}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # all that collecting has imported; see ranks.py
     if not config.getoption("--all") and not any("::" in arg for arg in config.args):
@@ -32,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
     for item in items:
+        if item.nodeid.startswith(ONE_CORE) and not has_processes(item.function):
+            item.add_marker(pytest.mark.one_core)
         if DEVICE != "cpu" and item.path.name.startswith(CPU_ONLY):
             item.add_marker(pytest.mark.skip(reason="needs an empty CUDA_VISIBLE_DEVICES"))
 

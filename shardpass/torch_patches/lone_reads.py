@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from shardpass import compat
 from shardpass.errors import ShardpassError
+from shardpass.passes.compat import has_values
 from shardpass.runtime.compat import grad_of, local_of
 from shardpass.runtime.session import Alone, Session
 from shardpass.runtime.shard_server import (
@@ -101,7 +102,7 @@ def _free_session(tensors: list[DTensor]) -> Session | None:
     if not (session and session.group.sockets) or (session.depth and not session.is_alone):
         return None
     is_within = all(other == mesh for other in others) and _size(mesh) == len(session.group.ranks)
-    is_real = not local_of(tensors[0]).is_meta
+    is_real = has_values(local_of(tensors[0])) and not compat.is_autograd_compiled()
     return session if is_within and is_real and session.attendance.is_in_its_thread else None
 
 

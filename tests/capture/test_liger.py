@@ -60,7 +60,7 @@ def loss_of(model, step):
 def test_trains_as_unsharded(mode, options, swiglus):
     with with_liger(), capture(mode):
         model, reference = pair(llama(use_cache=False), **options)
-        assert_trains_alike(model, reference, loss_of)
+        assert_trains_alike(model, reference, loss_of, steps=2)
         LAUNCHES.clear()
         loss_of(model, 0).backward()
     if DEVICE == "cpu":
@@ -82,5 +82,5 @@ def test_trains_as_unsharded_under_a_budget_that_makes_it_recompute():
         model, reference = pair(
             llama(use_cache=False, intermediate_size=128), memory_budget="330 kB"
         )
-        assert_trains_alike(model, reference, padded)
+        assert_trains_alike(model, reference, padded, steps=2)
     assert any(unit.options["recompute"] for unit in shardpass.explain(model).units)

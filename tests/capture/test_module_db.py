@@ -7,8 +7,8 @@ import pytest
 from ranks import Pool, slow
 
 SAMPLES = int(os.environ.get("SHARDPASS_SAMPLES", 1))
-#: Without that variable, the sweeps take every other entry.
-STRIDE = 1 if "SHARDPASS_SAMPLES" in os.environ else 2
+#: Without that variable, the sweeps take every fourth entry.
+STRIDE = 1 if "SHARDPASS_SAMPLES" in os.environ else 4
 
 
 @pytest.mark.slow

@@ -199,7 +199,7 @@ def test_with_recompute(how):
         return loss_of(each, step, rows=6 + step + rank(), is_checkpointed=how == "checkpoint")
 
     assert_trains_alike(model, reference, run)
-    again = exchanges(model)[1].count("combine") > 1
+    again = exchanges(model)[1].count("dispatch") > 2
     assert again == (how in ("recompute", "checkpoint"))
 
 
