@@ -21,7 +21,7 @@ from shardpass.execution.entries import Entry
 from shardpass.execution.model import sharded_models_in
 from shardpass.sharding.launch import start_process_group
 
-from . import configurations, splitting, switch
+from . import configurations, splitting
 from .forwarding import current, forward_to
 from .grouping_accelerator import GroupingAccelerator
 from .prepared import with_module, without_module
@@ -91,7 +91,6 @@ class ShardingAccelerator(GroupingAccelerator):
             forward_to(shards)
             refuse_local_steps(model)
         gather_on_save(model, of_any_class=True)
-        switch.SWITCH.has_sharded = True
 
     def _check(self, model: nn.Module) -> None:
         kind = self.distributed_type.value

@@ -36,7 +36,6 @@ class _Switch:
     options: dict[str, Any] | None = None
     #: Whether it also covers DDP and `fully_shard`.
     covers_pytorch: bool = False
-    has_sharded: bool = False
 
 
 SWITCH = _Switch()
@@ -126,7 +125,6 @@ def _redirect_pytorch() -> None:
             return stock(self, *args, **kwargs)
         self.__class__ = _with_adapter(self.__class__, ShardingDdp)
         self.construct_from(given, SWITCH.options)
-        SWITCH.has_sharded = True
 
     DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign]
     for name, module in list(sys.modules.items()):
@@ -147,7 +145,6 @@ def _fully_shard(module: Any, **given: Any) -> Any:
         given["mesh"] = _mesh(SWITCH.options["mesh"], default_device_type(root), dist.group.WORLD)
     if all(param.ndim != 3 for param in root.parameters()):  # which would be refused
         options.pop("expert_parallel", None)
-    SWITCH.has_sharded = True
     return fully_shard(module, **given | options)
 
 

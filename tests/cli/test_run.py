@@ -1,9 +1,11 @@
 """`shardpass run`, around scripts that know nothing of it."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from unittest import mock
 
 import pytest
@@ -13,7 +15,6 @@ from reference import rank
 
 from shardpass.cli import main
 from shardpass.integrations import accelerate
-from shardpass.integrations.switch import SWITCH
 
 SCRIPT = """
 import json, sys, torch
@@ -49,7 +50,6 @@ def write_script(folder):
 
 def run(*words):
     try:
-        SWITCH.has_sharded = False
         with mock.patch.object(sys, "path", [*sys.path]), mock.patch.object(sys, "argv"):
             return main(["run", *map(str, words)])
     finally:
@@ -65,6 +65,15 @@ def test_options_reach_the_model_and_arguments_the_script(tmp_path):
         found = json.load(file)
     assert (found["argv"], found["units"]) == (OWN_WORDS, ["0", "1"])
     assert "'cheap'" in found["options"] and str(torch.bfloat16) in found["options"]
+
+
+@on_two_ranks
+def test_a_script_that_shards_its_own_model_gets_no_warning(tmp_path):
+    script = tmp_path / f"{rank()}.py"
+    script.write_text("import shardpass, torch; shardpass.shard_compile(torch.nn.Linear(2, 2))")
+    with redirect_stderr(text := io.StringIO()):
+        assert run(script) == 0
+    assert "nothing was sharded" not in text.getvalue()
 
 
 @pytest.mark.slow

@@ -7,10 +7,11 @@ import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Event
 
+from shardpass.api import AFTER_SHARDING
 from shardpass.cli.switching import add_switch_options, rest_of, switch_on
 from shardpass.errors import ShardpassError
-from shardpass.integrations.switch import SWITCH
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ShardpassError(f"There is no module {script!r}. Install it, or give a script's path.")
 
     switch_on(arguments)
+    sharded = Event()
+    AFTER_SHARDING.append(sharded.set)
     try:
         if arguments.module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
@@ -42,7 +45,9 @@ def run(arguments: argparse.Namespace) -> None:
     except ShardpassError as error:
         sys.excepthook(type(error), error, error.__traceback__)  # the script's line matters
         raise SystemExit(1) from None
-    if not SWITCH.has_sharded:
+    finally:
+        AFTER_SHARDING.remove(sharded.set)
+    if not sharded.is_set():
         print(
             f"shardpass: {script} gave no model to DDP, fully_shard, Accelerate or a Trainer, so "
             "nothing was sharded. If it starts its own ranks, use shardpass exec.",
