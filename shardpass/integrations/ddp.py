@@ -53,7 +53,20 @@ class ShardingDdp(DistributedDataParallel):
         self.parameters_to_ignore = set(names)
         if mesh is None and self.process_group.size() < dist.get_world_size():
             mesh = DeviceMesh.from_group(self.process_group, self.device_type)
+        own = [(buffer, buffer.detach()) for buffer in self._own_buffers(given)]
         self._shard(Options("run", {**options, **({"mesh": mesh} if mesh else {})}))
+        for buffer, values in own:  # sharding has given them the first rank's
+            buffer.data = values.to(buffer.device)
+
+    def _own_buffers(self, given: Mapping[str, Any]) -> list[torch.Tensor]:
+        """Those that DDP's constructor would leave as each rank has made them."""
+        shares = self.broadcast_buffers or given.get("forward_sync_buffers") is not None
+        shares = shares and given.get("init_sync", True)
+        return [
+            buffer
+            for name, buffer in self.module.named_buffers()
+            if type(buffer) is torch.Tensor and (not shares or name in self.parameters_to_ignore)
+        ]
 
     def _shard(self, options: Options) -> None:
         module = self.module
@@ -89,6 +102,13 @@ class ShardingDdp(DistributedDataParallel):
         if name not in _PLAIN_HOOKS or not hook.__module__.startswith("torch."):
             raise ShardpassError(
                 f"DDP's communication hook {name} needs unsharded buckets of gradients. Remove it."
+            )
+        group = state if isinstance(state, dist.ProcessGroup) else dist.group.WORLD
+        ours, theirs = map(dist.get_process_group_ranks, (self.process_group, group))
+        if ours != theirs:
+            raise ShardpassError(
+                f"DDP's communication hook {name} averages over ranks {theirs}, and the model is "
+                f"sharded over {ours}. Give DDP and the hook the same process group."
             )
 
     def join_hook(self, **kwargs: Any) -> NoReturn:

@@ -88,11 +88,32 @@ def test_a_subgroup_and_ignored_parameters():
 
 @on_two_ranks
 @eagerly()
+def test_buffers_that_ddp_leaves_alone_stay_each_ranks_own():
+    def script():
+        found = []
+        for given in ({}, {"broadcast_buffers": False}, {"init_sync": False}):
+            model = Stack(depth=1)
+            for name in ("ignored", "other"):
+                model.register_buffer(name, torch.tensor(rank()))
+            model._ddp_params_and_buffers_to_ignore = ["ignored"]
+            wrapped = DDP(model, **given)
+            found.append(torch.stack([model.ignored, model.other]))
+            square_loss(wrapped, 0).backward()
+            found.append(torch.stack([model.ignored, model.other]))
+        return found
+
+    torch.testing.assert_close(*both(script))
+
+
+@on_two_ranks
+@eagerly()
 def test_what_needs_each_ranks_own_weights_is_refused():
     with as_under_run():
         wrapped, accelerator = DDP(Stack(depth=1)), Accelerator(cpu=True)
     with raises("powerSGD_hook"):
         wrapped.register_comm_hook(None, powerSGD_hook.powerSGD_hook)
+    with raises("same process group"):
+        wrapped.register_comm_hook(dist.new_subgroups(1)[0], default_hooks.allreduce_hook)
     with raises("same number of batches"), wrapped.join():
         pass
     prepared = accelerator.prepare(Stack(depth=1))
