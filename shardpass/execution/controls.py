@@ -23,6 +23,8 @@ from .whole import with_whole
 
 #: In the `__dict__` of a module that `fully_shard` has made a unit: its options for a policy.
 UNIT_OPTIONS = "_shardpass_unit"
+#: In the same place: something that the modules of one call have in common.
+UNIT_CALL = "_shardpass_list"
 _METHODS = [method for method in vars(FSDPModule) if not method.startswith("_")]
 #: These tune FSDP2's own schedule and buffers, and change no result.
 _HINTS = (
@@ -84,8 +86,17 @@ class Controls:
         self.model.engine.is_sync_off = not requires_all_reduce
 
     def set_gradient_divide_factor(self, factor: float) -> None:
+        """One call of `fully_shard` may make several units: for a list, and for BatchNorm."""
+        modules = self.model.root.named_modules()
+        calls = {name: vars(each)[UNIT_CALL] for name, each in modules if UNIT_CALL in vars(each)}
+
+        def owner(name: str) -> str | int:
+            while self.name in calls and name and name not in calls:
+                name = name.rpartition(".")[0]
+            return calls.get(name, name)
+
         for shard in self.model.engine.shards.values():
-            if shard.unit == self.name:
+            if owner(shard.unit) == owner(self.name):
                 shard.gradient_scale = self.model.mesh.size() / factor
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor

@@ -94,7 +94,10 @@ class Configuration:
 
         def clip(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             params = [param for group in optimizer.param_groups for param in group["params"]]
-            clip_grad_norm_(params, self._of_loop["gradient_clipping"])
+            # `GradScaler` leaves it to a fused optimizer to unscale the gradients.
+            scale = getattr(optimizer, "grad_scale", None)
+            limit = self._of_loop["gradient_clipping"] * (1 if scale is None else float(scale))
+            clip_grad_norm_(params, limit)
 
         if self._of_loop.get("gradient_clipping"):
             optimizer.register_step_pre_hook(clip)

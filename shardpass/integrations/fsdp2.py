@@ -17,7 +17,7 @@ from torch.distributed.tensor import Shard
 
 from shardpass.compat import joined_mesh
 from shardpass.errors import ShardpassError
-from shardpass.execution.controls import UNIT_OPTIONS, add_controls
+from shardpass.execution.controls import UNIT_CALL, UNIT_OPTIONS, add_controls
 from shardpass.execution.model import ShardedModel, sharded_models_in
 from shardpass.sharding.mesh import resolve_mesh
 from shardpass.sharding.policy import Together
@@ -27,8 +27,6 @@ from . import compat
 from .forwarding import forward_to, tie_to_shards
 from .options import Options, shard_the_rest
 
-#: For each of a list of modules: something that they have in common.
-_LIST = "_shardpass_list"
 _FULL_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
 _OF_UNITS = ("reshard_after_forward", "mixed_precision", "offload", "prefetch", "recompute")
 
@@ -80,7 +78,7 @@ def fully_shard(
     ignore = [param for param in root.parameters() if id(param) in ignored]
     forward_to(shard_the_rest(root, ignore, merged, options))
     for member in members:
-        member.__dict__.update({UNIT_OPTIONS: dict(own), _LIST: id(members[0])})
+        member.__dict__.update({UNIT_OPTIONS: dict(own), UNIT_CALL: id(members[0])})
         if not isinstance(member, FSDPModule):
             member.__class__ = _as_fsdp_module(member.__class__)
             compat.give_empty_fsdp_state(member)
@@ -127,7 +125,7 @@ def _policy(
         if module in members:
             lists.setdefault(id(members[0]), {})[name] = own
         elif UNIT_OPTIONS in vars(module) and vars(module).get(STATE) in merged:
-            lists.setdefault(vars(module)[_LIST], {})[name] = vars(module)[UNIT_OPTIONS]
+            lists.setdefault(vars(module)[UNIT_CALL], {})[name] = vars(module)[UNIT_OPTIONS]
     answers: dict[str, Any] = {}
     for units in lists.values():
         first, *others = units

@@ -89,6 +89,23 @@ def test_precision_and_the_divide_factor_give_fsdp2s_gradients():
     torch.testing.assert_close(*found)
 
 
+@on_two_ranks
+@eagerly()
+def test_the_divide_factor_reaches_all_that_one_call_has_sharded():
+    precision, found = fsdp.MixedPrecisionPolicy(torch.bfloat16), []
+    for factor in (2.0, 1.0):
+        torch.manual_seed(0)
+        first = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+        model = nn.Sequential(first, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2))
+        shardpass.fully_shard([first, model[1]], mp_policy=precision)
+        shardpass.fully_shard(model, mp_policy=precision)
+        first.set_gradient_divide_factor(factor)
+        square_loss(model, 0).backward()
+        found.append({name: param.grad.full_tensor() for name, param in model.named_parameters()})
+    expected = {name: grad * (1 if name[0] == "2" else 2) for name, grad in found[0].items()}
+    torch.testing.assert_close(found[1], expected)
+
+
 @pytest.mark.parametrize("how", ["to_empty", "set_model_state_dict", "assign"])
 @on_two_ranks
 @eagerly()
@@ -194,7 +211,7 @@ def test_the_launchers_variables_and_a_plugin_become_options():
 @on_two_ranks
 @eagerly()
 def test_what_deepspeed_would_do_to_the_loop_is_done_or_refused(tmp_path):
-    def prepare(**config):
+    def prepare(fused=None, **config):
         file = tmp_path / f"{rank()}.json"
         file.write_text(json.dumps({"zero_optimization": {"stage": 3}, **config}))
         variables = {
@@ -203,12 +220,19 @@ def test_what_deepspeed_would_do_to_the_loop_is_done_or_refused(tmp_path):
         }
         with mock.patch.dict(os.environ, variables), as_under_run():
             model = Stack(depth=1)
-            return Accelerator(cpu=True).prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+            return Accelerator(cpu=True).prepare(model, optimizer)
 
     model, optimizer = prepare(gradient_clipping=0.001)
     square_loss(model, 0).backward()
     optimizer.step()
     assert shardpass.clip_grad_norm_(model.parameters(), 1) == pytest.approx(0.001, rel=1e-3)
+    model, optimizer = prepare(fused=True, gradient_clipping=0.1)
+    scaler, before = torch.amp.GradScaler("cpu"), [p.full_tensor() for p in model.parameters()]
+    scaler.scale(100 * square_loss(model, 0)).backward()
+    scaler.step(optimizer.optimizer)
+    moves = [p.full_tensor() - old for p, old in zip(model.parameters(), before, strict=True)]
+    assert nn.utils.get_total_norm(moves).item() == pytest.approx(0.01, rel=1e-3)
     for config, message in (
         ({"scheduler": {"type": "WarmupLR"}}, "would build the scheduler"),
         ({"gradient_accumulation_steps": 4}, "accumulates 4 steps"),
