@@ -212,8 +212,13 @@ def test_trl_sends_unsharded_weights_to_vllm(kind, tmp_path):
             update_named_params=lambda metadata, weights: received.update(weights),
             init_communicator=lambda device: None,
             reset_prefix_cache=lambda: None,
+            reset_encoder_cache=lambda: None,
+            get_server_info=lambda: {"lora_config": None},
         )
-        names = {"VLLMClient": lambda **_: server, "is_vllm_available": lambda: True}
+        names = {
+            "VLLMClient": lambda **_: server,
+            "is_vllm_available": lambda min_version=None: min_version is None,
+        }
         with mock.patch.multiple(vllm_generation, **names):
             vllm_generation.VLLMGeneration(model, accelerator, None, "server").sync_weights()
         return received
