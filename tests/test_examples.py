@@ -40,6 +40,7 @@ def model_folder(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.slow
 def test_basic():
     losses = losses_under_torchrun("basic.py")
     assert losses[-1] < losses[0] / 2
@@ -56,6 +57,7 @@ def run_example(script):
     return out.getvalue(), "\n".join(shown)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "world_size", "sign"),
     [

@@ -77,6 +77,7 @@ def check_whole_and_save_again(path, expected):
     assert len(list(path.iterdir())) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", list(KILLS)[: None if os.getenv("SHARDPASS_ALL_KILLS") else 4])
 def test_a_killed_rank_leaves_a_whole_checkpoint(tmp_path, kill):
     victim, _, _, expected = KILLS[kill]

@@ -115,6 +115,7 @@ def names(model, phase):
     return [op_name(each) for node in graph.nodes for each in operators_of(node)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOSSES)
 @on_ranks(2)
 def test_losses_of_changing_lengths_with_no_product_repeated(kind):

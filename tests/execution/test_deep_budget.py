@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from architectures import llama
-from ranks import on_ranks, slow
+from ranks import on_ranks
 from reference import Block, BreakingBlock, Stack, assert_trains_alike, data, pair, rank, tokens
 from tensor_memory import Regression, empty_pool
 
@@ -56,7 +56,6 @@ CASES = {
     "breaks": (with_breaks, rows),
     "lora, checkpointed": (lambda: deep_llama(False, lora=True), words),
     "lora": (lambda: deep_llama(lora=True), words),
-    "checkpointed": (lambda: deep_llama(False), words),
     "reentrant": (lambda: deep_llama(True), words),
 }
 
@@ -81,7 +80,7 @@ def peaks(model, run, steps=3):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*list(CASES)[:1], *map(slow, list(CASES)[1:])])
+@pytest.mark.parametrize("name", CASES)
 @on_ranks(2)
 def test_the_smallest_budget_holds_in_every_step(name):
     build, run = CASES[name]

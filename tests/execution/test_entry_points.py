@@ -109,6 +109,7 @@ def test_two_models_and_one_inside_another():
     assert_trains_alike(build(shardpass.shard_compile), build(lambda m, **_: m), run, steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after", "blocks before", "blocks after", "in place"])
 @on_ranks(2)
 def test_the_users_own_torch_compile(when):

@@ -231,6 +231,7 @@ def test_in_bf16_as_with_gathered_experts(offload):
         assert (whole(ours.grad) - expected).abs().max() <= 2**-7 * expected.abs().max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("difference", ["skips", "no backward", "two calls"])
 @on_ranks(2)
 def test_ranks_that_differ_gather_instead(difference):

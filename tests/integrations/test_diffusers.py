@@ -62,6 +62,7 @@ def test_a_model_and_a_pipeline_save_themselves(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreach", [True, False])
 @pytest.mark.parametrize("is_early", [True, False])
 @on_ranks(2)
@@ -102,6 +103,7 @@ def resume_with_an_average(folder):
         assert_close(shard, expected)
 
 
+@pytest.mark.slow
 def test_an_average_in_extra_resumes_on_other_ranks(tmp_path):
     pool(2).run(save_with_an_average, folder=tmp_path)
     pool(3).run(resume_with_an_average, folder=tmp_path)

@@ -205,7 +205,7 @@ def tiling(draw, model):
 @pytest.mark.parametrize(
     "build, rewrite, count, mark",
     [
-        pytest.param(a_loss, chunking, 40, "tiles", id="chunked loss"),
+        pytest.param(a_loss, chunking, 40, "tiles", id="chunked loss", marks=pytest.mark.slow),
         pytest.param(two_blocks, tiling, 10, "tiles", id="tiles"),
         pytest.param(two_blocks, recomputing, 10, "is_repeated", id="recompute"),
     ],

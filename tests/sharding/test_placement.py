@@ -134,6 +134,7 @@ def test_with_tensor_parallelism_the_layout_is_fsdp2s():
     assert_trains_alike(model, reference, run, steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(4)
 def test_a_checkpoint_loads_under_another_placement(layout, tmp_path):

@@ -97,6 +97,7 @@ def resume(name, dtype, folder):
         assert_alike(name, model, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
