@@ -30,6 +30,7 @@ from .transforms.prune import prune_backward
 from .transforms.recompute import recompute, recomputing_unit
 from .transforms.reduce import insert_accumulates, insert_all_reduces, insert_reduces
 from .transforms.schedule import delay_reduce_waits, prefetch_gathers
+from .transforms.simplify import simplify
 from .transforms.stretches import tile_stretches
 
 StepPass = Callable[[fx.Graph, Context], Any]
@@ -52,6 +53,7 @@ REGION_PASSES = [
     prune_backward,
     look_up_rows,
     tile_stretches,
+    simplify,
     copy_escaping_weights,
     cut_regions,
     group_for_fusion,
@@ -73,7 +75,7 @@ STEP_PASSES = [
 #: The passes that only save memory or time, and so may be turned off by name. A graph cannot run
 #: without the others.
 OPTIONAL = (
-    *(skip_ignored_rows, look_up_rows),
+    *(skip_ignored_rows, look_up_rows, simplify),
     *(chunk_loss, remake_attention_scores, recompute, tile_attention, tile_stretches),
     *(group_for_fusion, prefetch_gathers, delay_reduce_waits, move_activations),
 )
