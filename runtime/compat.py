@@ -40,6 +40,11 @@ def local_of(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor
 
 
+def locals_of(shards: Iterable[Any]) -> list[torch.Tensor]:
+    """`local_of` each one's parameter, with no Python frame for each."""
+    return list(map(attrgetter("param._local_tensor"), shards))
+
+
 def dtensor_like(local: torch.Tensor, template: Any) -> DTensor:
     """`from_local` would derive the same placement record again, for each gradient and step."""
     # `__init__` sets nothing, and its decorators take as long as all the rest.

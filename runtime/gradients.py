@@ -20,11 +20,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import compat
-from .collectives.gather_reduce import AllReduce, Reduce, summed_in
+from .collectives.gather_reduce import AllReduce, Reduce
 from .consensus.agreement import ALL_REDUCE, REDUCE, Request
 from .consensus.group import Group
 from .host_gradients import HostGradients
-from .shards import Shard, split_name
+from .shards import Shard, after_cast, split_name
 from .waits import Waits, labelled
 
 
@@ -112,7 +112,7 @@ class GradientAccumulator:
             if name in self.sums.unsharded:
                 self.sums.unsharded[name][1].add_(grad)
             else:  # a copy, since autograd may share the gradient's memory
-                total = grad.new_empty(grad.shape, dtype=summed_in(grad.dtype, request.dtype))
+                total = grad.new_empty(grad.shape, dtype=after_cast(grad.dtype, request.dtype))
                 self.sums.unsharded[name] = request, total.copy_(grad)
 
     @torch.no_grad()

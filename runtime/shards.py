@@ -24,6 +24,11 @@ def padded_shape(shape: tuple[int, ...], dim: int, world_size: int) -> tuple[int
     return tuple(-(-size // world_size) if at == dim else size for at, size in enumerate(shape))
 
 
+def after_cast(dtype: torch.dtype, to: torch.dtype | None) -> torch.dtype:
+    """Only real floating-point weights and gradients are ever cast."""
+    return to if to and dtype.is_floating_point else dtype
+
+
 def part_name(name: str, parts: int) -> str:
     """A rank's experts of a stacked weight have a name of their own, and travel like any weight."""
     return f"{name}[1/{parts}]"
@@ -84,13 +89,11 @@ class Shard:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the whole weight."""
-        stored, cast = local_of(self.param).dtype, self.precision.param_dtype
-        return cast if cast and stored.is_floating_point else stored
+        return after_cast(local_of(self.param).dtype, self.precision.param_dtype)
 
     def on_the_wire(self, dtype: torch.dtype | None) -> torch.dtype:
-        """In a gather that casts to `dtype`. Only floating-point weights are ever cast."""
-        stored = local_of(self.param).dtype
-        return dtype if dtype and stored.is_floating_point else stored
+        """In a gather that casts to `dtype`."""
+        return after_cast(local_of(self.param).dtype, dtype)
 
     @property
     def is_packed(self) -> bool:

@@ -20,7 +20,10 @@ from .waits import Waits, labelled
 
 
 class ShardWrites:
-    """Counts all that may have written to any shard. Each write outdates all gathered weights."""
+    """Counts all that may have written to any shard. Each write outdates all gathered weights.
+
+    `Shard.version` cannot serve: like autograd, it has to overlook writes through `.data`.
+    """
 
     count = 0
 

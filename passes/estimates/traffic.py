@@ -9,10 +9,9 @@ import torch
 
 from shardpass.passes.ir.plan import PackedWeight, Plan, Unit, Weight
 from shardpass.runtime.collectives import experts
-from shardpass.runtime.collectives.gather_reduce import summed_in
 from shardpass.runtime.collectives.layouts import Form, layout_of
 from shardpass.runtime.collectives.overlaps import Overlaps, overlaps_in
-from shardpass.runtime.shards import holders, padded_shape
+from shardpass.runtime.shards import after_cast, holders, padded_shape
 from shardpass.runtime.transport.backends import GlooTransport
 from shardpass.runtime.transport.buffers import Piece, aligned_sizes
 
@@ -48,7 +47,7 @@ def whole_bytes(name: str, plan: Plan) -> int:
 def summed_bytes(name: str, plan: Plan) -> int:
     """Of an unsharded gradient, in the dtype of its reduce."""
     unit, weight = _find(name, plan)
-    return weight.gathered_numel * summed_in(unit.dtype_of(weight), unit.sum_in).itemsize
+    return weight.gathered_numel * after_cast(unit.dtype_of(weight), unit.sum_in).itemsize
 
 
 def _find(name: str, plan: Plan) -> tuple[Unit, Weight]:
@@ -96,7 +95,7 @@ def of_reduce(
     """`strided` has the weights whose gradients are not contiguous."""
 
     def form(weight: Weight) -> Form:
-        return _form(weight, unit, ranks, summed_in(unit.dtype_of(weight), sum_in))
+        return _form(weight, unit, ranks, after_cast(unit.dtype_of(weight), sum_in))
 
     plain, stacked, _ = _sorted(unit, names, packs=False)
     layout = layout_of(tuple(map(form, plain)), ranks)

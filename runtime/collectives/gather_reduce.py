@@ -6,18 +6,23 @@ Small models leave a GPU waiting for the host, so each step here is one call for
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardpass.runtime import compat
-from shardpass.runtime.shards import Shard
+from shardpass.runtime.shards import Shard, after_cast
 from shardpass.runtime.transport.buffers import Arena
 
 from .experts import ExpertGather, ExpertReduce
 from .layouts import Column, Form, Table, layout_of
 from .link import Link, divisors
+
+_traits = attrgetter("shape", "own_shape", "dim", "precision.param_dtype")
+_name, _holders, _dtype, _device = map(attrgetter, ("name", "holders", "dtype", "device"))
 
 
 class Gather:
@@ -28,16 +33,16 @@ class Gather:
         self, link: Link, unit: str, shards: Sequence[Shard], cast_to: torch.dtype | None = None
     ) -> None:
         self.unit, self.cast_to, self._link = unit, cast_to, link
-        self._is_offloaded = any(shard.local.device != link.pool.device for shard in shards)
-        experts, forms = _forms(shards, [shard.on_the_wire(cast_to) for shard in shards])
+        self._is_offloaded = not {*map(_device, compat.locals_of(shards))} <= {link.pool.device}
+        experts, forms = _forms(shards, cast_to, are_gradients=False)
         self._layout = layout = layout_of(tuple(forms.values()), link.size)
         self._arena = arena = Arena(link.pool, layout.gather_pieces)
         wire = arena.views((layout, link.rank), lambda: layout.wire_views(arena.pieces, link.rank))
         with link.streams.communicating() as self._done:
-            compat.copy_all(wire.own, [shard.local for shard in forms])
+            compat.copy_all(wire.own, compat.locals_of(forms))
             self._finish = link.transport.all_gather(wire.tables)
         link.bytes_gathered += layout.received
-        self._names, self._columns = [shard.name for shard in forms], wire.columns
+        self._names, self._columns = list(map(_name, forms)), wire.columns
         #: By name. The values are there after `wait`.
         self.wholes: dict[str, Any] = dict.fromkeys(self._names)
         self._experts = ExpertGather(link, experts) if experts else None
@@ -87,9 +92,9 @@ class Reduce:
         sum_in: torch.dtype | None = None,
     ) -> None:
         self.unit, self._link = unit, link
-        experts, forms = _forms(shards, [summed_in(shard.dtype, sum_in) for shard in shards])
+        experts, forms = _forms(shards, sum_in, are_gradients=True)
         self._experts = ExpertReduce(link, experts, grads) if experts else None
-        self._shards, wholes = list(forms), [grads.get(shard.name) for shard in forms]
+        self._shards, wholes = list(forms), list(map(grads.get, map(_name, forms)))
         self._layout = layout = layout_of(tuple(forms.values()), link.size)
         in_place = layout.sent_in_place(list(map(_is_as_sent, wholes, forms.values())))
         self._arena = Arena(link.pool, layout.reduce_pieces(in_place))
@@ -172,20 +177,26 @@ class AllReduce:
         return {shard: self._link.after_sum(total) for shard, total in self._sums.items()}
 
 
-def summed_in(dtype: torch.dtype, sum_in: torch.dtype | None) -> torch.dtype:
-    """The dtype in which a gradient travels. A complex one is never cast."""
-    return sum_in if sum_in and dtype.is_floating_point else dtype
-
-
 def _forms(
-    shards: Sequence[Shard], wires: Sequence[torch.dtype]
+    shards: Sequence[Shard], wire: torch.dtype | None, are_gradients: bool
 ) -> tuple[dict[Shard, Form], dict[Shard, Form]]:
     """Of the weights of which a rank holds only some experts, and of the others."""
-    experts, others = dict[Shard, Form](), dict[Shard, Form]()
-    for shard, wire in zip(shards, wires, strict=True):
-        form = Form(shard.shape, shard.own_shape, shard.dim, wire, shard.dtype)
-        (experts if shard.holders else others)[shard] = form
-    return experts, others
+    stored = tuple(map(_dtype, compat.locals_of(shards)))
+    forms = _forms_of(tuple(map(_traits, shards)), stored, wire, are_gradients)
+    others = dict(zip(shards, forms, strict=True))
+    return {shard: others.pop(shard) for shard in filter(_holders, shards)}, others
+
+
+@lru_cache(maxsize=1024)
+def _forms_of(
+    traits: Sequence[Any], stored: Sequence[torch.dtype], wire: Any, are_gradients: bool
+) -> list[Form]:
+    forms = []
+    for (shape, own_shape, dim, param_dtype), own in zip(traits, stored, strict=True):
+        dtype = after_cast(own, param_dtype)
+        sent = after_cast(dtype if are_gradients else own, wire)
+        forms.append(Form(shape, own_shape, dim, sent, dtype))
+    return forms
 
 
 def _is_as_sent(grad: Tensor | None, form: Form) -> bool:

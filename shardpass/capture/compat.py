@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from itertools import product
 from types import CodeType
 from typing import Any
@@ -230,6 +231,16 @@ def boxed_module(attributes: Any, graph: fx.Graph, name: str) -> fx.GraphModule:
     module = fx.GraphModule(attributes, graph, name)
     vars(module)["_is_impure"] = True  # so that `eliminate_dead_code` leaves its calls alone
     return module
+
+
+@cache
+def without_python_frame(target: Any) -> Any:
+    """For one of ATen's operators, the native function that it calls, under a name for FX."""
+    if type(target) is not torch._ops.OpOverload or target.namespace != "aten":
+        return target
+    native = partial(target._op)
+    vars(native).update(__name__=target.__name__.replace(".", "_"), __module__=__name__)
+    return native
 
 
 def untracked() -> AbstractContextManager[Any]:

@@ -47,6 +47,8 @@ def with_direct_calls(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
                 call = graph.call_method(name, args, node.kwargs)
             node.replace_all_uses_with(call, propagate_meta=True)
             graph.erase_node(node)
+        elif node.op == "call_function":
+            node.target = compat.without_python_frame(node.target)
     return compat.boxed_module(module, graph, "Region").forward
 
 

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass import compat
 from shardpass.errors import ShardpassError
+from shardpass.runtime.compat import locals_of
 from shardpass.runtime.shards import Shard
 
 from .parameters import slots_of
@@ -99,7 +100,7 @@ class Slots:
         self.check_materialized()
 
     def check_materialized(self) -> None:
-        if not any(shard.local.is_meta for shard in self._shards):
+        if not any(local.is_meta for local in locals_of(self._shards)):
             return
         self.refresh(is_strict=False)  # `load_state_dict(assign=True)` may have replaced them
         for shard in self._shards:
