@@ -102,7 +102,8 @@ def aliased_input(node: fx.Node) -> fx.Node | None:
     if schema is None:
         return None
     if any(result.alias_info for result in schema.returns):
-        return next(iter(aliased_arguments(node.target, node.args, node.kwargs, False)), None)
+        shared = aliased_arguments(node.target, node.args, node.kwargs, False)
+        return next((each for each in shared if isinstance(each, fx.Node)), None)  # not conj(1j)
     # Ops such as _unsafe_view hide the alias from their schema, but not from the traced values.
     storages = _storages(node)
     return next((n for n in node.all_input_nodes if storages & _storages(n)), None)
