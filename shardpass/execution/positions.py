@@ -40,7 +40,9 @@ class Ballot:
     def __call__(self, objection: Callable[..., str | None]) -> bool:
         tensors = (v for v in self.values if isinstance(v, Tensor) and not isinstance(v, StandIn))
         state = digest(get_rng_state(self.device).numpy().tobytes()) if self.device else 0
-        claim = [self.everyones, self.claim, state, sorted(map(_fingerprint, tensors))]
+        # Dynamo puts an integer into the graph's code at first, and makes it an input later.
+        graph = f"{self.claim} {[v for v in self.values if isinstance(v, int)]}"
+        claim = [self.everyones, graph, state, sorted(map(_fingerprint, tensors))]
         return objection([self.group.position, claim], self._is_granted) is None
 
     def _is_granted(self, messages: Sequence[Any]) -> bool:

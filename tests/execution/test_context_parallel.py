@@ -95,6 +95,18 @@ def written_out(model, x):
     return (x @ x.tanh().mT).masked_fill(later, -torch.inf).softmax(-1) @ x
 
 
+def one_key_head(model, x):
+    """Repeated for each query head, it has a stride of zero."""
+    query = x.unflatten(-1, (4, -1)).transpose(1, 2)
+    key = x[:, None, :, : WIDTH // 4].tanh().expand_as(query)
+    return F.scaled_dot_product_attention(query, key, key).transpose(1, 2).flatten(2)
+
+
+def on_the_host(model, x):
+    x = (x.float().cpu() * 1j).imag.flip(1).to(x)
+    return convolved(model, x)
+
+
 #: With the operators for which positions have to be gathered.
 MIXES = {
     "convolutions": (convolved, set()),
@@ -103,13 +115,16 @@ MIXES = {
     "shifts": (lambda m, x: F.pad(x[:, 2:] * x[:, :-2], (0, 0, 1, 1)), set()),
     "writes": (written, None),
     "written-out attention": (written_out, set()),
+    "one key head": (one_key_head, set()),
+    "on the host": (on_the_host, None),
     "dropout": (lambda m, x: F.dropout(x, 0.3) * torch.rand(2, 1, 1, device=x.device), set()),
     "fused dropout": (lambda m, x: torch.native_dropout(x, 0.3, True)[0], set()),
     "custom backward": (lambda m, x: Clipped.apply(x), set()),
 }
+QUICK = ("convolutions", "writes", "one key head")
 
 
-@pytest.mark.parametrize("mix", [m if m in ("convolutions", "writes") else slow(m) for m in MIXES])
+@pytest.mark.parametrize("mix", [m if m in QUICK else slow(m) for m in MIXES])
 @on_ranks(2)
 def test_operators_that_mix_positions(mix):
     def loss(model, step):
@@ -227,7 +242,7 @@ def test_gathered_experts_share_their_rows():
 def test_on_a_device_in_mixed_precision():
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     model, reference = pair(
-        Mixer("convolutions").to("sim"), context_parallel=2, mixed_precision=policy
+        Mixer("on the host").to("sim"), context_parallel=2, mixed_precision=policy
     )
     shardpass.shard_compile(reference, mixed_precision=policy)
     assert_alike_in_bfloat16(model, reference, lambda m: m(ids().to("sim")))
@@ -248,6 +263,20 @@ def test_ranks_with_other_seeds_batches_or_losses():
     first = loss.detach().clone()
     dist.broadcast(first, 0)
     assert_close(loss.detach(), first)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, factor):
+        return super().forward(x) * factor
+
+
+@on_ranks(2)
+def test_ranks_that_pass_other_integers_do_not_share():
+    model, reference = pair(Scaled(4, 4), context_parallel=2)
+    x = torch.randn(1, 8, 4, generator=seeded(0))
+    with torch.no_grad():
+        for factor in (2, 3, 4 + rank()):
+            assert_close(model(x, factor), reference(x, factor))
 
 
 @on_ranks(2)

@@ -36,9 +36,10 @@ def shape_of(value: Any) -> list[Any]:
 
 
 def order_of(value: Any) -> tuple[int, ...]:
-    """A tensor's dimensions, from the largest stride to the smallest."""
-    strides = list(map(as_traced, example(value).stride()))
-    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    """A tensor's dimensions, from the largest stride to the smallest. Expanded ones stay put."""
+    strides = dict(enumerate(map(as_traced, example(value).stride())))
+    others = iter(sorted(filter(strides.get, strides), key=lambda dim: -strides[dim]))
+    return tuple(next(others) if stride else dim for dim, stride in strides.items())
 
 
 def has_several_results(node: fx.Node) -> bool:

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import exact_quotient, has_hint, is_same_size, plain_size
+from shardpass.passes.compat import (
+    exact_quotient,
+    has_hint,
+    is_same_size,
+    is_same_stride,
+    plain_size,
+)
 from shardpass.passes.ir.axes import RESHAPES, SHAPE_ARGUMENTS, Application
 from shardpass.passes.ir.sizes import example
 from shardpass.passes.ir.tiles import sum_dtype
@@ -64,6 +70,8 @@ class Rules:
         """Given the share of one operand or result, if the operator treats that axis by index."""
         if call.name == "native_dropout" and call.given["train"]:
             return Step([share], [share] * 2, lambda given: self._drop_out(call, share, given))
+        if call.name == "_to_copy" and call.results[0].device != example(call.given["self"]).device:
+            return None  # ranks exchange only what is on their device
         if (offset := _offset(call, share.dim)) is not None:
             return self._shift(call, at, share, offset)
         try:
@@ -228,6 +236,9 @@ class Rules:
             made[1:3], count = [keys._replace(is_sum=not is_partition(keys))] * 2, 3
 
         def run(given: Given) -> Sequence[fx.Node]:
+            # The kernel would not notice, and read other numbers.
+            if not all(is_same_stride(example(given[n]).stride(-1), 1) for n in ("query", *_KEYS)):
+                raise NotSeparable("fused attention would get other strides than it can read")
             return self._on_heads(call, given, *own.ranges[self._builder.rank], group)
 
         return Step(operands, made, run, [*homes[:count], *made[count:]])
