@@ -26,6 +26,7 @@ from torch._guards import ChainedSource, TracingContext
 from torch._higher_order_ops import triton_kernel_wrap as triton_wrap
 from torch._higher_order_ops.utils import registered_hop_fake_fns
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import (
     disable_proxy_modes_tracing,
@@ -335,6 +336,27 @@ def fake_rule(op: Any) -> Any:
     """A higher-order operator's own, which PyTorch finds only for the plain fake mode."""
     is_apart = higher_order_name(op) and op not in registered_hop_fake_fns
     return op.python_key_table.get(FakeTensorMode) if is_apart else None
+
+
+def batch_norm_layouts() -> dict[Any, Callable[..., Any]]:
+    """Decompositions. A fake result keeps any strides of the input, and the CPU's kernel does not.
+
+    A later `reshape` would be traced as a view that cannot be made.
+    """
+
+    def laid_out(op: Any, *args: Any, **kwargs: Any) -> Any:
+        wide = [each for each in args if isinstance(each, Tensor) and each.ndim > 1]
+        layout = suggest_memory_format(wide[-1])
+        if not wide[0].is_cpu or all(each.is_contiguous(memory_format=layout) for each in wide):
+            return NotImplemented
+        dense = (each.contiguous(memory_format=layout) for each in wide)
+        return op(*dense, *args[len(wide) :], **kwargs)
+
+    aten = torch.ops.aten
+    packets = [aten.native_batch_norm, aten.native_batch_norm_backward]
+    packets += [aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training]
+    ops = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+    return {op: partial(laid_out, op) for op in ops}
 
 
 def triton_kernel_of(launch: Any) -> tuple[Any, dict[str, Any]]:

@@ -177,7 +177,7 @@ def _trace_joint(
         if is_symbolic:
             stack.enter_context(compat.enable_python_dispatcher())
         # Without a table, torch 2.14 turns each detach into an alias, which would be saved twice.
-        root = compat.make_fx(joint, decomposition_table={})(*fakes)
+        root = compat.make_fx(joint, decomposition_table=compat.batch_norm_layouts())(*fakes)
     return root, found["layout"], found["inexact"]
 
 

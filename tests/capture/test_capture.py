@@ -134,6 +134,18 @@ def test_one_graph_serves_all_blocks_of_a_deep_model(checkpointing):
     assert bytes_moved(model, losses[0].backward)[0] <= forward
 
 
+class OverPositions(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+@on_ranks(2)
+def test_a_batch_norm_of_a_transposed_tensor():
+    layers = nn.Linear(WIDTH, 4), OverPositions(4), nn.Linear(4, 2)
+    model, reference = pair(nn.Sequential(*layers), fullgraph=True)
+    assert_trains_alike(model, reference, lambda m, i: m(data(2, 5, WIDTH)).square().mean(), 1)
+
+
 @on_ranks(2)
 def test_explain_before_training_shows_what_will_run_and_changes_nothing():
     model = nn.Sequential(Counting(), nn.BatchNorm1d(WIDTH), nn.Dropout(), Stack())
