@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from shardpass.passes.compat import has_values
 
@@ -120,7 +121,10 @@ def looping(
     ) -> tuple[Tensor, ...]:
         made, step = list(map(_allocate, results, shapes)), tiling.step(length)
         if only is None or not has_values(only):
-            for start in range(0, max(length, 1), step):
+            starts = range(0, max(length, 1), step)
+            # A dry run has no values to fill in, and no tile takes more memory than the first.
+            is_dry = not (any(map(has_values, made)) or get_proxy_mode())
+            for start in starts[:1] if is_dry else starts:
                 body([Tile(length, start, min(start + step, length), made), *values])
         else:
             for each in made:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from shardpass.passes.ir.sizes import as_traced, tensors_of
+from shardpass.passes.ir.tiles import Result, Tiling, looping
 from shardpass.passes.transforms import attention
 from shardpass.passes.transforms.prune import prune_backward
 from shardpass.passes.transforms.recompute import recompute
@@ -122,3 +123,10 @@ def test_with_dropout_the_scores_are_whole_but_not_saved():
 @pytest.mark.parametrize("attend", [changing_its_mask, with_a_learned_bias])
 def test_other_masks_keep_their_meaning(attend, option):
     assert nodes_that_ran(attend, option)
+
+
+@pytest.mark.parametrize(("device", "tiles"), [("cpu", 4), ("meta", 1)])
+def test_a_dry_run_takes_one_tile_for_all(device, tiles):
+    body, result = mock.Mock(), Result(torch.float32, torch.device(device), (0,), is_sum=False)
+    (made,) = looping(body, [result], Tiling(4))(8, [[8]])
+    assert made.shape == (8,) and body.call_count == tiles
