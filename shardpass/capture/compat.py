@@ -234,11 +234,14 @@ def boxed_module(attributes: Any, graph: fx.Graph, name: str) -> fx.GraphModule:
     return module
 
 
-@cache
 def without_python_frame(target: Any) -> Any:
     """For one of ATen's operators, the native function that it calls, under a name for FX."""
-    if type(target) is not torch._ops.OpOverload or target.namespace != "aten":
-        return target
+    is_aten = type(target) is torch._ops.OpOverload and target.namespace == "aten"
+    return _native_function(target) if is_aten else target
+
+
+@cache  # of operators only, since any other target may hold on to a model's graphs
+def _native_function(target: Any) -> Any:
     native = partial(target._op)
     vars(native).update(__name__=target.__name__.replace(".", "_"), __module__=__name__)
     return native

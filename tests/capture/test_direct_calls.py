@@ -1,10 +1,13 @@
 """Regions call methods of tensors where those reach the same operator."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from ranks import on_ranks
 from reference import WIDTH, Stack, data, square_loss
-from torch import nn
+from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import shardpass
@@ -28,6 +31,18 @@ def test_the_dispatcher_sees_the_same_operators():
     assert {node.target for node in module.graph.nodes} >= METHODS
     direct = with_direct_calls(module)
     assert targets(make_fx(lambda x: direct([x]))(x)) == targets(module)
+
+
+def test_a_target_that_a_pass_has_made_dies_with_its_graph():
+    def in_tiles():
+        return 3
+
+    graph, alive = fx.Graph(), weakref.ref(in_tiles)
+    graph.output((graph.call_function(in_tiles),))
+    assert with_direct_calls(fx.GraphModule({}, graph))([]) == (3,)
+    del graph, in_tiles
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_write_to_an_input_has_to_be_tracked():
