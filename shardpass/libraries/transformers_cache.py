@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from shardpass.capture import compat
 
-_INDEX = "layer_idx"
+_MODULE, _INDEX = "transformers.cache_utils", "layer_idx"
 _HARMLESS = ("transformers.", "shardpass.")
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
@@ -63,16 +63,18 @@ def _pending_class(real: type) -> type:
 
 @contextmanager
 def filled_afterwards(block: nn.Module, given: dict[Any, Any]) -> Iterator[None]:
-    dynamic = getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", None)
+    dynamic = getattr(sys.modules.get(_MODULE), "DynamicCache", None)
     places = [place for place, value in given.items() if type(value) is dynamic]
     # A checkpoint's recompute would find the layer full.
     index = _index_of(block) if len(places) == 1 and not compat.checkpoint_region()[0] else None
-    if index is None or not _is_empty(given[places[0]], index):
+    if index is None or not _gives_back(given[places[0]], index):
         yield
         return
     given[places[0]] = pending = _pending_class(dynamic)(given[places[0]], index)
     yield
-    pending.filled()
+    # The block may have returned or kept it, so it becomes an ordinary cache with the same state.
+    object.__setattr__(pending, "__dict__", vars(pending.filled()))
+    object.__setattr__(pending, "__class__", dynamic)
 
 
 def _index_of(block: nn.Module) -> Any:
@@ -85,7 +87,12 @@ def _index_of(block: nn.Module) -> Any:
     return indices.pop() if len(indices) == 1 else None
 
 
-def _is_empty(real: Any, index: Any) -> bool:
+def _gives_back(real: Any, index: Any) -> bool:
+    """Whether the layer is empty, and no patch, say to quantize, has replaced an `update`."""
     if getattr(real, "offloading", True) or index not in range(len(real.layers)):
         return False
-    return type(real.layers[index]).__name__ in _PLAIN_LAYERS and not real.get_seq_length(index)
+    layer = real.layers[index]
+    if type(layer).__name__ not in _PLAIN_LAYERS or real.get_seq_length(index):
+        return False
+    homes = (getattr(each.update, "__globals__", {}).get("__name__") for each in (real, layer))
+    return all(home == _MODULE for home in homes)
