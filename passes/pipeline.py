@@ -230,6 +230,7 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         else None,
         _tiled_units(call.site, plan),
         _resending_units(call.site, plan),
+        plan.remakes_scores and not call.is_checkpointed,
         plan.tiles_attention and not call.is_checkpointed,
         captured.likely_absent if plan.skips_rows and not call.is_checkpointed else None,
         frozenset(at for at, name in call.site.names.items() if may_travel_by_rows(name, plan))

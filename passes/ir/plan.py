@@ -163,7 +163,8 @@ class Plan:
     skips_rows: bool = False
     #: Beyond this many bytes, what such a projection returns is made only when it is read.
     defers_above: int | None = None
-    #: Whether masks and written-out attention are made again in backward, in tiles of queries.
+    #: Whether masks and written-out attention are made again in backward, and run in tiles.
+    remakes_scores: bool = False
     tiles_attention: bool = False
     #: Whether whole gradients add up under `no_sync`, for the last microbatch to reduce.
     accumulates: bool = False

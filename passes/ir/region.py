@@ -62,6 +62,7 @@ class RegionContext(NamedTuple):
     in_tiles: tuple[str, ...] = ()
     #: Those of `recompute` that may send tokens again. All ranks must, so no planner decides that.
     resending: tuple[str, ...] = ()
+    remakes_scores: bool = False
     tiles_attention: bool = False
     #: If rows without a label are to be skipped: the results that are expected to get no gradient.
     skips_rows: frozenset[int] | None = None

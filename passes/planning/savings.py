@@ -15,9 +15,10 @@ from shardpass.passes.ir.plan import CHEAP, Plan, Recompute
 from shardpass.passes.ir.recording import GraphCall, Recording
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 from shardpass.passes.pipeline import recompute_options
+from shardpass.passes.transforms.attention import largest_square
 from shardpass.passes.transforms.recompute import Repeatable
 
-# An output below this share of the budget is not worth being made when it is read.
+# Below this share of the budget, an output is not worth deferring, nor a mask worth tiles.
 DEFERRED_SHARE = 32
 _REASON = "the fastest way to fit the budget"
 
@@ -49,7 +50,11 @@ def in_line(recording: Recording, plan: Plan, hardware: Hardware, budget: int) -
             rate = (seconds - spent) / (saved - gained)
             rates[Saving(unit, "recompute", True)] = max(rate, first or 0.0)
     # Among equals the earliest goes first: the last one is needed again at once, and saves nothing.
-    savings = _ordered(plan, budget, sorted(rates, key=lambda each: float(f"{rates[each]:.0e}")))
+    recomputes = sorted(rates, key=lambda each: float(f"{rates[each]:.0e}"))
+    calls = (piece for piece in recording.pieces if isinstance(piece, GraphCall))
+    graphs = {(call.site.captured.halves.forward, call.sizes) for call in calls}
+    squares = (largest_square(graph, Sizes(graph, dict(sizes))) for graph, sizes in graphs)
+    savings = _ordered(plan, budget, recomputes, max(squares, default=0))
     return [*savings, *offloads(plan, recording.conditions.device_type)]
 
 
@@ -70,7 +75,7 @@ def with_savings(plan: Plan, savings: Iterable[Saving]) -> Plan:
     return replace(plan, units=tuple(units), **chosen[None])
 
 
-def _ordered(plan: Plan, budget: int, recomputes: list[Saving]) -> list[Saving]:
+def _ordered(plan: Plan, budget: int, recomputes: list[Saving], square: int = 0) -> list[Saving]:
     """A chunked loss costs next to no time, and tiles help only where units recompute."""
     chunked = Saving(None, "chunks_loss", True)
     deferred = Saving(None, "defers_above", budget // DEFERRED_SHARE)
@@ -80,8 +85,12 @@ def _ordered(plan: Plan, budget: int, recomputes: list[Saving]) -> list[Saving]:
         u.name for u in plan.units if u.options.recompute
     }
     tiled = [Saving(unit.name, "in_tiles", True) for unit in plan.units if unit.name in recomputing]
-    attention = Saving(None, "tiles_attention", True)
-    return [chunked, *recomputes[:at], attention, deferred, *recomputes[at:], *tiled]
+    early, late = [Saving(None, "remakes_scores", True)], list[Saving]()
+    # Tiles slow down every layer's attention, and save only one layer's `square`.
+    (early if square > budget // DEFERRED_SHARE else late).append(
+        Saving(None, "tiles_attention", True)
+    )
+    return [chunked, *recomputes[:at], *early, deferred, *recomputes[at:], *late, *tiled]
 
 
 def _may_recompute(plan: Plan) -> list[str]:

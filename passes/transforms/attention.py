@@ -21,7 +21,7 @@ from shardpass.passes.ir.attention import attention, attention_backward
 from shardpass.passes.ir.axes import RESHAPES, Application
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
-from shardpass.passes.ir.sizes import as_traced, example, tensors_of
+from shardpass.passes.ir.sizes import Sizes, as_traced, example, tensors_of
 from shardpass.passes.ir.tiles import Tiling
 
 from .following import NotSeparable
@@ -39,7 +39,7 @@ _ALIGNMENT = 16
 
 
 def remake_attention_scores(halves: Halves, context: RegionContext) -> None:
-    if not (context.tiles_attention and halves.backward):
+    if not (context.remakes_scores and halves.backward):
         return
     if not (shared := _squares(halves.forward)):
         return
@@ -76,6 +76,12 @@ def tile_attention(halves: Halves, context: RegionContext) -> None:
 def tile_squares_around(start: fx.Node) -> None:
     """Run the squares that are joined to `start`, and what reads them, in tiles of their rows."""
     _tile(_joined(start), start)
+
+
+def largest_square(forward: fx.Graph, sizes: Sizes) -> int:
+    """In bytes."""
+    squares = map(example, _starts(forward))
+    return max((sizes.numel(each) * each.itemsize for each in squares), default=0)
 
 
 def _graphs(halves: Halves) -> list[fx.Graph]:

@@ -4,14 +4,17 @@ import copy
 from unittest import mock
 
 import pytest
+import small_graphs
 import torch
 from lone_passes import Rewritten
 from ranks import slow
 from torch import nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
+from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.ir.sizes import as_traced, tensors_of
 from shardpass.passes.ir.tiles import Result, Tiling, looping
+from shardpass.passes.planning.savings import in_line
 from shardpass.passes.transforms import attention
 from shardpass.passes.transforms.prune import prune_backward
 from shardpass.passes.transforms.recompute import recompute
@@ -78,7 +81,8 @@ def nodes_that_ran(attend, option, lengths=(LENGTH,)):
     torch.manual_seed(0)
     model = Documents(attend)
     reference, options = copy.deepcopy(model), (("blocks.0", option), ("blocks.1", option))
-    rewritten = Rewritten(model, PASSES, tiles_attention=True, recompute=options * bool(option))
+    context = {"remakes_scores": True, "tiles_attention": True}
+    rewritten = Rewritten(model, PASSES, **context, recompute=options * bool(option))
     for length in lengths:
         x, documents = torch.randn(2, length, 8), (torch.rand(2, length) < 0.1).cumsum(1)
         if len(lengths) > 1:
@@ -130,3 +134,17 @@ def test_a_dry_run_takes_one_tile_for_all(device, tiles):
     body, result = mock.Mock(), Result(torch.float32, torch.device(device), (0,), is_sum=False)
     (made,) = looping(body, [result], Tiling(4))(8, [[8]])
     assert made.shape == (8,) and body.call_count == tiles
+
+
+@pytest.mark.parametrize(("budget", "is_early"), [(32 * 15, True), (32 * 16, False)])
+def test_tiles_come_before_recomputed_blocks_only_if_a_square_is_large(budget, is_early):
+    def attending(x, *weights):  # with 16 bytes of scores
+        y = small_graphs.layers(x, *weights)[0][None]
+        return [(y @ y.mT).softmax(-1) @ y]
+
+    with mock.patch.object(attention, "SHORTEST", 2):
+        recording = small_graphs.recording_of(attending)
+        savings = in_line(recording, small_graphs.plan_of(), Hardware(), budget)
+    place = [saving.option for saving in savings].index
+    assert place("remakes_scores") < place("defers_above")
+    assert (place("tiles_attention") < place("defers_above")) == is_early
