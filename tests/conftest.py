@@ -3,7 +3,7 @@ import os
 import tempfile
 
 import pytest
-from ranks import DEVICE, close_pools
+from ranks import DEVICE, SIMULATED, close_pools
 
 # These ask their framework or transport for CPU ranks, which the pools on a GPU are not.
 CPU_ONLY = (
@@ -56,3 +56,15 @@ def _rank_processes():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         yield
         close_pools()
+
+
+@pytest.fixture
+def empty_device():
+    """New simulated ranks, without the tensors and the segments that earlier tests have left."""
+    close_pools(SIMULATED)
+
+
+@pytest.fixture(scope="module")
+def new_ranks():
+    """Reads of an optimizer's state get slow beside all the models that earlier tests have left."""
+    close_pools(DEVICE)

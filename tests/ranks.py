@@ -166,9 +166,9 @@ def pool(world_size, device=DEVICE):
     return _pools[key]
 
 
-def close_pools():
-    while _pools:
-        _pools.popitem()[1].close()
+def close_pools(device=None):
+    for key in [key for key in _pools if device in (None, key[1])]:
+        _pools.pop(key).close()
 
 
 def slow(*values):

@@ -35,6 +35,7 @@ def test_segments_expand_unless_the_user_has_chosen(given, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("empty_device")
 @on_simulated_device(2)
 def test_auto_holds_while_lengths_change_and_leaves_room_for_libraries():
     def hold_to(fraction, _):

@@ -118,12 +118,11 @@ def test_a_refusal_names_the_other_models_until_they_are_dropped():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("empty_device")
 @on_simulated_device(2)
 def test_what_only_the_device_shows_is_planned_for():
     batch = torch.randn(256, 8).to("sim")
-    gc.collect()
-    # Other tests may have left tensors on the device, and the budget covers those too.
-    budget = torch.accelerator.memory_allocated() + 2 * just_enough(lambda: Regression(3, 8), batch)
+    budget = 2 * just_enough(lambda: Regression(3, 8), batch)
     model = shardpass.shard_compile(Regression(3, 8), memory_budget=budget)
 
     def peak_beside(nbytes):
