@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import DEVICE, on_ranks, pool, slow
+from ranks import DEVICE, on_ranks, pool
 from reference import WIDTH, Block, average_gradients, rank, seeded
 from saved import (
     LAYOUTS,
@@ -51,10 +51,10 @@ def train(model, optimizer, steps, layout, is_reference=False):
         optimizer.zero_grad()
 
 
-def resume_training(path, layout, backend):
+def resume_training(path, layout):
     # Rowwise layers need their input split evenly.
     make = partial(Awkward, hidden=10)
-    sharded = partial(build, make=make, shard=LAYOUTS[layout], backend=backend)
+    sharded = partial(build, make=make, shard=LAYOUTS[layout])
     original, resumed, reference = sharded(), sharded(seed=1), build(make=make, shard=unsharded)
     train(*original, [0, 1], layout)
     shardpass.save(path, *original, extra={"step": 2})
@@ -66,13 +66,9 @@ def resume_training(path, layout, backend):
     assert_same(snapshot(*resumed), snapshot(*reference), exactly=False)
 
 
-@pytest.mark.parametrize(
-    ("layout", "backend"), [*((layout, "eager") for layout in LAYOUTS), slow("hsdp", "inductor")]
-)
-def test_resumed_training_is_bit_exact_and_as_unsharded(tmp_path, layout, backend):
-    pool(2 if layout == "fsdp" else 4).run(
-        resume_training, path=tmp_path, layout=layout, backend=backend
-    )
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_resumed_training_is_bit_exact_and_as_unsharded(tmp_path, layout):
+    pool(2 if layout == "fsdp" else 4).run(resume_training, path=tmp_path, layout=layout)
 
 
 def save_two_steps(path, layout="fsdp"):

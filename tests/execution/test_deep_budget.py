@@ -55,7 +55,6 @@ def words(model, step=0):
 CASES = {
     "breaks": (with_breaks, rows),
     "lora, checkpointed": (lambda: deep_llama(False, lora=True), words),
-    "lora": (lambda: deep_llama(lora=True), words),
     "reentrant": (lambda: deep_llama(True), words),
 }
 

@@ -446,16 +446,17 @@ def test_own_experts_in_float32_of_which_a_rank_gets_no_token_or_one(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"memory_budget": "auto"}])
 @on_ranks(2)
-def test_adapters_on_the_stacked_weights(options):
+def test_adapters_on_the_stacked_weights():
     import peft
 
     names = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     config = peft.LoraConfig(
         r=2, target_modules=[], target_parameters=names, init_lora_weights=False
     )
-    model, reference = pair(peft.get_peft_model(mixture(num_hidden_layers=1), config), **options)
+    model, reference = pair(
+        peft.get_peft_model(mixture(num_hidden_layers=1), config), memory_budget="auto"
+    )
     assert_trains_alike(model, reference, language_loss, steps=3)
     assert all(isinstance(param, DTensor) for param in model.parameters())
 

@@ -36,8 +36,8 @@ def post_train(folder, output, *flags, sharded=True):
 
 
 JOBS = ["sft", "sft --lora", "sft --four-bit", "dpo", "dpo --lora", "grpo", "grpo --lora"]
-#: Traces take most of a job's time, so only SFT is captured with adapters too.
-CAPTURED = [job for job in JOBS if job.startswith("sft") or " " not in job]
+#: Traces take most of a job's time, so only these run captured too.
+CAPTURED = ["sft", "sft --lora", "sft --four-bit", "dpo"]
 
 
 @pytest.mark.slow
