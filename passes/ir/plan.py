@@ -10,7 +10,7 @@ from typing import Any, Final, Literal
 
 import torch
 
-from shardpass.runtime.shards import padded_shape, part_name
+from shardpass.runtime.shards import after_cast, padded_shape, part_name
 
 from .modules import modules_around
 
@@ -116,7 +116,7 @@ class Unit:
     def dtype_of(self, weight: Weight) -> torch.dtype:
         """The dtype that modules compute in."""
         dtype = getattr(self.options.mixed_precision, "param_dtype", None)
-        return dtype if dtype and weight.dtype.is_floating_point else weight.dtype
+        return after_cast(weight.dtype, dtype)
 
     @property
     def sum_in(self) -> torch.dtype | None:
