@@ -13,7 +13,8 @@ import torch.distributed as dist
 from shardpass.errors import ShardpassError
 from shardpass.runtime import compat
 from shardpass.runtime.transport.backends import Messages, PeerLost
-from shardpass.runtime.transport.shared_memory import Exchange
+
+from .stores import Meeting
 
 INTERFACE_ADVICE = (
     "gloo may have picked a network interface that the other hosts cannot reach. Set "
@@ -24,21 +25,27 @@ _CONNECT_SECONDS = 60
 
 
 def connect(
-    store: dist.Store,
-    ranks: Sequence[int],
-    peers: Collection[int],
-    timeout: float,
-    exchange: Exchange,
+    meeting: Meeting, purpose: str, ranks: Sequence[int], peers: Collection[int], timeout: float
 ) -> Any:
-    """All `ranks` call this. `peers` are places among them, and each names this rank in turn."""
-    place, gloo, problem = ranks.index(dist.get_rank()), None, None
+    """A gloo group of `ranks`. All who are in the meeting call this, each with its own group.
+
+    `peers` are places among `ranks`, and each names this rank in turn.
+    """
+
+    def raise_on_all(topic: str, problem: str) -> None:
+        for rank, theirs in meeting.exchange(f"{purpose} {topic}", problem).items():
+            if theirs:
+                raise ShardpassError(f"Rank {rank} {theirs}. {INTERFACE_ADVICE}")
+
+    store = dist.PrefixStore(f"{purpose}/{ranks[0]}", meeting.store)
+    place, gloo, problem = ranks.index(dist.get_rank()), None, ""
     try:
         gloo = compat.private_gloo_group(store, place, len(ranks), timeout)
     except RuntimeError as error:
         problem = f"could not listen ({error})"
-    _raise_on_all(exchange("listening", problem))
+    raise_on_all("listening", problem)
     unreached = [ranks[peer] for peer in _unreached(gloo, peers, min(timeout, _CONNECT_SECONDS))]
-    _raise_on_all(exchange("connected", f"could not reach ranks {unreached}" if unreached else ""))
+    raise_on_all("connected", f"could not reach ranks {unreached}" if unreached else "")
     return gloo
 
 
@@ -62,9 +69,3 @@ def _unreached(gloo: Any, peers: Collection[int], seconds: float) -> list[int]:
     for thread in threads:
         thread.join(deadline - time.monotonic())
     return sorted(set(peers) - reached)
-
-
-def _raise_on_all(problems: dict[int, Any]) -> None:
-    for rank, problem in problems.items():
-        if problem:
-            raise ShardpassError(f"Rank {rank} {problem}. {INTERFACE_ADVICE}")

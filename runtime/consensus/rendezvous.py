@@ -28,10 +28,10 @@ from shardpass.runtime.transport.streams import Streams
 
 from .agreement import END, Request
 from .connections import connect
-from .control import Channel, digest, hops_of
+from .control import Channel, digest, peers_of
 from .group import Group
 from .roll_call import RollCall
-from .stores import exchange, unused_part
+from .stores import Meeting
 
 #: Makes a process group from its name, ranks, timeout and backend.
 NewGroup = Callable[[str, list[int], float, str], dist.ProcessGroup]
@@ -61,18 +61,18 @@ class Rendezvous:
         )
         self._device, self._timeout = device, timeout
         self._backend = compat.backend_of(self._group, device.type)
-        prefix = f"shardpass{self.key}/{self.number}"
-        self._store: dist.Store = dist.PrefixStore(prefix, compat.store_of(self.home))
         # The fake backend stands for a large world in one process: nobody else will come.
         self._is_alone = len(self.ranks) == 1 or self._backend == "fake"
         if not self._is_alone:
-            self._store = unused_part(self._store, self.ranks, dist.get_rank(), timeout)
+            prefix = f"shardpass{self.key}/{self.number}"
+            store = dist.PrefixStore(prefix, compat.store_of(self.home))
+            self._meeting = Meeting(store, self.ranks, dist.get_rank(), timeout)
 
     def exchange(self, topic: str, message: Any) -> dict[int, Any]:
-        """Every rank's message, which must be JSON, by global rank."""
+        """Every rank's message, by global rank, for what decides whether and how they connect."""
         if self._is_alone:
             return {dist.get_rank(): message}
-        return exchange(self._store, self.ranks, dist.get_rank(), self._timeout, topic, message)
+        return self._meeting.exchange(topic, message)
 
     def connect(self) -> Group:
         """Open connections of our own, where the user's collectives cannot cross ours."""
@@ -83,9 +83,9 @@ class Rendezvous:
         if self._is_alone:
             return Group(self.ranks, link, None, replicas)
         vendors.note_connected(self._backend)
-        hops = hops_of(self.ranks.index(dist.get_rank()), len(self.ranks))
-        gloo = self._gloo_group("control", self.ranks, {peer for hop in hops for peer in hop}, 0)
-        roll_call = RollCall(self._store, self.ranks, dist.get_rank()) if self.ranks[2:] else None
+        rank, size = dist.get_rank(), len(self.ranks)
+        gloo = self._gloo_group("control", self.ranks, peers_of(self.ranks.index(rank), size), 0)
+        roll_call = RollCall(self._meeting.store, self.ranks, rank) if size > 2 else None
         group = Group(self.ranks, link, Channel(gloo), replicas, roll_call)
         group.phase, group.timeout, group.sockets = "shard_compile", self._timeout, Sockets()
         # Not through the store, which anyone can read: a card has a secret.
@@ -147,12 +147,11 @@ class Rendezvous:
         self, purpose: str, ranks: list[int], peers: Collection[int], nbytes: int
     ) -> Any:
         """With `nbytes` of shared memory for the places in `peers` that are on this host."""
-        store = dist.PrefixStore(f"{purpose}/{ranks[0]}", self._store)
         # Waits set their own limits. This one also bounds a socket's silence, for later models.
         timeout = max(self._timeout, compat.timeout_of(self._group, self._device))
 
         def tell(topic: str, ours: Any) -> dict[int, Any]:
             return self.exchange(f"{purpose} {topic}", ours)
 
-        gloo = connect(store, ranks, peers, timeout, tell)
+        gloo = connect(self._meeting, purpose, ranks, peers, timeout)
         return with_shared_memory(gloo, ranks, peers, nbytes, tell)

@@ -20,59 +20,49 @@ import torch.distributed as dist
 from shardpass.errors import ShardpassError
 
 
-def unused_part(store: dist.Store, ranks: Sequence[int], rank: int, timeout: float) -> dist.Store:
-    """A view of `store` that is the same on all `ranks`, and that no earlier call has had."""
-    deadline = time.monotonic() + timeout
-    token = secrets.token_hex(8)
-    if rank == ranks[0]:
-        prefix = token
-    else:
-        store.set(f"asks/{rank}", token)
-        wait_for_ranks(store, {ranks[0]: f"answer/{token}"}, timeout)
-        prefix = store.get(f"answer/{token}").decode()
-    part = dist.PrefixStore(prefix, store)
-    if rank == ranks[0]:
-        _answer(store, prefix, {each: f"{prefix}/arrived/{each}" for each in ranks[1:]}, deadline)
-    exchange(part, ranks, rank, timeout, "arrived", None, deadline)
-    return part
+class Meeting:
+    """Ranks that have no connections yet. All of them make this, which waits for the others."""
 
+    def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int, timeout: float) -> None:
+        self._ranks, self._rank, self._timeout = ranks, rank, timeout
+        deadline = time.monotonic() + timeout
+        token = secrets.token_hex(8)
+        if rank == ranks[0]:
+            prefix = token
+            _answer(store, prefix, ranks[1:], deadline)
+        else:
+            store.set(f"asks/{rank}", token)
+            self._wait_for(store, {ranks[0]: f"answer/{token}"}, deadline)
+            prefix = store.get(f"answer/{token}").decode()
+        #: A view of the store that is the same on all ranks, and that no earlier meeting has had.
+        self.store = dist.PrefixStore(prefix, store)
+        self.exchange("arrived", None, deadline)
 
-def exchange(
-    store: dist.Store,
-    ranks: Sequence[int],
-    rank: int,
-    timeout: float,
-    topic: str,
-    message: Any,
-    deadline: float | None = None,
-) -> dict[int, Any]:
-    """Every rank's message, which must be JSON, by global rank.
+    def exchange(self, topic: str, message: Any, deadline: float | None = None) -> dict[int, Any]:
+        """Every rank's message, which must be JSON, by global rank.
 
-    The first rank collects them, or the store would be asked for the square of the ranks.
-    """
-    deadline = deadline or time.monotonic() + timeout
-    keys, collected = {each: f"{topic}/{each}" for each in ranks}, f"{topic}/all"
-    store.set(keys[rank], json.dumps(message))
-    if rank != ranks[0] and _arrives(store, [collected], deadline):
-        messages = zlib.decompress(store.get(collected))
-    else:
-        wait_for_ranks(store, keys, timeout, deadline)
-        messages = b"[" + b",".join(store.multi_get(list(keys.values()))) + b"]"
-        store.set(collected, zlib.compress(messages))  # type: ignore[arg-type]
-    return dict(zip(ranks, json.loads(messages), strict=True))
+        The first rank collects them, or the store would be asked for the square of the ranks.
+        """
+        store, deadline = self.store, deadline or time.monotonic() + self._timeout
+        keys, collected = {each: f"{topic}/{each}" for each in self._ranks}, f"{topic}/all"
+        store.set(keys[self._rank], json.dumps(message))
+        if self._rank != self._ranks[0] and _arrives(store, [collected], deadline):
+            messages = zlib.decompress(store.get(collected))
+        else:
+            self._wait_for(store, keys, deadline)
+            messages = b"[" + b",".join(store.multi_get(list(keys.values()))) + b"]"
+            store.set(collected, zlib.compress(messages))  # type: ignore[arg-type]
+        return dict(zip(self._ranks, json.loads(messages), strict=True))
 
-
-def wait_for_ranks(
-    store: dist.Store, keys: Mapping[int, str], timeout: float, deadline: float | None = None
-) -> None:
-    """Wait until each rank has set its key, or raise an error that names those that have not."""
-    if _arrives(store, list(keys.values()), deadline or time.monotonic() + timeout):
-        return
-    if missing := [rank for rank, key in keys.items() if not store.check([key])]:
-        raise ShardpassError(
-            f"{', '.join(f'rank {rank}' for rank in missing)} did not call shard_compile "
-            f"within {timeout:g} s. Every rank of the mesh must call it."
-        )
+    def _wait_for(self, store: dist.Store, keys: Mapping[int, str], deadline: float) -> None:
+        """Until each rank has set its key. The error names those that have not."""
+        if _arrives(store, list(keys.values()), deadline):
+            return
+        if missing := [rank for rank, key in keys.items() if not store.check([key])]:
+            raise ShardpassError(
+                f"{', '.join(f'rank {rank}' for rank in missing)} did not call shard_compile "
+                f"within {self._timeout:g} s. Every rank of the mesh must call it."
+            )
 
 
 def _arrives(store: dist.Store, keys: list[str], deadline: float) -> bool:
@@ -83,12 +73,11 @@ def _arrives(store: dist.Store, keys: list[str], deadline: float) -> bool:
     return True
 
 
-def _answer(store: dist.Store, prefix: str, keys: Mapping[int, str], deadline: float) -> None:
+def _answer(store: dist.Store, prefix: str, waiting: Sequence[int], deadline: float) -> None:
     """A question may be an old one that its rank has yet to replace, so this keeps looking."""
     answered, pause = set(), 0.001
-    waiting = list(keys)
     while time.monotonic() < deadline and (
-        waiting := [rank for rank in waiting if not store.check([keys[rank]])]
+        waiting := [rank for rank in waiting if not store.check([f"{prefix}/arrived/{rank}"])]
     ):
         for rank in waiting:
             if store.check([f"asks/{rank}"]):

@@ -2,23 +2,22 @@
 
 PyTorch's own save and load coordinate over the user's process group, where a background save
 would cross the collectives of training, and a rank that raises leaves the others waiting. These
-are private connections on the host, in a tree whose root, the first rank, decides.
+have a `Channel` of their own, on which the first rank, the leader, decides.
 """
 
 from __future__ import annotations
 
-import math
-from collections import Counter
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from functools import partial
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardpass.errors import ShardpassError
@@ -26,20 +25,19 @@ from shardpass.execution.model import ShardedModel, state_of
 from shardpass.runtime.compat import store_of
 from shardpass.runtime.consensus.agreement import WRITES_DIFFER
 from shardpass.runtime.consensus.connections import connect
+from shardpass.runtime.consensus.control import Channel, Envelope, peers_of
 from shardpass.runtime.consensus.group import Group
-from shardpass.runtime.consensus.stores import exchange, unused_part
+from shardpass.runtime.consensus.roll_call import Fault, RollCall
+from shardpass.runtime.consensus.stores import Meeting
 from shardpass.runtime.session import Session
 from shardpass.runtime.signals import SIGNALS
-from shardpass.runtime.transport.backends import Messages, PeerLost, decode, encode
+from shardpass.runtime.transport.backends import PeerLost
 
 Ranks = tuple[int, ...]
-#: A rank's connections are its children and its parent. Two levels serve 4,096 ranks.
-MOST_CHILDREN = 64
 # How long a save waits for the other ranks after a failure, since one of them may be dead.
 _RESCUE_SECONDS = 30
 
 _coordinators: WeakKeyDictionary[Session, dict[Ranks, Coordinator]] = WeakKeyDictionary()
-_connections_made: WeakKeyDictionary[dist.ProcessGroup, Counter[Ranks]] = WeakKeyDictionary()
 _TORN = (
     "The ranks were interrupted at different points of a step, so their shards do not belong "
     "together. Resume from an earlier checkpoint."
@@ -48,6 +46,10 @@ _TORN = (
 
 class _Verdict(Exception):
     """A failure that every rank already knows of."""
+
+
+class ByRank(list[Any]):
+    """A decision that has an entry for each rank. Any other goes to all ranks as it is."""
 
 
 class Coordinator:
@@ -61,10 +63,8 @@ class Coordinator:
         self.pending: Future[None] | None = None
         self._group = group
         self._caller = ""
-        self._lost: dict[int, str] = {}
-        self._parent, self._branches = family(self.index, self.size)
-        peers = [*(branch.start for branch in self._branches), *self._parent]
-        self._gloo = _connect(ranks, peers, timeout) if peers else None
+        if self.size > 1:
+            self._channel, self._roll_call = _connect(ranks, timeout)
 
     @contextmanager
     def together(self, caller: str, aftermath: str) -> Iterator[None]:
@@ -78,7 +78,7 @@ class Coordinator:
                 raise
             except Exception as error:
                 cause = error
-                self._round({"error": _describe(error)}, None)
+                self._round({"error": _describe(error)}, itemgetter(0))
             self.check()
         except _Verdict as verdict:
             message = f"{caller} failed{verdict} {self.aftermath}".strip()
@@ -89,105 +89,70 @@ class Coordinator:
 
     def check(self) -> None:
         """Return only if all ranks have come this far without an error."""
-        self._round({"report": None}, None)
+        self.from_leader(None)
 
-    def decide(self, report: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
-        """The leader turns all ranks' reports into a reply for each. Both must be JSON."""
-        return self._round({"report": report}, lambda reports: {"replies": decide(reports)})
+    def decide(self, report: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """The leader turns all ranks' reports into a decision. Both must be JSON."""
+        return self._round({"report": report}, decide)
 
     def from_leader(self, value: Any) -> Any:
-        report = value if self.is_leader else None
-        return self._round({"report": report}, lambda reports: {"reply": reports[0]})
+        return self.decide(value if self.is_leader else None, itemgetter(0))
 
     def require_same(self, value: Any, what: str) -> None:
-        def compare(values: list[Any]) -> list[Any]:
+        def compare(values: list[Any]) -> None:
             for rank, theirs in zip(self.ranks, values, strict=True):
                 if theirs != values[0]:
                     raise ShardpassError(
                         f"The ranks differ in {what}: rank {self.ranks[0]} has {values[0]}, and "
                         f"rank {rank} has {theirs}. It must be the same on all."
                     )
-            return [None] * self.size
 
         self.decide(value, compare)
 
-    def _round(self, message: Any, decide: Callable[[list[Any]], Any] | None) -> Any:
-        """Messages go up the tree in the order of the ranks, and one answer comes down."""
-        messages, cause = [{**message, "caller": self._caller}], None
-        for branch in self._branches:
-            messages += self._receive_json(branch.start) or [self._loss(branch.start)] * len(branch)
-        for parent in self._parent:
-            self._send_json(messages, parent)
-            answer = self._receive_json(parent) or self._loss(parent)
-        if self.is_leader:
-            try:
-                answer = self._answer(messages, decide)
-            except Exception as error:
-                cause, answer = error, {"verdict": f": {_describe(error)}"}
-        replies = answer.get("replies")
-        for branch in self._branches:
-            start, stop = branch.start - self.index, branch.stop - self.index
-            self._send_json({"replies": replies[start:stop]} if replies else answer, branch.start)
-        if answer.get("is_fatal"):
-            self._group.abandon(f"{self._caller} failed{answer['verdict']}")
-        if "verdict" in answer:
-            raise _Verdict(answer["verdict"]) from cause
-        return replies[0] if replies else answer["reply"]
+    def _round(self, message: dict[str, Any], decide: Callable[[list[Any]], Any]) -> Any:
+        message, cause = {**message, "caller": self._caller}, None
 
-    def _answer(self, messages: list[Any], decide: Callable[[list[Any]], Any] | None) -> Any:
-        for loss in (message for message in messages if "is_fatal" in message):
-            return loss
+        def judge(messages: list[Any]) -> Envelope:
+            nonlocal cause
+            try:
+                if verdict := self._verdict_on(messages):
+                    return Envelope({"verdict": verdict})
+                decision = decide([each["report"] for each in messages])
+            except Exception as error:
+                cause = error
+                return Envelope({"verdict": f": {_describe(error)}"})
+            if isinstance(decision, ByRank):
+                return Envelope({}, decision)
+            return Envelope({"decision": decision})
+
+        answer = self._ask_leader(message, judge) if self.size > 1 else judge([message])
+        if "verdict" in answer.for_all:
+            raise _Verdict(answer.for_all["verdict"]) from cause
+        return answer.by_rank[0] if answer.by_rank else answer.for_all["decision"]
+
+    def _verdict_on(self, messages: list[Any]) -> str | None:
         for rank, message in zip(self.ranks, messages, strict=True):
             if message["caller"] != self._caller:
-                raise ShardpassError(f"rank {rank} called {message['caller']} instead.")
+                return f": rank {rank} called {message['caller']} instead."
             if "error" in message:
                 where = "" if all(other == message for other in messages) else f" on rank {rank}"
-                return {"verdict": f"{where}: {message['error']}"}
-        return decide([message["report"] for message in messages]) if decide else {"reply": None}
+                return f"{where}: {message['error']}"
+        return None
 
-    def _loss(self, peer: int) -> dict[str, Any]:
-        what = f"rank {self.ranks[peer]} {self._lost[peer]}"
-        return {"verdict": f": {what}. It may have died, or lost another rank.", "is_fatal": True}
-
-    def _send_json(self, message: Any, peer: int) -> None:
-        payload = encode(message)
-        self._transfer(Messages.send, torch.tensor([len(payload)], device="cpu"), peer)
-        self._transfer(Messages.send, payload, peer)
-
-    def _receive_json(self, peer: int) -> Any:
-        length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._transfer(Messages.receive, length, peer)
-        payload = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-        self._transfer(Messages.receive, payload, peer)
-        return None if peer in self._lost else decode(payload)
-
-    def _transfer(
-        self, post: Callable[[Messages, Tensor, int], None], tensor: Tensor, peer: int
-    ) -> None:
-        if peer in self._lost:
-            return
-        messages = Messages(self._gloo)
-        # A silent rank's parent must be the first to give up, since it knows whom it waits for.
-        below = next((len(b) for b in self._branches if b.start == peer), self.size)
-        levels = math.ceil(math.log(below, MOST_CHILDREN))
-        timeout = self.timeout * (1 + (levels + (peer in self._parent)) / 2)
+    def _ask_leader(self, message: Any, judge: Callable[[list[Any]], Envelope]) -> Envelope:
+        # The leader gives up first. If it has not, then it is the one that holds the others up.
+        self._roll_call.waiting_since = None if self.is_leader else time.monotonic()
         try:
-            post(messages, tensor, peer)
-            messages.wait(timeout)
+            return self._channel.ask_first(message, judge, self.timeout)
         except PeerLost as lost:
-            silent = f"did not answer within {timeout:g} s"
-            self._lost[peer] = silent if lost.timed_out else "closed its connection"
-
-
-def family(index: int, size: int) -> tuple[list[int], list[range]]:
-    """A place's parent, if it has one, and the places under each child, which is their first."""
-    parent, own = list[int](), range(size)
-    while True:
-        step = max(-(-(len(own) - 1) // MOST_CHILDREN), 1)
-        branches = [own[start : start + step] for start in range(1, len(own), step)]
-        if own.start == index:
-            return parent, branches
-        parent, own = [own.start], next(branch for branch in branches if index in branch)
+            suspect = Fault(self.ranks[lost.rank], lost.timed_out)
+            rank, timed_out = self._roll_call.find(suspect) or suspect
+        finally:
+            self._roll_call.waiting_since = None
+        what = f"did not answer within {self.timeout:g} s" if timed_out else "closed its connection"
+        verdict = f": rank {rank} {what}. It may have died, or lost another rank."
+        self._group.abandon(f"{self._caller} failed{verdict}")
+        raise _Verdict(verdict)
 
 
 @contextmanager
@@ -240,10 +205,9 @@ def _meet(state: ShardedModel, caller: str, is_save: bool) -> bool:
     return True
 
 
-def _require_one_step(writes: list[int]) -> list[None]:
+def _require_one_step(writes: list[int]) -> None:
     if len(set(writes)) > 1:
         raise ShardpassError(_TORN)
-    return [None] * len(writes)
 
 
 def _ranks_of(model: nn.Module, state: ShardedModel) -> Ranks:
@@ -253,22 +217,19 @@ def _ranks_of(model: nn.Module, state: ShardedModel) -> Ranks:
     return tuple(sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}))
 
 
-def _connect(ranks: Ranks, peers: list[int], timeout: float) -> Any:
-    world = dist.group.WORLD
-    assert world is not None
-    made = _connections_made.setdefault(world, Counter())
-    made[ranks] += 1
-    store: dist.Store
-    store = dist.PrefixStore(f"shardpass/coordinator/{hash(ranks)}/{made[ranks]}", store_of(world))
+def _connect(ranks: Ranks, timeout: float) -> tuple[Channel, RollCall]:
+    assert dist.group.WORLD is not None
+    rank = dist.get_rank()
+    store = dist.PrefixStore(f"shardpass/coordinator/{hash(ranks)}", store_of(dist.group.WORLD))
     try:
-        store = unused_part(store, ranks, dist.get_rank(), timeout)
+        meeting = Meeting(store, ranks, rank, timeout)
     except RuntimeError as error:
         raise ShardpassError(
             f"Ranks {list(ranks)} did not all connect within {timeout:g} s. Every rank that "
             "holds a part of the model must make this call."
         ) from error
-    tell = partial(exchange, store, ranks, dist.get_rank(), timeout)
-    return connect(dist.PrefixStore("gloo", store), ranks, peers, timeout, tell)
+    gloo = connect(meeting, "control", ranks, peers_of(ranks.index(rank), len(ranks)), timeout)
+    return Channel(gloo), RollCall(meeting.store, list(ranks), rank)
 
 
 def _describe(error: Exception) -> str:

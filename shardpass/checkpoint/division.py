@@ -17,7 +17,7 @@ import torch
 from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import Box
 
-from .coordinator import Coordinator
+from .coordinator import ByRank, Coordinator
 from .index import Item
 from .shares import Part, digest_of
 from .tree import RANKS, KeyPath, key_of
@@ -78,7 +78,7 @@ def divide(coordinator: Coordinator, parts: list[Part]) -> Division:
     first = list(map(Offer.from_json, coordinator.from_leader(offers)))
     _check_same_shards(first, offers, coordinator.index)
     report = report_of(parts, offers, first, coordinator.index, coordinator.size)
-    turns = coordinator.decide(report, lambda reports: division.assign(first, reports))
+    turns = coordinator.decide(report, lambda reports: ByRank(division.assign(first, reports)))
     numbers = {offer.path: number for number, offer in enumerate(first)}
     differing = {offer.path[2:]: offer.path for offer in report["differing"]}
     for part, offer in zip(parts, offers, strict=True):

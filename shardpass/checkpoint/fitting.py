@@ -38,7 +38,7 @@ def untie_what_differs(
             ties.setdefault(id(entries[name]), []).append(name)
     first_of = {name: first for first, *others in ties.values() for name in others}
     own = [n for n, first in first_of.items() if _differ(pairs[n], pairs[first], entries[n])]
-    differing = coordinator.decide(own, lambda each: [sorted(set().union(*each))] * len(each))
+    differing = coordinator.decide(own, lambda each: sorted(set().union(*each)))
     for name in first_of.keys() - differing:
         del pairs[name]
     paths = {plain_name(name): name for name, _ in model.named_parameters(remove_duplicate=False)}

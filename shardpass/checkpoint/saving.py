@@ -140,12 +140,11 @@ class _Job:
             files.remove(self._data_file)
         return report_of(chunks, checksums)
 
-    def _commit(self, reports: list[Any]) -> list[None]:
+    def _commit(self, reports: list[Any]) -> None:
         for at, (rank, report) in enumerate(zip(self.coordinator.ranks, reports, strict=True)):
             if report and not (self.folder / files.data_name(self.save_id, at)).is_file():
                 raise ShardpassError(f"Rank {rank}'s file is not in {self.folder}. {_SHARE}")
         commit(self.folder, self.save_id, self.division, reports, self.count)
-        return [None] * self.coordinator.size
 
 
 def report_of(chunks: list[tuple[str, Chunk, bool]], checksums: dict[str, int]) -> Any:

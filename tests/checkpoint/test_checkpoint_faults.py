@@ -1,6 +1,7 @@
 """Saves that are cut short, damaged files and bad arguments."""
 
 import argparse
+import dataclasses
 import errno
 import io
 import json
@@ -8,7 +9,10 @@ import os
 import pickle
 import shutil
 import signal
+import time
 import zlib
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -86,6 +90,27 @@ def test_a_killed_rank_leaves_a_whole_checkpoint(tmp_path, kill):
     doomed.close()
     assert results[victim] == "the process died"
     pool(2).run(check_whole_and_save_again, path=tmp_path, expected=expected)
+
+
+def lose_one_of_four(path, victim, dies):
+    model, _ = build(make=lambda: nn.Linear(2, 4))
+    shardpass.save(path, model)
+    model._shardpass.settings = dataclasses.replace(model._shardpass.settings, timeout=1)
+    if rank() == victim:
+        failing(os, "fsync", 0, partial(os._exit, 1) if dies else partial(time.sleep, 3)).start()
+    what = "closed its connection" if dies else "did not answer within 1 s"
+    with raises(f"save failed: rank {victim} {what}"):
+        shardpass.save(path, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "dies"), [(3, False), (2, True)])
+def test_all_ranks_name_one_that_is_lost_in_a_save(tmp_path, victim, dies):
+    """Rank 3 reports through rank 2."""
+    with closing(Pool(4)) as ranks:
+        ranks.run(
+            lose_one_of_four, [victim] if dies else [], path=tmp_path, victim=victim, dies=dies
+        )
 
 
 def disk_full():

@@ -11,6 +11,7 @@ from reference import WIDTH, Stack, assert_trains_alike, capture, data, pair, ra
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import ShardpassError
+from shardpass.runtime.consensus.control import Envelope
 from shardpass.runtime.session import Session
 from shardpass.runtime.transport.backends import Messages
 
@@ -43,6 +44,8 @@ def test_a_round_takes_two_messages_and_notices_any_one_rank():
     for odd in range(dist.get_world_size()):
         heard = channel.exchange("odd" if rank() == odd else "same", 60)
         assert heard == {odd: "odd", int(odd == 0): "same"}
+    answer = channel.ask_first(rank(), lambda all: Envelope(all, [-each for each in all]), 60)
+    assert answer.for_all == list(range(dist.get_world_size())) and answer.by_rank[0] == -rank()
 
 
 @pytest.mark.slow

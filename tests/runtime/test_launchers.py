@@ -2,6 +2,9 @@
 
 import os
 import socket
+from functools import partial
+from itertools import chain
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -15,9 +18,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardpass
-from shardpass.checkpoint import coordinator
 from shardpass.runtime.consensus import rendezvous
-from shardpass.runtime.consensus.control import hops_of
+from shardpass.runtime.consensus.control import Channel, peers_of
 from shardpass.sharding import launch
 
 SRUN = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_ID": "0"}
@@ -70,12 +72,12 @@ def test_a_wrong_interface_is_named_on_every_rank():
 
 
 def test_no_rank_of_4096_has_many_connections():
-    families = [coordinator.family(index, 4096) for index in range(4096)]
-    for index, (parent, branches) in enumerate(families):
-        assert all(families[branch.start][0] == [index] for branch in branches)
-        hops = {peer for hop in hops_of(index, 4096) for peer in hop}
-        assert len(parent) + len(branches) + len(hops) < 100
-    assert sum(len(branches) for _, branches in families) == 4095
+    for index in range(4096):
+        channel = Channel(SimpleNamespace(rank=partial(int, index), size=partial(int, 4096)))
+        peers = peers_of(index, 4096)
+        assert len(peers) == 23
+        assert {*channel._children, *chain(*channel._hops)} == peers
+        assert all(child & (child - 1) == index for child in channel._children)
 
 
 def connections():
@@ -87,15 +89,12 @@ def connections():
 @on_ranks(4)
 def test_the_ways_of_a_large_job(tmp_path):
     mesh = new_mesh()
-    with (
-        mock.patch.object(rendezvous, "MOST_DIRECT_RANKS", 2),
-        mock.patch.object(coordinator, "MOST_CHILDREN", 2),
-    ):
+    with mock.patch.object(rendezvous, "MOST_DIRECT_RANKS", 2):
         assert_trains_alike(*pair(Stack(), mesh=mesh), square_loss, steps=2)
         saved, resumed = build(steps=1, mesh=mesh), build(1, mesh=mesh)
         before = connections()
         shardpass.save(tmp_path, *saved, extra=rank())
-        assert connections() - before == [2, 2, 1, 1][rank()]
+        assert connections() - before == 3
         assert shardpass.load(tmp_path, *resumed) == rank()
         assert_same(snapshot(*resumed), snapshot(*saved))
         with raises("on rank 2: extra "):
