@@ -16,7 +16,7 @@ from shardpass.runtime import compat
 from shardpass.runtime.consensus.connections import INTERFACE_ADVICE
 from shardpass.runtime.consensus.group import ABANDONED
 from shardpass.runtime.consensus.rendezvous import MOST_DIRECT_RANKS
-from shardpass.runtime.consensus.stores import unused_part
+from shardpass.runtime.consensus.stores import Meeting
 
 
 class Launcher(NamedTuple):
@@ -68,7 +68,7 @@ def join_process_group(
     # Left to itself, NCCL would take 10 minutes.
     timeout = max(timeout or 0, dist.constants.default_pg_timeout.total_seconds())
     # After a restart by torchrun, PyTorch itself would read the dead ranks' addresses.
-    store = unused_part(dist.PrefixStore("shardpass/start", store), range(size), rank, timeout)
+    store = Meeting(dist.PrefixStore("shardpass/start", store), range(size), rank, timeout).store
     limit = timedelta(seconds=timeout)
     try:
         with compat.lazy_gloo() if size > MOST_DIRECT_RANKS else nullcontext():
