@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -77,15 +76,6 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 def _as_real(flat: Tensor) -> Tensor:
     # NCCL has no complex dtypes, and c10d converts them for an all-reduce but no reduce-scatter.
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
-
-
-def encode(message: Any) -> Tensor:
-    """As JSON, since nothing that another rank sends is unpickled."""
-    return torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
-
-
-def decode(payload: Tensor) -> Any:
-    return json.loads(payload.numpy().tobytes())
 
 
 class _Refused:
