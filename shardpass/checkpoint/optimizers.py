@@ -124,7 +124,7 @@ def read_state_dicts(
 
 def with_dtypes(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     """An optimizer's `state_dict()`, with what `restore` needs beyond it."""
-    return {**state_dict, DTYPES: [str(param.dtype) for param in _parameters(optimizer)]}
+    return {**state_dict, DTYPES: [str(param.dtype) for param in parameters_of(optimizer)]}
 
 
 def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
@@ -138,7 +138,7 @@ def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     dtypes = dict(zip(keys, state_dict.get(DTYPES, ()), strict=False))
     is_quantized = quantizes_state(getattr(optimizer, "optimizer", optimizer))
-    for param, key in zip(_parameters(optimizer), keys, strict=True):
+    for param, key in zip(parameters_of(optimizer), keys, strict=True):
         saved = state_dict["state"].get(key)
         if is_quantized and saved:
             # Until the next step quantizes it again, the device may have no room for it.
@@ -150,7 +150,7 @@ def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
             optimizer.state[param] = _uncast(loaded, saved, param.dtype, dtypes[key])
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
@@ -204,7 +204,7 @@ def _with_names(model: nn.Module, optimizer: Optimizers) -> list[tuple[Optimizer
     names = {param: plain_name(name) for name, param in model.named_parameters()}
     named = []
     for each in as_list(optimizer):
-        for param in (param for group in each.param_groups for param in group["params"]):
+        for param in parameters_of(each):
             if param not in names:
                 raise ShardpassError(
                     f"The optimizer has a parameter of shape {tuple(param.shape)} that the model "

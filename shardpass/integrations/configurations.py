@@ -22,6 +22,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from shardpass.checkpoint.optimizers import parameters_of
 from shardpass.errors import ShardpassError
 from shardpass.sharding.policy import by_size
 from shardpass.sharding.unread import defer, reader_of
@@ -69,8 +70,9 @@ class Configuration:
             taken = _from_fsdp(left, precision)
         else:
             taken = _from_deepspeed(left, precision, self.is_for_trainer)
-            names = () if self.is_for_trainer else ("gradient_clipping", _ACCUMULATION)
-            self._of_loop = {name: float(left.pop(name)) for name in names if name in left}
+            if not self.is_for_trainer:
+                names = "gradient_clipping", _ACCUMULATION
+                self._of_loop = {name: float(left.pop(name)) for name in names if name in left}
         taken = {name: value for name, value in taken.items() if not options.has(name)}
         for name, value in taken.items():
             options.set_default(name, value)
@@ -93,11 +95,10 @@ class Configuration:
             )
 
         def clip(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-            params = [param for group in optimizer.param_groups for param in group["params"]]
             # `GradScaler` leaves it to a fused optimizer to unscale the gradients.
             scale = getattr(optimizer, "grad_scale", None)
             limit = self._of_loop["gradient_clipping"] * (1 if scale is None else float(scale))
-            clip_grad_norm_(params, limit)
+            clip_grad_norm_(parameters_of(optimizer), limit)
 
         if self._of_loop.get("gradient_clipping"):
             optimizer.register_step_pre_hook(clip)

@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from shardpass.checkpoint.gathering import full_state_dict
 from shardpass.checkpoint.loading import load
 from shardpass.checkpoint.objects import has_dtensor
-from shardpass.checkpoint.optimizers import with_dtypes
+from shardpass.checkpoint.optimizers import parameters_of, with_dtypes
 from shardpass.checkpoint.pretrained import by_all, has_shards, on_first_rank
 from shardpass.checkpoint.sources import open_source
 from shardpass.checkpoint.stored import read_all
@@ -39,10 +39,7 @@ from . import splitting, states
 
 # With "optimizer" in its name, the stock Trainer fails on it instead of resuming without it.
 OPTIMIZER_FOLDER = "optimizer_shards"
-_PRIVATE = (
-    *("_models", "_optimizers"),
-    *("_save_model_state_pre_hook", "_load_model_state_pre_hook"),
-)
+_PRIVATE = ("_models", "_optimizers", "_save_model_state_pre_hook", "_load_model_state_pre_hook")
 
 
 def check_accelerate() -> None:
@@ -108,8 +105,7 @@ class SavingAccelerator(Accelerator):
         with self._stock_part(self._save_model_state_pre_hook, writes=False):
             folder = super().save_state(*args, **kwargs)
         state = {"optimizers": [with_dtypes(each, each.state_dict()) for each in self._optimizers]}
-        params = states.named_parameters([("", models)])
-        states.save_state(Path(folder, OPTIMIZER_FOLDER), models, state, None, params)
+        states.save_state(Path(folder, OPTIMIZER_FOLDER), models, state)
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
@@ -158,14 +154,12 @@ class SavingAccelerator(Accelerator):
         return models if has_shards(models) else None
 
     def _load_optimizers(self, folder: Path, models: nn.Module) -> None:
-        read = partial(
-            states.load_state, model=models, params=states.named_parameters([("", models)])
-        )
         count = len(self._optimizers)
         if (folder / OPTIMIZER_FOLDER).exists():
-            saved = read(folder / OPTIMIZER_FOLDER)["optimizers"]
+            saved = states.load_state(folder / OPTIMIZER_FOLDER, models)["optimizers"]
         else:
-            saved = [read(folder / f"optimizer{_ending(number)}.bin") for number in range(count)]
+            files = (folder / f"optimizer{_ending(number)}.bin" for number in range(count))
+            saved = [states.load_state(file, models) for file in files]
         if len(saved) < count:
             raise ShardpassError(
                 f"{folder} has {len(saved)} optimizers, and {count} were prepared. Prepare those "
@@ -188,14 +182,15 @@ class SavingAccelerator(Accelerator):
     def _gathered_for(self, hooks: Mapping[int, Any], writes: bool) -> Iterator[None]:
         """Users' hooks are written for whole models, so they get those."""
         with ExitStack() as stack:
-            for model in self._models if hooks else ():
-                stack.enter_context(gathered(model, writeback=writes))
+            if hooks:
+                for model in self._models:
+                    stack.enter_context(gathered(model, writeback=writes))
             yield
 
 
 def shards_in_optimizers(accelerator: Any) -> list[Tensor]:
-    groups = [group for optimizer in accelerator._optimizers for group in optimizer.param_groups]
-    return [p for group in groups for p in group["params"] if isinstance(p, ShardTensor)]
+    params = (param for each in accelerator._optimizers for param in parameters_of(each))
+    return [param for param in params if isinstance(param, ShardTensor)]
 
 
 @cache

@@ -15,6 +15,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
+from shardpass.checkpoint.optimizers import parameters_of
 from shardpass.checkpoint.pretrained import gather_on_save
 from shardpass.errors import ShardpassError
 from shardpass.execution.entries import Entry
@@ -43,8 +44,9 @@ class ShardingAccelerator(GroupingAccelerator):
         super().__init__(*given.args[1:], **given.kwargs)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        for model in (arg for arg in args if isinstance(arg, nn.Module) and self.shards_all_models):
-            self.shard(model, [arg for arg in args if isinstance(arg, Optimizer)])
+        for model in args:
+            if self.shards_all_models and isinstance(model, nn.Module):
+                self.shard(model, [arg for arg in args if isinstance(arg, Optimizer)])
         return super().prepare(*args, **kwargs)
 
     def prepare_model(
@@ -61,8 +63,7 @@ class ShardingAccelerator(GroupingAccelerator):
         return super().unwrap_model(without_module(model), *args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        params = (param for group in optimizer.param_groups for param in group["params"])
-        splitting.point_at_shards(optimizer, {param: current(param) for param in params})
+        splitting.point_at_shards(optimizer, {p: current(p) for p in parameters_of(optimizer)})
         if self.configuration and not getattr(optimizer, "_is_accelerate_prepared", False):
             self.configuration.adapt_loop(optimizer, self.gradient_accumulation_steps)
         return super().prepare_optimizer(optimizer, *args, **kwargs)

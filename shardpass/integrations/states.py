@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -35,14 +35,15 @@ def save_state(
     path: Any,
     model: nn.Module,
     state: Mapping[str, Any],
-    weights_key: str | None,
-    params: Mapping[str, Tensor],
+    weights_key: str | None = None,
+    params: Mapping[str, Tensor] | None = None,
 ) -> None:
     """Write `state` at the first rank's `path`. Every rank that holds a part of `model` calls it.
 
     `state[weights_key]` is a model's `state_dict()`. Each other DTensor is split like one of
-    `params`.
+    `params`, which are by default the model's.
     """
+    params = named_parameters({"": model}) if params is None else params
     with operation(model, "Saving", UNTOUCHED) as coordinator:
         target, is_in_the_way = _first_ranks(coordinator, path)
         # A folder cannot replace a file in one step, so the file stays until the folder is whole.
@@ -51,7 +52,7 @@ def save_state(
         weights = rest.pop(weights_key, None) if weights_key is not None else None
         rest, sharded, like = take_apart(rest, params)
         extra = {_FORMAT: 1, "state": rest, "like": like, "weights_key": weights_key}
-        leaves = [*(flatten(dict(weights), (MODEL,)) if weights else ()), *sharded]
+        leaves = [*flatten(dict(weights), (MODEL,)), *sharded] if weights else sharded
         parts = [part_of(key, value) for key, value in leaves]
         plan_save(coordinator, folder, model, [*parts, object_part((EXTRA,), extra)]).run()
         if is_in_the_way and coordinator.is_leader:
@@ -61,13 +62,15 @@ def save_state(
 
 
 def load_state(
-    path: Any, model: nn.Module | None, params: Mapping[str, Tensor], prefix: str = ""
+    path: Any, model: nn.Module | None, params: Mapping[str, Tensor] | None = None, prefix: str = ""
 ) -> dict[str, Any]:
     """What `save_state` wrote at the first rank's `path`, or else a file from `torch.save`.
 
     A tensor comes back split like its entry in `params`, where the weights' names follow `prefix`,
     or whole if it has none. Without a `model`, this process reads on its own.
     """
+    if params is None:
+        params = {} if model is None else named_parameters({"": model})
     together = nullcontext() if model is None else operation(model, "Loading", "Nothing changed.")
     with together as coordinator:
         path = _first_ranks(coordinator, path)[0] if coordinator else as_path(path)
@@ -99,10 +102,10 @@ def remove(path: Any) -> None:
         shutil.rmtree(path)
 
 
-def named_parameters(models: Iterable[tuple[str, nn.Module]]) -> dict[str, Tensor]:
+def named_parameters(models: Mapping[str, nn.Module]) -> dict[str, Tensor]:
     return {
         name: param
-        for prefix, model in models
+        for prefix, model in models.items()
         for name, param in model.named_parameters(prefix, remove_duplicate=False)
     }
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardpass.checkpoint.optimizers import parameters_of
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import ShardedModel, sharded_models_in
 from shardpass.runtime.gradients import Mode
@@ -34,8 +35,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for engine in (model.engine for model in _watched):
         if engine.gradients.was_holding and engine.gradients.mode is Mode.IDLE:
             ours = {id(shard.param) for shard in engine.shards.values()}
-            params = (param for group in optimizer.param_groups for param in group["params"])
-            if any(id(param) in ours and param.grad is not None for param in params):
+            if any(id(p) in ours and p.grad is not None for p in parameters_of(optimizer)):
                 raise ShardpassError(
                     "The optimizer steps after a backward under no_sync, as for LocalSGD or to "
                     "average gradients by hand. That needs each rank's own gradients and weights, "

@@ -16,6 +16,8 @@ from torch import nn
 
 from shardpass.execution.entries import Entry
 
+from .steps import no_sync
+
 __all__ = ["StrategyHooks", "all_reduce", "is_redirection", "pass_for_method"]
 
 
@@ -48,10 +50,6 @@ class StrategyHooks(ABC):
     def set_world_ranks(self) -> None:
         """Tell the cluster environment this process's rank and the size of the world."""
 
-    @abstractmethod
-    def no_sync(self, module: nn.Module) -> AbstractContextManager[Any]:
-        """The context for a microbatch that a later one adds to."""
-
     def with_synced_layers(self, module: nn.Module) -> None:
         """Carry out `Trainer(sync_batchnorm=True)`."""
         if self._layer_sync:
@@ -61,7 +59,7 @@ class StrategyHooks(ABC):
         self.set_world_ranks()
 
     def _configure_launcher(self) -> None:
-        self._backward_sync_control = _NoSync(self)
+        self._backward_sync_control = _NoSync()
         environment, count = self.cluster_environment, len(self.parallel_devices)
         # One process needs none, and a notebook is refused if there is one.
         if count * self.num_nodes > 1 or environment.creates_processes_externally:
@@ -72,11 +70,8 @@ class StrategyHooks(ABC):
 class _NoSync(_BackwardSyncControl):
     """The only way to take part in `fabric.no_backward_sync`."""
 
-    def __init__(self, strategy: StrategyHooks) -> None:
-        self._strategy = strategy
-
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[Any]:
-        return self._strategy.no_sync(module) if enabled else nullcontext()
+        return no_sync(module) if enabled else nullcontext()
 
 
 class _MethodEntry(Entry):

@@ -125,7 +125,7 @@ class ForFabric(Ranks, ParallelStrategy):
                 plain[key] = with_dtypes(item, plain[key])
             if filter and key in filter and isinstance(plain[key], dict):
                 plain[key] = {k: value for k, value in plain[key].items() if filter[key](k, value)}
-        params = states.named_parameters(modules.items())
+        params = states.named_parameters(modules)
         states.save_state(path, anchor, plain, next(iter(modules), None), params)
 
     def load_checkpoint(
@@ -136,7 +136,7 @@ class ForFabric(Ranks, ParallelStrategy):
             self._load_raw(path, _unwrapped(state), strict)
             return {}
         modules = _modules_in(state or {})
-        params = states.named_parameters(modules.items())
+        params = states.named_parameters(modules)
         saved = states.load_state(path, self._anchor(modules), params, prefix="{key}.")
         if strict and (missing := [key for key in state or () if key not in saved]):
             raise ShardpassError(

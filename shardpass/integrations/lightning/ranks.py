@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -107,19 +107,9 @@ class Ranks(compat.StrategyHooks):
         return self.all_reduce(tensor, group, reduce_op)
 
     @contextmanager
-    def no_sync(self, module: nn.Module) -> Iterator[None]:
-        with ExitStack() as stack:
-            for model in sharded_models_in(module):
-                stack.enter_context(model.no_sync())
-            yield
-
-    @contextmanager
     def _building(self, precision: Any, empty_init: bool | None) -> Iterator[None]:
         """On the host or the meta device, since the whole model need not fit on a device."""
-        with ExitStack() as stack:
-            if empty_init:
-                stack.enter_context(torch.device("meta"))
-            stack.enter_context(precision)
+        with torch.device("meta") if empty_init else nullcontext(), precision:
             yield
 
     def _shard(self, module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> None:

@@ -33,6 +33,15 @@ def free_hooks(module: nn.Module) -> None:
                         vars(entry.module)[entry.name] = entry.shadowed
 
 
+@contextmanager
+def no_sync(module: nn.Module) -> Iterator[None]:
+    """The context for a microbatch that a later one adds to."""
+    with ExitStack() as stack:
+        for model in sharded_models_in(module):
+            stack.enter_context(model.no_sync())
+        yield
+
+
 class Spans:
     """The stretches in which a rank that is ahead may still have to serve the others."""
 

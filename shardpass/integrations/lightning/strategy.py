@@ -68,4 +68,4 @@ def read_checkpoint(path: Any) -> dict[str, Any]:
 
     Written with `torch.save`, it is a file for `load_from_checkpoint` or any other strategy.
     """
-    return with_stand_ins(states.load_state(path, None, {}))
+    return with_stand_ins(states.load_state(path, None))

@@ -24,7 +24,7 @@ from shardpass.torch_patches.clip import clip_grad_norm_
 
 from .hyperparameters import sealed, with_stand_ins
 from .ranks import Ranks, clip_by_value, is_on_meta
-from .steps import UnevenBatches
+from .steps import UnevenBatches, no_sync
 
 _AVERAGE = (
     "keeps an unsharded copy of the model. Average a copy.deepcopy of the sharded model, made in "
@@ -76,7 +76,7 @@ class ForTrainer(Ranks, ParallelStrategy):
         return self._building(self.precision_plugin.tensor_init_context(), empty_init)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.no_sync(self._module)
+        return no_sync(self._module)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._spans.step(self._models):
@@ -98,8 +98,7 @@ class ForTrainer(Ranks, ParallelStrategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         check_checkpoint_io(self.checkpoint_io, storage_options)
-        params = states.named_parameters([("", self._module)])
-        states.save_state(filepath, self._module, sealed(checkpoint), "state_dict", params)
+        states.save_state(filepath, self._module, sealed(checkpoint), "state_dict")
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return with_dtypes(optimizer, super().optimizer_state(optimizer))
@@ -116,9 +115,7 @@ class ForTrainer(Ranks, ParallelStrategy):
         if is_on_meta(module) and module.strict_loading and states.is_sharded_checkpoint(path):
             load(path, module)  # spares the initialisation, and the need for one
         self._materialize(module)
-        return with_stand_ins(
-            states.load_state(path, module, states.named_parameters([("", module)]))
-        )
+        return with_stand_ins(states.load_state(path, module))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with accepting_whole_tensors(self._module):
