@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardpass.errors import ShardpassError
 
 from .names import plain_name
+from .sources import read_settings
 
 _CONFIG = "adapter_config.json"
 # Any other setting may change what the same weights compute. These describe the run or the first
@@ -62,10 +63,7 @@ def adapter_keys(model: nn.Module, entries: Mapping[str, Any], file: Path) -> di
 
 
 def _check_settings(config: Any, file: Path) -> None:
-    try:
-        saved = dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ShardpassError(f"{file} is no JSON object ({error}). Copy it again.") from error
+    saved = read_settings(file)
     own = json.loads(json.dumps(config.to_dict(), default=str))
     for key in sorted(saved.keys() & own.keys(), key=lambda key: (key != "peft_type", key)):
         theirs, ours = saved[key], own[key]

@@ -84,7 +84,8 @@ def divide(coordinator: Coordinator, parts: list[Part]) -> Division:
     for part, offer in zip(parts, offers, strict=True):
         if offer.kind:
             place, replicas = turns[offer.kind]
-            division.parts += [part] if numbers[part.path] % replicas == place else []
+            if numbers[part.path] % replicas == place:
+                division.parts.append(part)
         elif coordinator.is_leader or part.path in differing:
             division.parts.append(part._replace(path=differing.get(part.path, part.path)))
     return division

@@ -42,6 +42,11 @@ def untie_what_differs(
     for name in first_of.keys() - differing:
         del pairs[name]
     paths = {plain_name(name): name for name, _ in model.named_parameters(remove_duplicate=False)}
+
+    def place_of(name: str) -> tuple[nn.Module, str]:
+        module, _, key = paths[plain_name(name)].rpartition(".")
+        return model.get_submodule(module), key
+
     for name in differing:
         tables, shard = library.tie_tables(plain_name(name)), entries[name]
         owners = [
@@ -49,21 +54,15 @@ def untie_what_differs(
             for state in sharded_models_in(model)
             if any(each.param is shard for each in state.engine.shards.values())
         ]
-        places = [_place(model, paths[plain_name(n)]) for n in (name, first_of[name]) if owners]
-        if not (tables and owners) or places[0] == places[1]:
+        if not (tables and owners) or place_of(name) == place_of(first_of[name]):
             raise ShardpassError(
                 f"{listed([first_of[name], name])} are one tensor in the model, and have different "
                 f"values in {path}. Give each its own before shard_compile."
             )
-        untie(owners[0], *places[0], undo)
+        untie(owners[0], *place_of(name), undo)
         for table, key in tables:
             undo.callback(table.__setitem__, key, table.pop(key))
     return differing
-
-
-def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
-    module, _, key = name.rpartition(".")
-    return model.get_submodule(module), key
 
 
 def _differ(first: StoredTensor, second: StoredTensor, tensor: Tensor) -> bool:

@@ -34,13 +34,14 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     A rank that calls this alone gets the state too. The tensors are copies; tied weights share one.
     """
     state_of(model, "full_state_dict")
-    is_alone = is_alone_with("full_state_dict", model.state_dict(keep_vars=True).values())
-    return fetched_state(model) if is_alone else gathered_state(model)
-
-
-def fetched_state(model: nn.Module) -> dict[str, Any]:
-    """For a rank that has found itself alone. Nothing passes through its device."""
     entries = model.state_dict(keep_vars=True)
+    if is_alone_with("full_state_dict", entries.values()):
+        return fetched_state(model, entries)
+    return gathered_state(model) or {}
+
+
+def fetched_state(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """For a rank that has found itself alone. Nothing passes through its device."""
     refuse_meta(entries)
     with torch.no_grad():
         wholes = {
@@ -50,20 +51,22 @@ def fetched_state(model: nn.Module) -> dict[str, Any]:
     return _as_state(model, entries, wholes)
 
 
-def gathered_state(model: nn.Module) -> dict[str, Any]:
-    """Every rank calls this, and the first gets the state."""
+def gathered_state(
+    model: nn.Module, kept: Mapping[str, Any] | None = None
+) -> dict[str, Any] | None:
+    """Every rank calls this, and only the first gets the state, or the part of it in `kept`."""
     with operation(model, "full_state_dict") as coordinator:
-        entries = model.state_dict(keep_vars=True)
+        entries = model.state_dict(keep_vars=True) if kept is None else kept
         refuse_meta(entries)
         sharded = {name: value for name, value in entries.items() if isinstance(value, DTensor)}
         # Whatever can fail comes before the rounds, after which the ranks count on each other.
-        values = {id(value): value for value in entries.values() if coordinator.is_leader}
-        wholes = {key: _on_the_host(value) for key, value in values.items()}
+        values = {id(value): value for value in entries.values()}
+        wholes = {k: _on_the_host(v) for k, v in values.items()} if coordinator.is_leader else {}
         divide(coordinator, [part_of((name,), value) for name, value in sharded.items()])
         for tensor, whole in Gatherer(model).wholes({v: local_part(v) for v in sharded.values()}):
             if coordinator.is_leader:
                 wholes[id(tensor)].copy_(whole)
-    return _as_state(model, entries, wholes) if coordinator.is_leader else {}
+    return _as_state(model, entries, wholes) if coordinator.is_leader else None
 
 
 def _as_state(model: nn.Module, entries: Any, wholes: Mapping[int, Any]) -> dict[str, Any]:

@@ -66,9 +66,8 @@ class Pretrained:
             return dict(saved)
         names: dict[str, list[str]] = {}
         for name in entries:
-            names.setdefault(_PEFT_WRAPPERS.sub("", name.removeprefix(self._prefix)), []).append(
-                name
-            )
+            key = _PEFT_WRAPPERS.sub("", name.removeprefix(self._prefix))
+            names.setdefault(key, []).append(name)
         own = {key: entries[each[0]] for key, each in names.items()}
         wrapped = {key: v for key, v in saved.items() if key in entries and key not in own}
         rest = {key: stored for key, stored in saved.items() if key not in wrapped}
@@ -94,8 +93,8 @@ def _converted(
         return next((each for each in spellings if each != key and each in entries), key)
 
     def fits(key: str, stored: Any) -> bool:
-        shapes = (getattr(each, "shape", None) for each in (entries.get(key), stored))
-        return key in entries and next(shapes) == next(shapes)
+        ours, theirs = (getattr(each, "shape", None) for each in (entries.get(key), stored))
+        return key in entries and ours == theirs
 
     table = compat.ConversionTable(model)
     found: dict[str, Any] = {}

@@ -66,7 +66,8 @@ def match(
     lacking = [name for name in missing if not library.may_be_missing(plain_name(name))]
     if strict and (lacking or unused):
         faults = [f"lacks {listed(lacking)}"] if lacking else []
-        faults += [f"has {listed(unused)}, which the model does not"] if unused else []
+        if unused:
+            faults.append(f"has {listed(unused)}, which the model does not")
         raise ShardpassError(
             f"{path} {', and '.join(faults)}. Build the model as it was saved, or pass "
             "strict=False to load the keys that both have."

@@ -22,11 +22,6 @@ from .tree import SHARDED, KeyPath
 _MARK = "\0shardpass:"
 
 
-class _Kind(NamedTuple):
-    shape: tuple[int, ...]
-    layout: Any
-
-
 class TakenApart(NamedTuple):
     rest: Any
     leaves: list[tuple[KeyPath, DTensor]]
@@ -35,17 +30,17 @@ class TakenApart(NamedTuple):
 
 
 def take_apart(state: Any, params: Mapping[str, Tensor]) -> TakenApart:
-    names: dict[_Kind, str] = {}
+    names: dict[Any, str] = {}
     for name, param in params.items():
         if isinstance(param, DTensor):
-            names.setdefault(_kind(param), name)
-            names.setdefault(_kind(param)._replace(shape=()), name)
+            for kind in _kinds(param):
+                names.setdefault(kind, name)
     leaves: list[tuple[KeyPath, DTensor]] = []
     like: list[str | None] = []
 
     def take_out(value: DTensor) -> str:
         leaves.append(((SHARDED, str(len(like))), value))
-        like.append(names.get(_kind(value)) or names.get(_kind(value)._replace(shape=())))
+        like.append(next((names[kind] for kind in _kinds(value) if kind in names), None))
         return f"{_MARK}{len(like) - 1}"
 
     return TakenApart(tree_map_only(DTensor, take_out, state), leaves, like)
@@ -70,5 +65,7 @@ def read_like(stored: Any, param: Tensor | None) -> Any:
     return read_all(stored)
 
 
-def _kind(tensor: DTensor) -> _Kind:
-    return _Kind(tuple(tensor.shape), (tensor.device_mesh, tensor.placements, tensor.ndim))
+def _kinds(tensor: DTensor) -> tuple[Any, Any]:
+    """What a parameter that is split alike shares with it: at best, and at least."""
+    layout = tensor.device_mesh, tensor.placements, tensor.ndim
+    return (layout, tuple(tensor.shape)), layout

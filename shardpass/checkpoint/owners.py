@@ -88,12 +88,16 @@ def refuse_to_replace(folder: Path, model: nn.Module) -> None:
             )
 
 
-def note_saved(folder: Path, model: nn.Module | None) -> None:
-    """With `None`, a model has loaded from the folder, and so may go on to replace it."""
+def note_loaded(folder: Path) -> None:
+    """A model that has loaded from a folder may go on to replace it."""
+    _last_saved.pop(folder.resolve(), None)
+
+
+def note_saved(folder: Path, model: nn.Module) -> None:
     _last_saved[folder.resolve()] = WeakKeyDictionary(
         {
             module: {plain_name(n): p.shape for n, p in module.named_parameters(prefix, False)}
-            for prefix, module in (model.named_modules() if model is not None else ())
+            for prefix, module in model.named_modules()
         }
     )
 

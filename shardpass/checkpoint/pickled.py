@@ -67,5 +67,5 @@ def _tensors_in(state: dict[Any, Any], file: Path) -> dict[str, Any]:
                 )
             tree[str(key)] = _Loaded(value)
         elif isinstance(value, dict) and "param_groups" not in value:
-            tree |= {str(key): inner} if (inner := _tensors_in(value, file)) else {}
-    return tree
+            tree[str(key)] = _tensors_in(value, file)
+    return {key: inner for key, inner in tree.items() if inner}

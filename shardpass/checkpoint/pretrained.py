@@ -44,19 +44,17 @@ def on_first_rank(
 
     A rank that calls this alone writes by itself. `kept` is the part of the state that is needed.
     """
-    source = model if kept is None else _WithState(model, kept)
-    if is_alone_with(call, source.state_dict(keep_vars=True).values()):
+    entries = model.state_dict(keep_vars=True) if kept is None else kept
+    if is_alone_with(call, entries.values()):
         if writes_alone:
-            with _with_state(model, fetched_state(source)):
+            with _with_state(model, fetched_state(model, entries)):
                 write()
         return
     state_of(model, call).session.meet(by_all(call))
-    weights, failure = gathered_state(source), None
-    with operation(model, "Saving the model") as coordinator:
-        is_first = coordinator.is_leader
-    with _with_state(model, weights):
+    weights, failure = gathered_state(model, kept), None
+    with _with_state(model, weights or {}):
         try:
-            if is_first:
+            if weights is not None:
                 write()
         except Exception as error:
             failure = error
@@ -109,18 +107,6 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     return on_first_rank(
         model, "save_pretrained", lambda: stock(state_dict=model.state_dict()), given, writes
     )
-
-
-class _WithState(nn.Module):
-    def __init__(self, model: nn.Module, entries: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.model, self.entries = model, entries
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model.named_modules(*args, **kwargs)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.entries
 
 
 def _to_be_written(model: Any) -> dict[str, Any]:

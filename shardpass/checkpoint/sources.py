@@ -16,7 +16,7 @@ from .dcp_reader import open_checkpoint
 from .folder import as_path
 from .index import INDEX_FILE
 from .names import listed
-from .owners import note_saved, own_folder
+from .owners import note_loaded, own_folder
 from .pickled import SUFFIXES, open_pickled
 from .safetensors_format import open_file
 from .stages import open_stages
@@ -26,13 +26,12 @@ from .tree import EXTRA, MODEL, KeyPath, key_of
 _MAP_SUFFIX = ".safetensors.index.json"
 # In the order in which transformers and diffusers look.
 _USUAL_FILES = (
-    *(
-        "model.safetensors",
-        f"model{_MAP_SUFFIX}",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-    ),
-    *(f"diffusion_pytorch_model{_MAP_SUFFIX}", "diffusion_pytorch_model.safetensors"),
+    "model.safetensors",
+    f"model{_MAP_SUFFIX}",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    f"diffusion_pytorch_model{_MAP_SUFFIX}",
+    "diffusion_pytorch_model.safetensors",
 )
 
 
@@ -55,7 +54,8 @@ def open_source(
     if (path / INDEX_FILE).is_file():
         return open_checkpoint(path, index, len(ranks) or 1)
     is_usual = path.is_dir() or path.name in _USUAL_FILES
-    config = _read_config(path if path.is_dir() else path.parent) if is_usual else None
+    beside = (path if path.is_dir() else path.parent) / "config.json"
+    config = read_settings(beside) if is_usual and beside.is_file() else None
     file = _weights_in(path, config or {}) if path.is_dir() else path
     source = _open_weight_map(file) if file.suffix == ".json" else _open_weights(file)
     return replace(source, config=config)
@@ -65,7 +65,7 @@ def open_together(
     coordinator: Coordinator, path: Any, names: Collection[str] | None = None
 ) -> StoredTree:
     source = open_source(path, coordinator.ranks, coordinator.index, names)
-    note_saved(as_path(path), None)
+    note_loaded(as_path(path))
     coordinator.require_same(source.identity[:16], f"the checksum of what they find at {path}")
     return source
 
@@ -115,10 +115,10 @@ def _nodes(node: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, 
                 yield from _nodes(inner, (*path, key))
 
 
-def _read_config(folder: Path) -> dict[str, Any] | None:
-    file = folder / "config.json"
+def read_settings(file: Path) -> dict[str, Any]:
+    """What a library has written beside the weights."""
     try:
-        return dict(json.loads(file.read_bytes())) if file.is_file() else None
+        return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ShardpassError(f"{file} is no JSON object ({error}). Copy it again.") from error
 
