@@ -6,15 +6,16 @@ The caching allocator runs out at the bytes that it has reserved, not at those o
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
 
 from shardpass.runtime.compat import add_allocator_setting, allocator_settings
+from shardpass.runtime.consensus.agreement import END, Request
+from shardpass.runtime.consensus.group import Group
 
 from .tensor_parallel import own_part
 
@@ -36,9 +37,7 @@ def expand_segments(device: torch.device) -> bool:
     return "expandable_segments:False" not in allocator_settings().replace(" ", "")
 
 
-def automatic_budget(
-    device: torch.device, own: Iterable[Tensor], exchange: Callable[[str, Any], dict[int, Any]]
-) -> int:
+def automatic_budget(device: torch.device, own: Iterable[Tensor], group: Group) -> int:
     """The least over the ranks. Those that share a device share it equally.
 
     `own` has the sharded models' tensors, whose memory is the budget's to spend.
@@ -46,13 +45,14 @@ def automatic_budget(
     held = _bytes_on(device, own)
     place, free = _room_on(device)
     place = f"{socket.gethostname()} {place}"
-    share = free / list(exchange("place", place).values()).count(place)
+    places = group.share([group.position, place], Request(END))
+    share = free / sum(theirs == place for _, theirs in places)
     reserve = AUTO_RESERVE
     if device.type != "cpu":
         share = _leave_room_for_libraries(device, share)
         reserve = AUTO_RESERVE - _FOR_LIBRARIES if expand_segments(device) else _FOR_FIXED_SEGMENTS
     budget = max(int((share + held) * (1 - reserve)), 1)
-    return min(exchange("room", budget).values())
+    return min(group.share(budget, Request(END)))
 
 
 def allocated_beside(device: torch.device, own: Iterable[Tensor]) -> int:

@@ -21,7 +21,6 @@ from shardpass.runtime.consensus.agreement import WRITE, Request
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.pinned import PinnedArena
 from shardpass.runtime.shards import Shard, own_slice
-from shardpass.runtime.transport.shared_memory import Exchange
 
 from . import unread
 from .common_start import start_alike
@@ -74,7 +73,6 @@ def shard_parameters(
     mesh: DeviceMesh,
     group: Group,
     ignored: Collection[int],
-    exchange: Exchange,
 ) -> dict[nn.Parameter, Shard]:
     """Shard in place, and return each shard by the parameter that it replaced.
 
@@ -100,7 +98,8 @@ def shard_parameters(
     planned = [(unit, weight) for unit in plan.units for weight in unit.weights]
     weights = [(unit, weight) for unit, weight in planned if id(params[weight.name]) not in KEPT]
     placed = {w.name: own_part_index(params[w.name]) for _, w in weights if w.parts > 1}  # type: ignore[arg-type]
-    of_rank = exchange("experts", placed) if placed else {}
+    report = group.ranks[group.position], placed
+    of_rank = dict(group.share(report, Request(WRITE))) if placed else {}
     offloaded = (weight for unit, weight in weights if unit.options.offload)
     pinned = PinnedArena(sum(shard_bytes(weight, plan.world_size) for weight in offloaded))
     # One weight after another passes here. A copy of each would leave holes between the shards.
