@@ -165,16 +165,16 @@ def shard_compile(
         summary[0] = 'memory_budget="auto"' if is_auto(memory_budget) else summary[0]
         if not _agree(rendezvous, summary, is_connected) or session is None:
             session = sessions[rendezvous.key] = Session(rendezvous.connect())
+        session.group.admit(timeout)
         if memory_budget is not None:
             expand_segments(device)
         if is_auto(memory_budget):
             others = (shard.param for other in EVERYONE for shard in other.engine.shards.values())
             tensors = set(chain(model.parameters(), model.buffers(), others))
-            budget = automatic_budget(device, tensors, rendezvous.exchange)
+            budget = automatic_budget(device, tensors, session.group)
             beside = allocated_beside(device, tensors)
             settings = replace(settings, memory_budget=budget, beside_budget=beside)
-        session.group.admit(timeout)
-        shards = shard_parameters(model, plan, mesh, session.group, ignored, rendezvous.exchange)
+        shards = shard_parameters(model, plan, mesh, session.group, ignored)
     for module, precision in casts.items():
         add_casts(module, precision)
     name = str(rendezvous.number)
