@@ -20,8 +20,9 @@ from shardpass.passes.ir.region import Chunking, RegionContext
 from shardpass.passes.ir.sizes import example, is_contiguous, is_number
 from shardpass.passes.ir.tiles import Tiling
 
+from .editing import emit
 from .following import NotSeparable
-from .loss import TILES, chunk_with, emit
+from .loss import TILES, chunk_with
 from .stretches import PRODUCTS
 from .tiling import run_in_tiles
 

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import memory_roots, written_by
-from shardpass.passes.ir.partition import copy_of
+from shardpass.passes.ir.graphs import copy_of
 from shardpass.passes.ir.sizes import is_number
 
 from . import compat

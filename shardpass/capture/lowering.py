@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 
 from shardpass.errors import ShardpassError
 from shardpass.passes import ops
-from shardpass.passes.ir.partition import inputs_of, subgraph
+from shardpass.passes.ir.graphs import inputs_of, subgraph
 from shardpass.passes.ir.plan import Context
 from shardpass.passes.ir.region import Region
 from shardpass.passes.pipeline import Observer, StepPass, run_step_passes

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, fx
 
 from shardpass import compat
-from shardpass.capture.checkpointing import get_rng_state
 from shardpass.capture.compat import checkpoint_region
 from shardpass.capture.compiler import Compiler, Graph, not_one_graph
 from shardpass.capture.stand_in import Source, StandIn
@@ -22,6 +21,7 @@ from shardpass.errors import ShardpassError
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.ir.region import Region
+from shardpass.passes.ir.rng import get_rng_state
 from shardpass.passes.ops.compute import Frame
 from shardpass.passes.pipeline import bind
 from shardpass.passes.transforms.lookups import note_outgrown

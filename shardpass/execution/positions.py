@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpass.capture.checkpointing import get_rng_state
 from shardpass.capture.stand_in import StandIn
 from shardpass.errors import ShardpassError
+from shardpass.passes.ir.rng import get_rng_state
 from shardpass.runtime.consensus.control import digest
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.positions import claims_of, neighbours

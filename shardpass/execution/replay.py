@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardpass.capture.checkpointing import get_rng_state, run_checkpointed, set_rng_state
+from shardpass.capture.checkpointing import run_checkpointed
 from shardpass.capture.compat import is_custom_function, view_base
 from shardpass.capture.stand_in import StandIn
 from shardpass.capture.state import Numerics
 from shardpass.capture.trace import Trace
 from shardpass.compat import tree_leaves
 from shardpass.errors import ShardpassError
+from shardpass.passes.ir.rng import get_rng_state, set_rng_state
 from shardpass.runtime.compat import version_of
 
 
