@@ -33,11 +33,6 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
-def storage_bytes(tensor: torch.Tensor) -> int | torch.SymInt:
-    """The size of the allocation behind a traced tensor, which may be a view of a part of it."""
-    return tensor.untyped_storage().nbytes()
-
-
 def expression_of(number: torch.SymInt) -> Any:
     """A symbolic size as SymPy has it. Arithmetic on the size itself would add guards."""
     return number.node.expr

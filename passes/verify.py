@@ -76,14 +76,13 @@ def collectives_are_waited_on_once(graph: fx.Graph, context: Context) -> Iterato
 def weights_are_freed_once_after_their_last_reader(
     graph: fx.Graph, context: Context
 ) -> Iterator[str]:
-    position = {node: index for index, node in enumerate(graph.nodes)}
     for handle in ops.find(graph, *ops.GATHERS):
         releases = ops.users(handle, *ops.RELEASES)
         if len(releases) != 1:
             yield f"{handle} is freed {len(releases)} times"
             continue
         for reader in (r for done in ops.users(handle, ops.wait) for r in _readers(done)):
-            if position[reader] > position[releases[0]]:
+            if reader > releases[0]:
                 yield f"{reader} reads unit {ops.unit_of(handle)!r} after {releases[0]}"
 
 
@@ -120,30 +119,31 @@ def one_reduce_is_in_flight(graph: fx.Graph, context: Context) -> Iterator[str]:
 
 
 def replicas_are_averaged_once(graph: fx.Graph, context: Context) -> Iterator[str]:
-    arrived: list[tuple[str, ...]] = []
-    for node in ops.find(graph, ops.wait, ops.all_reduce):
-        if ops.start_of(node).target is ops.reduce_scatter and context.plan.replicas > 1:
-            arrived.append(ops.weights_of(node))
-        elif node.target is ops.all_reduce and ops.weights_of(node) in arrived:
-            arrived.remove(ops.weights_of(node))
-        elif node.target is ops.all_reduce:
-            yield f"{node} does not follow the wait for its reduce"
-    for names in arrived:
-        yield f"the gradient of {names[0]} is not averaged across replicas"
+    reduce = ops.reduce_scatter if context.plan.replicas > 1 else None
+    return _follows_once(graph, ops.all_reduce, reduce, "reduce", "is not averaged across replicas")
 
 
 def gradients_are_accumulated_once(graph: fx.Graph, context: Context) -> Iterator[str]:
     last = ops.all_reduce if context.plan.replicas > 1 else ops.reduce_scatter
+    return _follows_once(
+        graph, ops.accumulate_grad, last, "average", "does not reach its parameter"
+    )
+
+
+def _follows_once(
+    graph: fx.Graph, kind: ops.NodeKind, collective: ops.NodeKind | None, noun: str, otherwise: str
+) -> Iterator[str]:
+    """One node of this kind takes the gradients of each wait for that collective."""
     arrived: list[tuple[str, ...]] = []
-    for node in ops.find(graph, ops.wait, ops.accumulate_grad):
-        if ops.start_of(node).target is last:
+    for node in ops.find(graph, ops.wait, kind):
+        if ops.start_of(node).target is collective:
             arrived.append(ops.weights_of(node))
-        elif node.target is ops.accumulate_grad and ops.weights_of(node) in arrived:
+        elif node.target is kind and ops.weights_of(node) in arrived:
             arrived.remove(ops.weights_of(node))
-        elif node.target is ops.accumulate_grad:
-            yield f"{node} does not follow the wait for its average"
+        elif node.target is kind:
+            yield f"{node} does not follow the wait for its {noun}"
     for names in arrived:
-        yield f"the gradient of {names[0]} does not reach its parameter"
+        yield f"the gradient of {names[0]} {otherwise}"
 
 
 def verify(graph: fx.Graph, context: Context, rules: Sequence[Rule], after: str) -> None:

@@ -7,10 +7,9 @@ what it writes in `meta["writes"]`, as places among its operands. Otherwise it m
 from __future__ import annotations
 
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-import networkx as nx
 import torch
 from torch import fx
 
@@ -58,6 +57,12 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
     return found
 
 
+def is_builtin(node: fx.Node) -> bool:
+    """Whether it calls one of PyTorch's own operators."""
+    schema = schema_of(node.target)
+    return schema is not None and schema.name.startswith(("aten::", "prims::"))
+
+
 def is_kernel(node: fx.Node) -> bool:
     """Whether a node does nothing but write to some of its operands, by the values of all."""
     return "is_kernel" in node.meta
@@ -86,13 +91,6 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     return aliased_arguments(node.target, node.args, node.kwargs, written=True)
 
 
-def _storages(node: fx.Node) -> set[int]:
-    value = node.meta.get("val")
-    values = value if isinstance(value, (tuple, list)) else (value,)
-    dense = (v for v in values if isinstance(v, torch.Tensor) and v.layout == torch.strided)
-    return set(map(storage_id, dense))
-
-
 def aliased_input(node: fx.Node) -> fx.Node | None:
     """The input whose memory a node's result shares, if any."""
     if node.target is operator.getitem:
@@ -105,8 +103,9 @@ def aliased_input(node: fx.Node) -> fx.Node | None:
         shared = aliased_arguments(node.target, node.args, node.kwargs, False)
         return next((each for each in shared if isinstance(each, fx.Node)), None)  # not conj(1j)
     # Ops such as _unsafe_view hide the alias from their schema, but not from the traced values.
-    storages = _storages(node)
-    return next((n for n in node.all_input_nodes if storages & _storages(n)), None)
+    storages = set(map(storage_id, tensors_of(node)))
+    sharing = (n for n in node.all_input_nodes for t in tensors_of(n) if storage_id(t) in storages)
+    return next(sharing, None)
 
 
 def is_understood(node: fx.Node) -> bool:
@@ -114,12 +113,11 @@ def is_understood(node: fx.Node) -> bool:
 
     Another library's may hold on to an input, and a sparse tensor does so without a storage.
     """
-    schema = schema_of(node.target)
-    if schema is None:
+    if schema_of(node.target) is None:
         return is_kernel(node) or (_only_reads(node) and not is_exchange(node))
     values = tree_leaves(node.meta.get("val"))
     is_dense = all(v.layout == torch.strided for v in values if isinstance(v, torch.Tensor))
-    return is_dense and (schema.name.startswith(("aten::", "prims::")) or is_grouped(node))
+    return is_dense and (is_builtin(node) or is_grouped(node))
 
 
 def memory_roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
@@ -131,27 +129,38 @@ def memory_roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     return roots
 
 
-def dependence(graph: fx.Graph) -> nx.DiGraph:
-    """An edge to each node from all that give it a value, by argument or by an earlier write."""
+def writers_of(
+    nodes: Iterable[fx.Node], roots: Mapping[fx.Node, fx.Node]
+) -> dict[fx.Node, list[fx.Node]]:
+    """For the root of each memory that some of these nodes write to: those nodes, in order."""
+    writers: dict[fx.Node, list[fx.Node]] = {}
+    for node in nodes:
+        for written in written_by(node):
+            writers.setdefault(roots[written], []).append(node)
+    return writers
+
+
+def dependence(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """For each node, all that give it a value, by argument or by an earlier write."""
     roots = memory_roots(graph)
     last_write: dict[fx.Node, fx.Node] = {}
-    edges: nx.DiGraph = nx.DiGraph()
+    sources: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
-        edges.add_node(node)
-        for source in node.all_input_nodes:
-            edges.add_edge(source, node)
-            if roots[source] in last_write:
-                edges.add_edge(last_write[roots[source]], node)
-        for written in written_by(node):
-            last_write[roots[written]] = node
-    return edges
+        writes = (last_write.get(roots[source]) for source in node.all_input_nodes)
+        sources[node] = [*node.all_input_nodes, *filter(None, writes)]
+        last_write.update({roots[written]: node for written in written_by(node)})
+    return sources
+
+
+def draws_numbers(op: Any, args: Any, kwargs: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    # Fused attention carries the tag whether or not it drops anything.
+    return bool(named_arguments(op, args, kwargs).get("dropout_p", True))
 
 
 def is_random(node: fx.Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    # Fused attention carries the tag whether or not it drops anything.
-    return bool(named_arguments(node.target, node.args, node.kwargs).get("dropout_p", True))
+    return draws_numbers(node.target, node.args, node.kwargs)
 
 
 def has_effect(node: fx.Node) -> bool:
@@ -162,8 +171,7 @@ def has_effect(node: fx.Node) -> bool:
     if schema is None:
         is_arithmetic = isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
         return not (is_arithmetic or node.target is operator.getitem or "inner" in node.meta)
-    is_foreign = not schema.name.startswith(("aten::", "prims::"))
-    return is_foreign or not schema.returns or is_random(node) or bool(written_by(node))
+    return not is_builtin(node) or not schema.returns or is_random(node) or bool(written_by(node))
 
 
 def remove_dead_nodes(graph: fx.Graph, harmless: Container[fx.Node] = ()) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import is_same_size, schema_of, tree_leaves
 
-from .aliasing import named_arguments
+from .aliasing import draws_numbers, named_arguments
 from .sizes import example
 
 Labels = Sequence[Hashable]
@@ -77,8 +77,7 @@ class Application:
         rule = _RULES.get(self.name)
         if rule is None and torch.Tag.pointwise in getattr(self.op, "tags", ()):
             rule = _broadcasting
-        is_random = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
-        if rule is None or (is_random and self.given.get("dropout_p", True)):
+        if rule is None or draws_numbers(self.op, (), self.given):
             return []
         tensors = [each for each in self.results if each is not None]  # an unwanted gradient
         if not (tensors and all(isinstance(each, Tensor) for each in tensors)):
@@ -225,7 +224,7 @@ def _likelihood(call: Application) -> Signature:
     is_backward = "grad_output" in call.given
     if len(call.shape("self")) != 2 or (is_mean and not is_backward):
         return {}, []
-    each = ["n"] * is_each
+    each = ["n"] if is_each else []
     operands: dict[str, Labels] = {"self": ["n", None], "target": ["n"], "grad_output": each}
     return operands, [["n", None] if is_backward else each]
 

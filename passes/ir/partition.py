@@ -13,14 +13,15 @@ The trace returns `(results, gradients)`, with one gradient or `None` for each i
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from .aliasing import aliased_input, memory_roots, remove_dead_nodes, written_by
+from .aliasing import aliased_input, memory_roots, remove_dead_nodes, writers_of
+from .graphs import copy_of, returned_by, subgraph
 from .sizes import is_number
 
 aten = torch.ops.aten
@@ -36,18 +37,22 @@ class Halves:
     backward: fx.Graph | None
 
     @property
-    def results(self) -> tuple[Any, ...]:
-        outputs: Any = self.forward.output_node().args[0]
-        return outputs[: len(outputs) - len(self.saved)]
+    def graphs(self) -> list[fx.Graph]:
+        return [self.forward, self.backward] if self.backward else [self.forward]
 
-    def copy(self) -> Halves:
-        return Halves(copy_of(self.forward), self.backward and copy_of(self.backward))
+    @property
+    def results(self) -> tuple[Any, ...]:
+        outputs = returned_by(self.forward)
+        return outputs[: len(outputs) - len(self.saved)]
 
     @property
     def saved(self) -> tuple[fx.Node, ...]:
-        outputs: Any = self.forward.output_node().args[0]
+        outputs = returned_by(self.forward)
         inputs = self.backward.find_nodes(op="placeholder") if self.backward else ()
         return outputs[len(outputs) - sum("saved" in node.meta for node in inputs) :]
+
+    def copy(self) -> Halves:
+        return Halves(copy_of(self.forward), self.backward and copy_of(self.backward))
 
 
 def if_used(gradient: Any, blank: Any, results: tuple[int, ...]) -> None:
@@ -55,37 +60,6 @@ def if_used(gradient: Any, blank: Any, results: tuple[int, ...]) -> None:
 
     It never runs. `prune_backward` replaces it, once it is known what the loss used.
     """
-
-
-def copy_of(graph: fx.Graph, copies: dict[fx.Node, fx.Node] | None = None) -> fx.Graph:
-    """`copies` gets the copy of each node."""
-    copied = fx.Graph()
-    copied.output(copied.graph_copy(graph, {} if copies is None else copies))
-    return copied
-
-
-def inputs_of(nodes: Collection[fx.Node]) -> list[fx.Node]:
-    inside = set(nodes)
-    return list(dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in inside))
-
-
-def subgraph(nodes: Collection[fx.Node], outputs: Any, inputs: Iterable[fx.Node] = ()) -> fx.Graph:
-    """A copy of `nodes`, with a placeholder for each of `inputs`.
-
-    Nodes are named by position, so that like blocks have the same code. FX's `fuse_as_graphmodule`
-    would keep the names, and pick the inputs and outputs itself.
-    """
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for at, source in enumerate(inputs):
-        kind = "weight" if "weight" in source.meta else "input"
-        copies[source] = graph.placeholder(f"{kind}_{at}")
-        copies[source].meta["val"] = source.meta.get("val")
-    for node in nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = graph.create_node(node.op, node.target, args, kwargs)
-        copies[node].meta = dict(node.meta)
-    graph.output(fx.map_arg(outputs, copies.__getitem__))
-    return graph
 
 
 def partition(joint: fx.Graph) -> Halves:
@@ -96,7 +70,8 @@ def partition(joint: fx.Graph) -> Halves:
     early, late = dict.fromkeys(nodes[:boundary]), []
     for node in nodes[boundary:]:
         # A size that backward asks of a forward tensor must not keep that tensor alive.
-        if _is_number(node) and all(source in early for source in node.all_input_nodes):
+        is_size = is_number(node) and node.target is not operator.getitem
+        if is_size and all(source in early for source in node.all_input_nodes):
             early[node] = None
         else:
             late.append(node)
@@ -111,7 +86,7 @@ def _backward(
     joint: fx.Graph, early: dict[fx.Node, None], late: list[fx.Node], gradients: Any
 ) -> tuple[fx.Graph, list[fx.Node]]:
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    from_weights = weights_and_their_copies(joint, early)
+    from_weights = weights_and_their_copies(early, memory_roots(joint))
     saved_by_placeholder: dict[fx.Node, fx.Node] = {}
     first_op = graph.output(None)  # holds the place between placeholders and ops
 
@@ -153,20 +128,16 @@ def _backward(
     return graph, saved
 
 
-def weights_and_their_copies(joint: fx.Graph, early: dict[fx.Node, None]) -> set[fx.Node]:
+def weights_and_their_copies(
+    forward: Collection[fx.Node], roots: Mapping[fx.Node, fx.Node]
+) -> set[fx.Node]:
     """Forward values that backward makes again from gathered weights, instead of saving them."""
-    roots = memory_roots(joint)
-    changed = {roots[written] for node in early for written in written_by(node)}
-    found: set[fx.Node] = set()
-    for node in early:
+    changed, found = writers_of(forward, roots), set[fx.Node]()
+    for node in forward:
         source = node.all_input_nodes[0] if node.target in _COPIES else aliased_input(node)
         if "weight" in node.meta or (source in found and roots[node] not in changed):
             found.add(node)
     return found
-
-
-def _is_number(node: fx.Node) -> bool:
-    return is_number(node) and node.target is not operator.getitem
 
 
 def _remove_detaches(graph: fx.Graph) -> None:

@@ -182,8 +182,10 @@ class Plan:
     @cached_property
     def expert_units(self) -> dict[str, Unit]:
         """By the unit that they come from: its stacked weights, as graphs read parts of them."""
+        if self.expert_parallel == 1:
+            return {}
         found = {}
-        for unit in self.units if self.expert_parallel != 1 else ():
+        for unit in self.units:
             weights = tuple(
                 replace(weight, name=part_name(weight.name, parts), parts=parts)
                 for weight in unit.stacked

@@ -14,25 +14,14 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from .experts import is_exchange
+from .graphs import inputs_of, returned_by
 from .partition import Halves
 from .plan import Recompute
 
 
-class RandomState(NamedTuple):
-    """The operators with which a graph repeats a random operator."""
-
-    #: `get(device)` returns the generator's state.
-    get: Callable[..., Any]
-    #: `swap(state, device)` sets it, and returns the one before.
-    swap: Callable[..., Any]
-    #: The size of a state, for the memory model.
-    nbytes: int
-
-
 class Operators(NamedTuple):
-    """What passes put into graphs beside ATen's operators."""
+    """What passes put into graphs to make a result lazy; see `capture/deferred.py`."""
 
-    random: RandomState
     #: `defer(make, inputs, shape, strides, dtype, device)` becomes `make(*inputs)` when it is read.
     defer: Callable[..., Any]
     #: What `make` calls in place of the head's matmul, so that a read may make just some rows.
@@ -97,7 +86,7 @@ class Half:
     def __init__(self, graph: fx.Graph, gradients_of: Collection[int] = ()) -> None:
         """A backward graph returns gradients by input. Those of weights leave with their region."""
         self.graph = graph
-        returned: Any = graph.output_node().args[0]
+        returned = returned_by(graph)
         self.outputs = [None if at in gradients_of else v for at, v in enumerate(returned)]
         self.inputs = [
             node
@@ -112,12 +101,11 @@ class Half:
         for number in sorted({*rows, *ready.values()} or {0}, reverse=True):
             nodes = rows.get(number, [])
             gradients = {at: returned[at] for at, when in ready.items() if when == number}
-            inside, leaving = set(nodes), {*needed, *gradients.values()}
-            inputs = dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in inside)
+            inputs, leaving = inputs_of(nodes), {*needed, *gradients.values()}
             outputs = [node for node in nodes if node in leaving]
             dead = {*inputs, *gradients.values()} - needed
-            self.regions.insert(0, Region(nodes, list(inputs), outputs, gradients, dead))
-            needed = (leaving - inside) | inputs.keys()
+            self.regions.insert(0, Region(nodes, inputs, outputs, gradients, dead))
+            needed = leaving.difference(nodes).union(inputs)
 
 
 class Program:

@@ -15,7 +15,6 @@ from shardpass.passes.compat import (
     is_same_size,
     is_same_stride,
     likely_expression_of,
-    storage_bytes,
 )
 
 
@@ -51,6 +50,13 @@ def traced_bytes(node: fx.Node) -> int:
 
 def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def order_of(value: Any) -> tuple[int, ...]:
+    """A tensor's dimensions, from the largest stride to the smallest. Expanded ones stay put."""
+    strides = dict(enumerate(map(as_traced, example(value).stride())))
+    others = iter(sorted(filter(strides.get, strides), key=lambda dim: -strides[dim]))
+    return tuple(next(others) if stride else dim for dim, stride in strides.items())
 
 
 def is_contiguous(value: Tensor, order: Sequence[int] = ()) -> bool:
@@ -104,8 +110,8 @@ class Sizes:
         return math.prod(self.shape(tensor))
 
     def allocated(self, tensor: Tensor) -> int:
-        """The bytes that stay allocated while this tensor is alive."""
-        return self.of(storage_bytes(tensor))
+        """The bytes that stay allocated while this tensor is alive, even if it views only some."""
+        return self.of(tensor.untyped_storage().nbytes())
 
     def is_contiguous(self, tensor: Tensor) -> bool:
         expected = 1

@@ -111,6 +111,11 @@ class Picked(Tile):
         self._results[index].index_copy_(dim, self._indices, value)
 
 
+def picked_tiles(indices: Tensor, step: int) -> Sequence[Tensor]:
+    """`split` alone would make one tile of no indices."""
+    return indices.split(step) if len(indices) else ()
+
+
 def looping(
     body: Callable[[list[Any]], None], results: Sequence[Result], tiling: Tiling
 ) -> Callable[..., tuple[Tensor, ...]]:
@@ -130,7 +135,7 @@ def looping(
             for each in made:
                 each.zero_()
             indices = only.nonzero()[:, 0]  # for which the host waits
-            for part in indices.split(step) if len(indices) else ():
+            for part in picked_tiles(indices, step):
                 body([Picked(part, length, made), *values])
         return tuple(made.pop(0).to(result.dtype) for result in results)
 

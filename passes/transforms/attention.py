@@ -7,9 +7,8 @@ backward make them again, before `recompute`. The other runs what is left in til
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import Any
 
 import networkx as nx
 import torch
@@ -19,11 +18,13 @@ from shardpass.passes.compat import is_same_size
 from shardpass.passes.ir.aliasing import aliased_input, is_random, remove_dead_nodes
 from shardpass.passes.ir.attention import attention, attention_backward
 from shardpass.passes.ir.axes import RESHAPES, Application
+from shardpass.passes.ir.graphs import maker_of, reachable
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import Sizes, as_traced, example, tensors_of
 from shardpass.passes.ir.tiles import Tiling
 
+from .editing import remake_inputs
 from .following import NotSeparable
 from .repeat import Lineage, can_repeat, repeat_in_backward
 from .tiling import run_in_tiles
@@ -53,13 +54,13 @@ def remake_attention_scores(halves: Halves, context: RegionContext) -> None:
         if returned.isdisjoint(nodes)
         for node in nodes
     }
-    repeat_in_backward(halves, lineage, groups.get, context.operators.random)
+    repeat_in_backward(halves, lineage, groups.get)
 
 
 def tile_attention(halves: Halves, context: RegionContext) -> None:
-    if not (context.tiles_attention and any(map(_squares, _graphs(halves)))):
+    if not (context.tiles_attention and any(map(_squares, halves.graphs))):
         return
-    for graph in _graphs(halves):
+    for graph in halves.graphs:
         _give_each_reader_its_mask(graph)
     trial = halves.copy()
     with suppress(NotSeparable):
@@ -84,10 +85,6 @@ def largest_square(forward: fx.Graph, sizes: Sizes) -> int:
     return max((sizes.numel(each) * each.itemsize for each in squares), default=0)
 
 
-def _graphs(halves: Halves) -> list[fx.Graph]:
-    return [graph for graph in (halves.forward, halves.backward) if graph]
-
-
 def _mask_of(node: fx.Node) -> fx.Node | None:
     """For a fused kernel or its backward. Tiles would draw other numbers for dropout."""
     if not str(node.target).startswith("aten._scaled_dot_product"):
@@ -104,14 +101,16 @@ def _starts(graph: fx.Graph) -> list[fx.Node]:
         shape = example(start).shape if start else ()
         if start and len(shape) > 2 and min(map(as_traced, shape[-2:])) >= SHORTEST:
             is_attention = start is not node or any(n.target in _MATMULS for n in _joined(node))
-            found += [start] if is_attention else []
+            if is_attention:
+                found.append(start)
     return found
 
 
 def _squares(graph: fx.Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for start in _starts(graph):
-        found |= set() if start in found else _joined(start)
+        if start not in found:
+            found |= _joined(start)
     return found
 
 
@@ -119,7 +118,7 @@ def _joined(start: fx.Node) -> set[fx.Node]:
     queries, keys = map(as_traced, example(start).shape[-2:])
 
     def is_square(node: fx.Node) -> bool:
-        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        maker = maker_of(node)
         is_dropout = maker.target is aten.native_dropout.default  # whose two results are squares
         value = example(maker)[0] if is_dropout else example(maker)
         if node.op != "call_function" or not isinstance(value, Tensor) or value.ndim < 2:
@@ -127,12 +126,11 @@ def _joined(start: fx.Node) -> set[fx.Node]:
         sizes = [as_traced(size) for size in value.shape[-2:]]
         return any(n == queries and 0 <= m - keys <= _ALIGNMENT for n, m in (sizes, sizes[::-1]))
 
-    found, pending = set(), [start]
-    while pending:
-        if (node := pending.pop()) not in found and is_square(node):
-            found.add(node)
-            pending += [*node.users, *(() if node.target in _MATMULS else node.all_input_nodes)]
-    return found
+    def joined(node: fx.Node) -> Iterable[fx.Node]:
+        sources = [] if node.target in _MATMULS else node.all_input_nodes
+        return filter(is_square, (*node.users, *sources))
+
+    return reachable(filter(is_square, [start]), joined)
 
 
 def _connected(nodes: Collection[fx.Node]) -> list[set[fx.Node]]:
@@ -173,17 +171,7 @@ def _give_each_reader_its_mask(graph: fx.Graph) -> None:
         if is_pure and node.target not in _MATMULS and masks.keys() >= sources:
             masks[node] = None
     for reader in [n for n in graph.nodes if n not in masks and n.op != "output"]:
-        copies: dict[fx.Node, fx.Node] = {}
-
-        def own(node: fx.Node, reader: fx.Node = reader, copies: Any = copies) -> fx.Node:
-            if node in masks and node not in copies:
-                copies[node] = graph.node_copy(node, own)
-                copies[node].meta["module"] = reader.meta.get("module", "")
-            return copies.get(node, node)
-
-        with graph.inserting_before(reader):
-            for mask in masks.keys() & reader.all_input_nodes:
-                reader.replace_input_with(mask, own(mask))
+        remake_inputs(reader, masks.__contains__, module=reader.meta.get("module", ""))
     remove_dead_nodes(graph)
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from functools import partial
 
 from torch import fx
 
-from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, written_by
+from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, writers_of
 from shardpass.passes.ir.experts import is_exchange
+from shardpass.passes.ir.graphs import returned_by
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
+
+from .editing import remake_inputs
 
 
 def cut_regions(halves: Halves, context: RegionContext) -> None:
@@ -55,31 +58,23 @@ def _finishers(
     graph: fx.Graph, units: dict[int, int], roots: dict[fx.Node, fx.Node]
 ) -> dict[int, fx.Node]:
     """For each weight with a gradient, the node after which all of its unit's are complete."""
-    returned: Any = graph.output_node().args[0]
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    last_write = {roots[written]: node for node in graph.nodes for written in written_by(node)}
+    returned, writers = returned_by(graph), writers_of(graph.nodes, roots)
     gradients = {at: returned[at] for at in units if returned[at] is not None}
     last: dict[int, fx.Node] = {}
     for at, gradient in gradients.items():
-        makers = gradient, last_write.get(roots[gradient], gradient), last.get(units[at], gradient)
-        last[units[at]] = max(makers, key=position.__getitem__)
+        earlier = last.get(units[at], gradient)
+        last[units[at]] = max(gradient, earlier, *writers.get(roots[gradient], ()))
     return {at: last[units[at]] for at in gradients}
 
 
 def _remake_views(graph: fx.Graph, nodes: list[fx.Node], roots: dict[fx.Node, fx.Node]) -> None:
     """Each region makes its own views of weights, so a weight is read only where it is passed."""
 
-    def within(region: int, value: fx.Node) -> fx.Node:
+    def is_view_from_elsewhere(region: int, value: fx.Node) -> bool:
         is_view = roots[value] is not value and "weight" in roots[value].meta
-        if not is_view or value.meta["region"] == region:
-            return value
-        copy = graph.node_copy(value, lambda source: within(region, source))
-        copy.meta["region"] = region
-        return copy
+        return is_view and value.meta["region"] != region
 
-    for node in nodes:
-        with graph.inserting_before(node):
-            for source in node.all_input_nodes:
-                if (own := within(node.meta["region"], source)) is not source:
-                    node.replace_input_with(source, own)
+    for node in reversed(nodes):  # so that a view of a view still reads what `roots` knows
+        region = node.meta["region"]
+        remake_inputs(node, partial(is_view_from_elsewhere, region), region=region)
     remove_dead_nodes(graph)

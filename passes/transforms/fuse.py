@@ -6,7 +6,6 @@ stays the region's.
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections import defaultdict
 
@@ -14,8 +13,15 @@ import torch
 from torch import fx
 
 from shardpass.passes.compat import schema_of
-from shardpass.passes.ir.aliasing import aliased_input, is_random, memory_roots, written_by
+from shardpass.passes.ir.aliasing import (
+    aliased_input,
+    is_builtin,
+    is_random,
+    memory_roots,
+    written_by,
+)
 from shardpass.passes.ir.experts import is_grouped
+from shardpass.passes.ir.graphs import maker_of
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import is_number, tensors_of
@@ -26,7 +32,7 @@ _FEWEST_OPERATORS = 2
 
 def group_for_fusion(halves: Halves, context: RegionContext) -> None:
     """Give the nodes of each group its number. What the model compiles needs no backend."""
-    for graph in filter(None, (halves.forward, halves.backward)):
+    for graph in halves.graphs:
         if context.is_compiled or any("is_compiled" in node.meta for node in graph.nodes):
             for number, nodes in enumerate(find_groups(graph, only_marked=not context.is_compiled)):
                 for node in nodes:
@@ -52,7 +58,7 @@ def find_groups(graph: fx.Graph, only_marked: bool = False) -> list[list[fx.Node
             if root not in group_of or group_of[root] != group_of.get(writer)
             for node in (writer, *sharers[root])
         }
-        shared = {n.all_input_nodes[0] if n.target is operator.getitem else n for n in shared}
+        shared = set(map(maker_of, shared))
         if shared <= outside:
             break
         outside |= shared
@@ -67,25 +73,21 @@ def _can_compile(node: fx.Node) -> bool:
         return False
     if node.target is operator.getitem or is_number(node):
         return True
-    schema = schema_of(node.target)
-    # Random operators stay eager, and so draw the numbers that the unsharded model draws.
-    is_plain = schema is not None and schema.name.startswith(("aten::", "prims::"))
     if is_grouped(node) and tensors_of(node)[0].dtype != torch.bfloat16:
         return False  # Inductor has a grouped matmul for that dtype alone
-    return is_plain and bool(tensors_of(node)) and not is_random(node)
+    # Random operators stay eager, and so draw the numbers that the unsharded model draws.
+    return is_builtin(node) and bool(tensors_of(node)) and not is_random(node)
 
 
 def _number_groups(graph: fx.Graph, outside: set[fx.Node]) -> dict[fx.Node, int]:
-    numbers = itertools.count()
-    current = next(numbers)
-    group_of: dict[fx.Node, int] = {}
+    current, group_of = 0, dict[fx.Node, int]()
     for node in graph.nodes:
         if node.meta.get("region") != node.prev.meta.get("region"):
-            current = next(numbers)
+            current += 1
         if node.target is operator.getitem and node.args[0] in group_of:
             group_of[node] = group_of[node.args[0]]
         elif node in outside or node.target is operator.getitem:
-            current = next(numbers)
+            current += 1
         else:
             group_of[node] = current
     return group_of

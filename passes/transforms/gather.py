@@ -30,12 +30,11 @@ def insert_gathers(graph: fx.Graph, context: Context) -> None:
 
 
 def insert_frees(graph: fx.Graph, context: Context) -> None:
-    position = {node: index for index, node in enumerate(graph.nodes)}
     to_carry = set(context.plan.carried if context.phase == "backward" else ())
     for handle in reversed(ops.find(graph, *ops.GATHERS)):
         (wholes,), unit = handle.users, ops.unit_of(handle)
         is_kept = unit in context.kept and context.phase == "forward"
-        reader = max(wholes.users, key=position.__getitem__)
+        reader = max(wholes.users)
         with graph.inserting_after(reader):
             release = ops.insert(graph, ops.keep if is_kept else ops.free, unit, handle)
         if unit in to_carry:

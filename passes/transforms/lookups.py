@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from shardpass.passes.ir.aliasing import named_arguments, remove_dead_nodes
+from shardpass.passes.ir.graphs import returned_by
 from shardpass.passes.ir.lookups import fetch_rows, send_rows
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.plan import Plan, Weight
@@ -69,8 +70,7 @@ def look_up_rows(halves: Halves, context: RegionContext) -> None:
 
 
 def _send_back(graph: fx.Graph, at: int, context: RegionContext) -> None:
-    output = graph.output_node()
-    gradients: Any = output.args[0]
+    output, gradients = graph.output_node(), returned_by(graph)
     dense = gradients[at]
     if getattr(dense, "target", None) is not aten.embedding_dense_backward.default:
         return

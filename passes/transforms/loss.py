@@ -11,30 +11,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import on_traced_values
 from shardpass.passes.ir.aliasing import (
     aliased_input,
     is_random,
     memory_roots,
     named_arguments,
     remove_dead_nodes,
+    writers_of,
     written_by,
 )
-from shardpass.passes.ir.partition import Halves, copy_of, inputs_of, subgraph
+from shardpass.passes.ir.graphs import (
+    ancestors,
+    copy_of,
+    inputs_of,
+    reachable,
+    returned_by,
+    subgraph,
+)
+from shardpass.passes.ir.partition import Halves, weights_and_their_copies
 from shardpass.passes.ir.positions import trade
 from shardpass.passes.ir.region import Operators, RegionContext
 from shardpass.passes.ir.sizes import as_traced, example, is_number, traced_bytes
 
+from .editing import SizeNodes, emit
 from .following import NotSeparable
 from .prune import prune_backward
 from .repeat import Lineage, repeat_in_backward
 from .stretches import PRODUCTS, tile_rows, wide_around, widens
-from .tiling import size_before
 
 aten = torch.ops.aten
 TILES = 16
@@ -65,17 +74,16 @@ def chunk_with(tile: Tiler, halves: Halves, context: RegionContext) -> None:
 
 def defer_wide_results(joint: fx.Graph, unused: Collection[int], operators: Operators) -> None:
     """In a trace of both halves: have logits beside a loss be made only when they are read."""
-    output = joint.output_node()
-    returned: Any = output.args[0]
-    results, end = list(returned[0]), next((n for n in joint.nodes if "tangent" in n.meta), output)
+    output, (results, gradients) = joint.output_node(), returned_by(joint)
+    results, end = list(results), next((n for n in joint.nodes if "tangent" in n.meta), output)
     for at in unused:
-        products = [node for node in _ancestors([results[at]]) if node.target in PRODUCTS]
+        products = [node for node in ancestors([results[at]]) if node.target in PRODUCTS]
         if products and widens(head := max(products)):
-            with_rows = {node for node in _rows_from(head) if getattr(example(node), "ndim", 0)}
+            with_rows = _with_rows(_rows_from(head))
             if results[at] in with_rows:
                 lazy = _deferred(results[at], results, with_rows, 0, operators, end)
                 results[at] = lazy or results[at]
-    output.args = ((results, returned[1]),)
+    output.args = ((results, gradients),)
 
 
 def _rows_from(product: fx.Node) -> list[fx.Node]:
@@ -87,8 +95,13 @@ def _rows_from(product: fx.Node) -> list[fx.Node]:
         if any(s in found and getattr(example(s), "ndim", 1) for s in node.all_input_nodes):
             if node.target in PRODUCTS:
                 return []
-            found |= {} if is_number(node) else {node: None}
+            if not is_number(node):
+                found[node] = None
     return list(found)
+
+
+def _with_rows(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    return {node for node in nodes if getattr(example(node), "ndim", 0)}
 
 
 def _chunk(
@@ -99,18 +112,17 @@ def _chunk(
     for node in _rows_from(product):
         if node.target is aten.nll_loss_forward.default:
             count_labels_first(node)
-    section, of_forward = _rows_from(product), _rows_from(product)
-    with_rows = {node for node in section if getattr(example(node), "ndim", 0)}
+    of_forward = _rows_from(product)
+    with_rows = _with_rows(of_forward)
     scale, moved, ends = _loss_backward(halves, product, with_rows, context)
     copies = _run_in_forward(halves, scale, moved)
-    section += _row_wise([copies[n] for n in moved if n.op != "placeholder"], section, product)
-    if not {copies[end] for end in ends} <= set(section):
+    operators = [copies[node] for node in moved if node.op != "placeholder"]
+    section = _row_wise(operators, with_rows, product).union(of_forward)
+    if not {copies[end] for end in ends} <= section:
         raise NotSeparable("a gradient does not come from the rows")
 
     saved = [_save(halves, copies[end]) for end in ends]
-    repeated = repeat_in_backward(
-        halves, Lineage(forward), lambda node: node in with_rows or None, context.operators.random
-    )
+    repeated = repeat_in_backward(halves, Lineage(forward), lambda node: node in with_rows or None)
     if context.absent >= chunking.expected_absent:
         for end, placeholder in zip(ends, saved, strict=True):
             end.replace_all_uses_with(_scaled(placeholder, scale, end))
@@ -122,7 +134,7 @@ def _chunk(
             if lazy := _deferred(result, halves.results, with_rows, limit, context.operators, end):
                 end.replace_input_with(result, lazy)
     remove_dead_nodes(forward)
-    return set(section).intersection(forward.nodes), of_forward
+    return section.intersection(forward.nodes), of_forward
 
 
 def _scaled(gradient: fx.Node, scale: fx.Node, place: fx.Node) -> fx.Node:
@@ -175,40 +187,30 @@ def _loss_backward(
     likely = context._replace(absent=context.chunking.expected_absent, unwanted=frozenset())
     prune_backward(pruned, likely)
     assert pruned.backward is not None
-    nodes, saved = list(pruned.backward.nodes), halves.saved
-    readers = (
-        u
-        for n in nodes
-        if "saved" in n.meta and saved[n.meta["saved"]] in with_rows
-        for u in n.users
-    )
+    nodes, values = list(pruned.backward.nodes), halves.saved
+    saved = {node: values[node.meta["saved"]] for node in nodes if "saved" in node.meta}
+    readers = (user for node, value in saved.items() if value in with_rows for user in node.users)
     wide = {n for reader in readers for n in wide_around(reader, product) if _is_wider(n, product)}
-    feeding = _ancestors(wide)
+    feeding = ancestors(wide)
     ends = [n for n in nodes if n not in feeding and not wide.isdisjoint(n.all_input_nodes)]
-    tangents = {node for node in _ancestors(ends) if "tangent" in node.meta}
+    tangents = {node for node in ancestors(ends) if "tangent" in node.meta}
     # Tiles cannot wait for their own sum, and a custom Function's backward need not be linear.
-    sums = _descendants(product) - with_rows
+    sums = reachable([product], lambda n: filterfalse(is_number, n.users)) - with_rows
     barred = tangents | {n for n in nodes if n.meta.get("is_custom")}
-    barred |= {n for n in nodes if "saved" in n.meta and saved[n.meta["saved"]] in sums}
+    barred |= {node for node, value in saved.items() if value in sums}
     # The earliest, so that tiles divide by a count of labels where eager code does.
     scalars = (n for n in nodes if getattr(example(n), "ndim", 1) == 0 and n in feeding)
-    scale = next((n for n in scalars if barred.isdisjoint(_ancestors(ends, but=n))), None)
+    scale = next((n for n in scalars if barred.isdisjoint(ancestors(ends, but=n))), None)
     if scale is None or not tangents or ends[-1].op == "output":
         raise NotSeparable("the gradients do not come from one scalar")
-    needed = _ancestors(ends, but=scale)
+    needed = ancestors(ends, but=scale)
     written = {w for n in nodes if n not in needed for w in written_by(n)}
     if needed & (written - set(ends)):
         raise NotSeparable("other code writes to what the gradients are made of")
     for node in needed:
-        node.meta["original"].meta["operands"] = (
-            node.target,
-            *fx.map_arg((node.args, node.kwargs), _original),
-        )
-    return (
-        _original(scale),
-        [_original(n) for n in nodes if n in needed],
-        list(map(_original, ends)),
-    )
+        args, kwargs = fx.map_arg((node.args, node.kwargs), _original)
+        _original(node).meta["operands"] = node.target, args, kwargs
+    return _original(scale), list(map(_original, sorted(needed))), list(map(_original, ends))
 
 
 def _original(node: fx.Node) -> fx.Node:
@@ -219,25 +221,6 @@ def _is_wider(node: fx.Node, product: fx.Node) -> bool:
     value, width = example(node), as_traced(example(product.args[-2]).shape[1])
     is_tensor = isinstance(value, Tensor) and value.ndim > 1
     return is_tensor and (as_traced(value.shape[-1]) > width or node.target is aten.t.default)
-
-
-def _ancestors(nodes: Iterable[fx.Node], but: fx.Node | None = None) -> set[fx.Node]:
-    """With the nodes themselves."""
-    found, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found and node is not but:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
-
-
-def _descendants(start: fx.Node) -> set[fx.Node]:
-    """The tensors that are computed from a node's values, and not just from its sizes."""
-    found = {start}
-    for node in start.graph.nodes:
-        if not (is_number(node) or found.isdisjoint(node.all_input_nodes)):
-            found.add(node)
-    return found
 
 
 def _run_in_forward(halves: Halves, scale: fx.Node, moved: list[fx.Node]) -> dict[fx.Node, fx.Node]:
@@ -260,21 +243,18 @@ def _run_in_forward(halves: Halves, scale: fx.Node, moved: list[fx.Node]) -> dic
     return copies
 
 
-def _row_wise(
-    copies: list[fx.Node], section: Collection[fx.Node], product: fx.Node
-) -> list[fx.Node]:
-    """Those that are wide and take memory, or that follow from such a one or from the section."""
-    rows = as_traced(example(product).shape[0])
-    of_weights = Lineage(product.graph).from_weights
-    found = {node: None for node in section if getattr(example(node), "ndim", 0)}
+def _row_wise(copies: list[fx.Node], with_rows: set[fx.Node], product: fx.Node) -> set[fx.Node]:
+    """`with_rows`, the copies that are wide and take memory, and those that follow from either."""
+    rows, roots = as_traced(example(product).shape[0]), memory_roots(product.graph)
+    of_weights, found = weights_and_their_copies(roots.keys(), roots), set(with_rows)
     for node in copies:
         if node.op == "call_function" and isinstance(example(node), Tensor):
             count = math.prod(map(as_traced, example(node).shape[:-1]))
             is_wide = _is_wider(node, product) and rows // 2 <= count <= rows
             is_source = is_wide and node not in of_weights and not aliased_input(node)
-            if is_source or not found.keys().isdisjoint(node.all_input_nodes):
-                found[node] = None
-    return [node for node in found if node not in section]
+            if is_source or not found.isdisjoint(node.all_input_nodes):
+                found.add(node)
+    return found
 
 
 def _save(halves: Halves, value: fx.Node) -> fx.Node:
@@ -298,15 +278,15 @@ def _deferred(
 ) -> fx.Node | None:
     """For a large result: a node before `end` with copies of what it takes to make it when read."""
     forward, value = result.graph, example(result)
-    steps = sorted(with_rows & _ancestors([result]))
+    steps = sorted(with_rows & ancestors([result]))
     inputs = inputs_of(steps)
     held = sum(map(traced_bytes, inputs))
     may_grow = not all(isinstance(size, int) for size in value.shape)
     is_large = may_grow or traced_bytes(result) > max(limit, 2 * held)
     roots = memory_roots(forward)
-    changed = {roots[each] for n in forward.nodes if n not in steps for each in written_by(n)}
+    changed = writers_of((node for node in forward.nodes if node not in steps), roots)
     others = (each for each in results if isinstance(each, fx.Node) and each is not result)
-    if not is_large or changed.intersection(steps) or roots[result] in map(roots.get, others):
+    if not is_large or changed.keys() & steps or roots[result] in map(roots.get, others):
         return None
     if any(map(is_random, steps)):  # which would draw other numbers than the loss saw
         return None
@@ -315,7 +295,8 @@ def _deferred(
         has_vector = node.target is aten.addmm.default and example(node.args[0]).ndim == 1
         if (node.target is aten.mm.default or has_vector) and not node.kwargs:
             node.target = operators.lazy_product
-    layout = [[size_before(steps[0], n) for n in part] for part in (value.shape, value.stride())]
+    sizes = SizeNodes(steps[0].prev)
+    layout = [list(map(sizes.of, part)) for part in (value.shape, value.stride())]
     target = _deferring(fx.GraphModule({}, graph).forward, value, operators)
     with forward.inserting_before(end):
         node = forward.call_function(target, (*layout, *inputs))
@@ -331,10 +312,3 @@ def _deferring(
         return operators.defer(make, inputs, shape, strides, like.dtype, like.device)
 
     return when_read
-
-
-def emit(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = graph.call_function(target, args, kwargs)
-    with on_traced_values():
-        node.meta["val"] = target(*map(example, args), **kwargs)
-    return node

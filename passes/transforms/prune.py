@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import fx
 
 from shardpass.passes.compat import is_same_size, is_same_stride
 from shardpass.passes.ir.aliasing import remove_dead_nodes, written_by
+from shardpass.passes.ir.graphs import returned_by
 from shardpass.passes.ir.partition import Halves, if_used
 from shardpass.passes.ir.region import RegionContext
 
@@ -41,10 +40,9 @@ def prune_backward(halves: Halves, context: RegionContext) -> None:
                 zeros.add(node)
             elif len(terms) == 1 and _can_stand_for(terms[0], node):
                 node.replace_all_uses_with(terms[0])
-    output = graph.output_node()
-    gradients: Any = output.args[0]
-    kept = (None if at in unwanted or g in zeros else g for at, g in enumerate(gradients))
-    output.args = (tuple(kept),)
+    gradients = enumerate(returned_by(graph))
+    kept = tuple(None if at in unwanted or g in zeros else g for at, g in gradients)
+    graph.output_node().args = (kept,)
     remove_dead_nodes(graph, harmless=zeros)
 
 

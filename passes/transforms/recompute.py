@@ -18,12 +18,7 @@ import networkx as nx
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from shardpass.passes.ir.aliasing import (
-    aliased_input,
-    is_kernel,
-    is_random,
-    written_by,
-)
+from shardpass.passes.ir.aliasing import aliased_input, is_kernel, is_random, written_by
 from shardpass.passes.ir.experts import combine, dispatch
 from shardpass.passes.ir.modules import is_within, units_around
 from shardpass.passes.ir.partition import Halves
@@ -51,7 +46,7 @@ def recompute(halves: Halves, context: RegionContext) -> None:
     """A unit with `recompute=True` saves only its inputs, and with "cheap" also what is dear."""
     if halves.backward is not None and context.recompute:
         repeatable = Repeatable(halves, dict(context.recompute), context.resending)
-        repeat_in_backward(halves, repeatable, repeatable.call_of, context.operators.random)
+        repeat_in_backward(halves, repeatable, repeatable.call_of)
 
 
 class Repeatable(Lineage):
@@ -62,6 +57,7 @@ class Repeatable(Lineage):
     ) -> None:
         forward = halves.forward
         super().__init__(forward)
+        self._position = {node: index for index, node in enumerate(forward.nodes)}
         self._calls = _unit_calls(forward, options)
         self._resent = {
             node
@@ -103,8 +99,8 @@ class Repeatable(Lineage):
             flow.add_node(self.origin[node])
         for origin in [each for each in flow if isinstance(each, fx.Node)]:
             # Of two cuts with the same bytes, the later one repeats less.
-            cost = self.bytes_of(origin) * len(self.position) * 8 + len(self.position)
-            flow.add_edge(origin, (origin, "kept"), capacity=cost - self.position[origin])
+            cost = self.bytes_of(origin) * len(self._position) * 8 + len(self._position)
+            flow.add_edge(origin, (origin, "kept"), capacity=cost - self._position[origin])
             if origin in dear or origin not in made:
                 flow.add_edge("forward", origin)
             if origin in saved:
@@ -136,17 +132,16 @@ class Repeatable(Lineage):
 
     def _changes_after(self, source: fx.Node, reader: fx.Node) -> bool:
         origin = self.origin[source]
-        if self.may_change(source) and min(map(traced_bytes, (origin, source))) > traced_bytes(
-            reader
-        ):
-            return True  # what was looked up in a table is less to keep than a copy of the table
-        if self.may_change(source) and is_kernel(reader) and not is_contiguous(source.meta["val"]):
-            return True  # a copy would not have the strides that the kernel was given
+        if self.may_change(source):
+            if min(traced_bytes(origin), traced_bytes(source)) > traced_bytes(reader):
+                return True  # what was looked up in a table is less to keep than a copy of it
+            if is_kernel(reader) and not is_contiguous(source.meta["val"]):
+                return True  # a copy would not have the strides that the kernel was given
         writers = self.writers.get(origin)
         if not writers or origin in self._origins:
             return False
         # State that this forward updates, a later one may update again before our backward.
-        return origin.op != "call_function" or self.position[writers[-1]] >= self.position[reader]
+        return origin.op != "call_function" or writers[-1] >= reader
 
 
 def _is_dear(node: fx.Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import networkx as nx
@@ -14,17 +14,22 @@ from torch import fx
 from shardpass.passes.compat import schema_of
 from shardpass.passes.ir.aliasing import (
     aliased_input,
+    is_builtin,
     is_kernel,
     is_random,
     memory_roots,
     remove_dead_nodes,
     running_statistics,
+    writers_of,
     written_by,
 )
 from shardpass.passes.ir.experts import is_grouped
+from shardpass.passes.ir.graphs import maker_of, reachable
 from shardpass.passes.ir.partition import Halves, weights_and_their_copies
-from shardpass.passes.ir.region import RandomState
+from shardpass.passes.ir.rng import HOST_BYTES, rng_state, swap_rng_state
 from shardpass.passes.ir.sizes import tensors_of, traced_bytes
+
+from .editing import clone_before
 
 #: For a node that is to run again: something that all have in common which may share their copies.
 GroupOf = Callable[[fx.Node], Hashable | None]
@@ -34,28 +39,24 @@ class Lineage:
     """Where the memory of each value in a forward graph comes from, and what writes to it."""
 
     def __init__(self, forward: fx.Graph) -> None:
-        self.position = {node: index for index, node in enumerate(forward.nodes)}
-        self.from_weights = weights_and_their_copies(forward, dict.fromkeys(forward.nodes))
+        roots = memory_roots(forward)
+        self.from_weights = weights_and_their_copies(roots.keys(), roots)
         #: The node that allocated each node's memory. An operator's results count as one, and so do
         #: a kernel and all that it writes, since one of them cannot be made again without the rest.
         self.origin: dict[fx.Node, fx.Node] = {}
-        self.writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        for node, root in memory_roots(forward).items():
+        for node, root in roots.items():
             is_part = root.target is operator.getitem
-            self.origin[node] = self.origin[root.all_input_nodes[0]] if is_part else root
+            self.origin[node] = self.origin[maker_of(root)] if is_part else root
         self._allocation = dict(self.origin)
         together = nx.utils.UnionFind()
         for node in filter(is_kernel, forward.nodes):
             together.union(node, *map(self.origin.__getitem__, written_by(node)))
-        self._members: dict[fx.Node, set[fx.Node]] = {}
-        for members in together.to_sets():
-            first = min(members, key=self.position.__getitem__)
-            self._members[first] = members
+        self._members = {min(members): members for members in together.to_sets()}
+        for first, members in self._members.items():
             self.origin.update(dict.fromkeys(members, first))
         for node in forward.nodes:
             self.origin[node] = self.origin[self.origin[node]]
-            for written in written_by(node):
-                self.writers[self.origin[written]].append(node)
+        self.writers = writers_of(forward.nodes, self.origin)
 
     def bytes_of(self, origin: fx.Node) -> int:
         return sum(map(traced_bytes, self._members.get(origin, [origin])))
@@ -68,8 +69,7 @@ class Lineage:
 def can_repeat(node: fx.Node) -> bool:
     if node.target is operator.getitem or is_kernel(node):
         return True
-    schema = schema_of(node.target)
-    if schema is None or not (is_grouped(node) or schema.name.startswith(("aten::", "prims::"))):
+    if schema_of(node.target) is None or not (is_grouped(node) or is_builtin(node)):
         return False
     if "is_share" in node.meta:  # backward would need all positions of an input
         return False
@@ -85,20 +85,16 @@ def inputs_when_repeated(node: fx.Node) -> list[fx.Node]:
     return [source for source in node.all_input_nodes if source not in statistics]
 
 
-def repeat_in_backward(
-    halves: Halves, lineage: Lineage, group_of: GroupOf, random: RandomState
-) -> list[fx.Node]:
+def repeat_in_backward(halves: Halves, lineage: Lineage, group_of: GroupOf) -> list[fx.Node]:
     """Forward then saves what those nodes read, and not their values. Returns the copies."""
-    return _Rewrite(halves, lineage, group_of, random).run()
+    return _Rewrite(halves, lineage, group_of).run()
 
 
 class _Rewrite:
-    def __init__(
-        self, halves: Halves, lineage: Lineage, group_of: GroupOf, random: RandomState
-    ) -> None:
+    def __init__(self, halves: Halves, lineage: Lineage, group_of: GroupOf) -> None:
         assert halves.backward is not None
         self._forward, self._backward = halves.forward, halves.backward
-        self._lineage, self._group_of, self._random = lineage, group_of, random
+        self._lineage, self._group_of = lineage, group_of
         self._results, saved = halves.results, halves.saved
         inputs = halves.backward.find_nodes(op="placeholder")
         #: Backward's placeholder for each forward value that is saved.
@@ -111,31 +107,8 @@ class _Rewrite:
         for value in self._saved:
             if (group := self._group_of(value)) is not None:
                 wanted[group].append(value)
-        position = {node: index for index, node in enumerate(self._backward.nodes)}
         overwriters = self._overwriters()
-        made: list[fx.Node] = []
-        for values in wanted.values():
-            placeholders = {value: self._saved.pop(value) for value in values}
-            first_use = {
-                value: min([*each.users, self._backward.output_node()], key=position.__getitem__)
-                for value, each in placeholders.items()
-            }
-            values.sort(key=lambda value: position[first_use[value]])
-            # Each value is made just before its first use, unless writes fix the order of all.
-            needed = self._needed_for(values)
-            read = {self._lineage.origin[each] for n in needed for each in (n, *n.all_input_nodes)}
-            limits = [overwriters[origin] for origin in read & overwriters.keys()]
-            has_writes = limits or any(map(written_by, needed))
-            copies: dict[fx.Node, fx.Node] = {}
-            for batch in [values] if has_writes else [[value] for value in values]:
-                place = min([first_use[batch[0]], *limits], key=position.__getitem__)
-                with self._backward.inserting_before(place):
-                    for node in self._needed_for(batch):
-                        copies[node] = copies.get(node) or self._repeat(node, copies)
-            for value, placeholder in placeholders.items():
-                placeholder.replace_all_uses_with(copies[value])
-                self._backward.erase_node(placeholder)
-            made += copies.values()
+        made = [copy for values in wanted.values() for copy in self._remake(values, overwriters)]
         for copy in made:
             copy.meta["is_repeated"] = True
         for index, placeholder in enumerate(self._saved.values()):
@@ -143,6 +116,26 @@ class _Rewrite:
         self._forward.output_node().args = ((*self._results, *self._saved),)
         remove_dead_nodes(self._forward)
         return made
+
+    def _remake(self, values: list[fx.Node], overwriters: dict[fx.Node, fx.Node]) -> list[fx.Node]:
+        """Each value is made just before its first use, unless writes fix the order of all."""
+        placeholders = {value: self._saved.pop(value) for value in values}
+        end = self._backward.output_node()
+        first_use = {value: min(each.users, default=end) for value, each in placeholders.items()}
+        values = sorted(values, key=first_use.__getitem__)
+        needed = self._needed_for(values)
+        read = {self._lineage.origin[each] for n in needed for each in (n, *n.all_input_nodes)}
+        limits = [overwriters[origin] for origin in read & overwriters.keys()]
+        has_writes = limits or any(map(written_by, needed))
+        copies: dict[fx.Node, fx.Node] = {}
+        for batch in [values] if has_writes else [[value] for value in values]:
+            with self._backward.inserting_before(min([first_use[batch[0]], *limits])):
+                for node in self._needed_for(batch):
+                    copies[node] = copies.get(node) or self._repeat(node, copies)
+        for value, placeholder in placeholders.items():
+            placeholder.replace_all_uses_with(copies[value])
+            self._backward.erase_node(placeholder)
+        return list(copies.values())
 
     def _overwriters(self) -> dict[fx.Node, fx.Node]:
         """For memory from forward that backward reuses, as fused kernels do: its first write."""
@@ -155,18 +148,24 @@ class _Rewrite:
 
     def _needed_for(self, values: list[fx.Node]) -> list[fx.Node]:
         """The nodes to run again, with every write to their memory, in forward's order."""
-        known = self._lineage
-        needed, pending = set(), list(values)
-        while pending:
-            node = pending.pop()
-            is_copied = node in known.from_weights and node.op != "placeholder"
-            is_repeated = is_copied or node.op == "get_attr" or self._group_of(node) is not None
-            if known.may_change(node) and not written_by(node) and (base := aliased_input(node)):
-                is_repeated |= traced_bytes(base) < traced_bytes(node)  # as after `expand`
-            if is_repeated and node not in needed:
-                needed.add(node)
-                pending += [*inputs_when_repeated(node), *known.writers.get(known.origin[node], ())]
-        return sorted(needed, key=known.position.__getitem__)
+
+        def needs(node: fx.Node) -> Iterable[fx.Node]:
+            writers = self._lineage.writers.get(self._lineage.origin[node], ())
+            return filter(self._is_repeated, (*inputs_when_repeated(node), *writers))
+
+        return sorted(reachable(filter(self._is_repeated, values), needs))
+
+    def _is_repeated(self, node: fx.Node) -> bool:
+        is_copied = node in self._lineage.from_weights and node.op != "placeholder"
+        if is_copied or node.op == "get_attr" or self._group_of(node) is not None:
+            return True
+        if (
+            self._lineage.may_change(node)
+            and not written_by(node)
+            and (base := aliased_input(node))
+        ):
+            return traced_bytes(base) < traced_bytes(node)  # as after `expand`
+        return False
 
     def _repeat(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
         statistics = running_statistics(node)  # forward has updated them, and they are not read
@@ -183,10 +182,10 @@ class _Rewrite:
             return self._backward.node_copy(node, lookup)
         device = tensors_of(node)[0].device
         with self._forward.inserting_before(node):
-            state = self._call(self._forward, self._random.get, node, device)
-        outer = self._call(self._backward, self._random.swap, node, self._input(state), device)
+            state = self._call(self._forward, rng_state, node, device)
+        outer = self._call(self._backward, swap_rng_state, node, self._input(state), device)
         copied = self._backward.node_copy(node, lookup)
-        self._call(self._backward, self._random.swap, node, outer, device)
+        self._call(self._backward, swap_rng_state, node, outer, device)
         return copied
 
     def _as_read(self, value: fx.Node, reader: fx.Node) -> fx.Node:
@@ -194,10 +193,7 @@ class _Rewrite:
         if not self._lineage.may_change(value):
             return value
         if value not in self._kept:
-            with self._forward.inserting_before(reader):
-                copy = self._forward.call_function(torch.ops.aten.clone.default, (value,))
-            copy.meta.update(val=value.meta["val"].clone(), module=reader.meta.get("module", ""))
-            self._kept[value] = copy
+            self._kept[value] = clone_before(reader, value)
         return self._kept[value]
 
     def _input(self, value: fx.Node) -> fx.Node:
@@ -215,5 +211,5 @@ class _Rewrite:
         """A node that returns a state of the generator."""
         node = graph.call_function(target, args)
         node.meta["module"] = beside.meta.get("module", "")
-        node.meta["val"] = torch.empty(self._random.nbytes, dtype=torch.uint8, device="meta")
+        node.meta["val"] = torch.empty(HOST_BYTES, dtype=torch.uint8, device="meta")
         return node

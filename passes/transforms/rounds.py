@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
 from shardpass.passes.compat import is_same_size
-from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, written_by
+from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, writers_of, written_by
 from shardpass.passes.ir.experts import Rounds, combine, count_tokens, dispatch, is_exchange
-from shardpass.passes.ir.partition import if_used, subgraph
+from shardpass.passes.ir.graphs import maker_of, nodes_from, reachable, subgraph
+from shardpass.passes.ir.partition import if_used
 from shardpass.passes.ir.sizes import example, is_number, tensors_of
 
 
@@ -25,7 +26,7 @@ def route_in_rounds(joint: fx.Graph) -> None:
     """On a trace that still has its forward and its backward in one graph."""
     for counting in joint.find_nodes(op="call_function", target=count_tokens):
         counting.args = (*counting.args, True)
-    in_backward = _descendants([node for node in joint.nodes if "tangent" in node.meta])
+    in_backward = reachable((n for n in joint.nodes if "tangent" in n.meta), lambda n: n.users)
     for node in joint.find_nodes(op="call_function", target=combine):
         if node not in in_backward:
             _add_rounds(node, [])
@@ -34,22 +35,13 @@ def route_in_rounds(joint: fx.Graph) -> None:
             _add_rounds(*_end_of_backward(node))
 
 
-def _descendants(starts: Collection[fx.Node]) -> set[fx.Node]:
-    found, pending = set(starts), list(starts)
-    while pending:
-        users = pending.pop().users.keys() - found
-        found |= users
-        pending += users
-    return found
-
-
 def _end_of_backward(arrival: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
     """The combine that takes the rows' gradients back, and the gradients that sum over rows."""
     route, order = arrival.all_input_nodes[:2]
     count = example(order).shape[0]
     roots, with_rows = memory_roots(arrival.graph), {arrival}
-    node, last, sums = arrival, arrival, list[fx.Node]()
-    while (node := node.next).op != "output":
+    last, sums = arrival, list[fx.Node]()
+    for node in nodes_from(arrival.next, arrival.graph.output_node().prev):
         sources = node.all_input_nodes
         if is_number(node) or with_rows.isdisjoint([*sources, *map(roots.get, sources)]):
             continue
@@ -62,9 +54,7 @@ def _end_of_backward(arrival: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
             sums.append(node)
     # The rows themselves need no gradient.
     with arrival.graph.inserting_after(last):
-        node = arrival.graph.call_function(
-            combine, (route, order, route.all_input_nodes[0].args[2])
-        )
+        node = arrival.graph.call_function(combine, (route, order, maker_of(route).args[2]))
     node.meta = {**arrival.meta, "val": ()}
     return node, sums
 
@@ -77,26 +67,19 @@ def _add_rounds(exchange: fx.Node, sums: list[fx.Node]) -> None:
     counted: dict[int, list[fx.Node]] = defaultdict(list)
     arrived, constants = list[fx.Node](), list[fx.Node]()
     for node in given:
-        maker = node.all_input_nodes[0] if _is_exchanged(node) else node
+        maker = maker_of(node)
         if maker.target is count_tokens:
             counted[_index(node)].append(node)
         else:
             (arrived if maker.target is dispatch else constants).append(node)
-    body = subgraph(nodes, (*rows, *sums), [*given])
-    _arrange_inputs(
-        body, given, [counted[1], counted[2], counted[3], *([n] for n in (*arrived, *constants))]
-    )
-    sent = [_nodes(node.all_input_nodes[0].args[2:])[_index(node)] for node in arrived]
-    offsets = example(_nodes(exchange.args[:1])[0].all_input_nodes[0])[2]
-    for mark in body.find_nodes(op="call_function", target=if_used):
-        mark.replace_all_uses_with(mark.all_input_nodes[0])  # an unused result sends zeros
-        body.erase_node(mark)
-    remove_dead_nodes(body)
-    module = fx.GraphModule({}, body)
-    exchange.meta["rounds"] = Rounds(module, offsets.dtype, len(rows), len(sums), len(sent))
+    inputs = [counted[1], counted[2], counted[3], *([node] for node in (*arrived, *constants))]
+    body = _body(subgraph(nodes, (*rows, *sums), given), given, inputs)
+    sent = [_nodes(maker_of(node).args[2:])[_index(node)] for node in arrived]
+    offsets = example(maker_of(exchange.all_input_nodes[0]))[2]
+    exchange.meta["rounds"] = Rounds(body, offsets.dtype, len(rows), len(sums), len(sent))
     exchange.meta["val"] = (*example(exchange), *map(example, sums))
-    later = _dependants_before(exchange, sums)
-    for node in reversed(later):
+    later = reachable(sums, lambda node: (user for user in node.users if user < exchange))
+    for node in sorted(later.difference(sums), reverse=True):
         exchange.append(node)
     for at, total in enumerate(sums):
         with graph.inserting_after(exchange):
@@ -110,10 +93,8 @@ def _add_rounds(exchange: fx.Node, sums: list[fx.Node]) -> None:
 
 def _makers(outputs: Sequence[fx.Node], end: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
     """The nodes that make these from weights and from what has arrived, and what those read."""
-    roots, writers = memory_roots(end.graph), defaultdict(list)
-    for node in end.graph.nodes:
-        for written in written_by(node):
-            writers[roots[written]].append(node)
+    roots = memory_roots(end.graph)
+    writers = writers_of(end.graph.nodes, roots)
     found, given = set(), set()
     pending = [(node, end if node in end.all_input_nodes else node) for node in outputs]
     while pending:
@@ -121,9 +102,8 @@ def _makers(outputs: Sequence[fx.Node], end: fx.Node) -> tuple[list[fx.Node], li
         if node.op != "call_function" or _is_exchanged(node) or _is_own_size(node):
             given.add(node)
             continue
-        pending += [
-            (each, each) for each in writers[roots[node]] if each < reader and each not in found
-        ]
+        earlier = (each for each in writers.get(roots[node], ()) if each < reader)
+        pending += [(each, each) for each in earlier if each not in found]
         if node not in found:
             found.add(node)
             pending += [(source, node) for source in node.all_input_nodes]
@@ -131,7 +111,7 @@ def _makers(outputs: Sequence[fx.Node], end: fx.Node) -> tuple[list[fx.Node], li
 
 
 def _is_exchanged(node: fx.Node) -> bool:
-    return node.target is operator.getitem and is_exchange(node.all_input_nodes[0])
+    return node.target is operator.getitem and is_exchange(maker_of(node))
 
 
 def _is_own_size(node: fx.Node) -> bool:
@@ -139,8 +119,8 @@ def _is_own_size(node: fx.Node) -> bool:
     return is_number(node) and example(node).node.hint is not None
 
 
-def _arrange_inputs(body: fx.Graph, given: list[fx.Node], groups: list[list[fx.Node]]) -> None:
-    """Give it one placeholder for each group. A checkpoint counts the same tokens twice."""
+def _body(body: fx.Graph, given: list[fx.Node], groups: list[list[fx.Node]]) -> fx.GraphModule:
+    """With one placeholder for each group. A checkpoint counts the same tokens twice."""
     old = dict(zip(given, body.find_nodes(op="placeholder"), strict=True))
     with body.inserting_before(next(iter(body.nodes))):
         new = [body.placeholder(f"given_{at}") for at in range(len(groups))]
@@ -149,15 +129,11 @@ def _arrange_inputs(body: fx.Graph, given: list[fx.Node], groups: list[list[fx.N
             placeholder.meta["val"] = example(node)
             old[node].replace_all_uses_with(placeholder)
             body.erase_node(old[node])
-
-
-def _dependants_before(end: fx.Node, starts: Sequence[fx.Node]) -> list[fx.Node]:
-    found, node = dict.fromkeys(starts), min(starts, default=end)
-    while node is not end:
-        if not found.keys().isdisjoint(node.all_input_nodes):
-            found[node] = None
-        node = node.next
-    return [node for node in found if node not in starts]
+    for mark in body.find_nodes(op="call_function", target=if_used):
+        mark.replace_all_uses_with(mark.all_input_nodes[0])  # an unused result sends zeros
+        body.erase_node(mark)
+    remove_dead_nodes(body)
+    return fx.GraphModule({}, body)
 
 
 def _nodes(args: Any) -> list[fx.Node]:

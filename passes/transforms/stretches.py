@@ -6,7 +6,7 @@ This follows the recompute: a wide value that is saved has to exist whole.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import is_same_size, plain_size
 from shardpass.passes.ir.aliasing import aliased_input
+from shardpass.passes.ir.graphs import reachable
 from shardpass.passes.ir.modules import is_within
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import RegionContext
@@ -31,7 +32,9 @@ _FEWEST_ROWS = 32
 
 
 def tile_stretches(halves: Halves, context: RegionContext) -> None:
-    for graph in filter(None, (halves.forward, halves.backward)) if context.in_tiles else ():
+    if not context.in_tiles:
+        return
+    for graph in halves.graphs:
         seen: set[fx.Node] = set()
         for node in list(graph.nodes):
             is_wanted = any(is_within(node.meta.get("module", ""), u) for u in context.in_tiles)
@@ -42,8 +45,8 @@ def tile_stretches(halves: Halves, context: RegionContext) -> None:
                 views = {each for each in nodes if aliased_input(each) in wide}
                 is_saved = any(u.op == "output" for n in wide for u in n.users)
                 is_saved |= any(user not in nodes for view in views for user in view.users)
-                with suppress(NotSeparable):
-                    if not is_saved:
+                if not is_saved:
+                    with suppress(NotSeparable):
                         tile_rows(nodes, _TILES)
 
 
@@ -87,12 +90,9 @@ def wide_around(start: fx.Node, product: fx.Node) -> set[fx.Node]:
         *leading, last = map(as_traced, value.shape)
         return last > width and rows // 2 <= math.prod(leading) <= rows  # a shift drops some
 
-    found, pending = {start}, [start]
-    while pending:
-        node = pending.pop()
+    def joined(node: fx.Node) -> Iterable[fx.Node]:
         sources = [] if node.target in PRODUCTS else node.all_input_nodes
         users = (user for user in node.users if user.target not in PRODUCTS)
-        joined = set(filter(is_wide, (*sources, *users))) - found
-        found |= joined
-        pending += joined
-    return found
+        return filter(is_wide, (*sources, *users))
+
+    return reachable([start], joined)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardpass.passes.ir.aliasing import memory_roots, written_by
+from shardpass.passes.ir.aliasing import memory_roots, writers_of
 from shardpass.passes.ir.axes import RESHAPES, SHAPE_ARGUMENTS
 from shardpass.passes.ir.sizes import example, is_contiguous
 from shardpass.passes.ir.tiles import sum_dtype
@@ -29,8 +29,7 @@ class Body:
         #: The placeholder for each value from outside.
         self.inputs: dict[fx.Node, fx.Node] = {}
         self._inside, self._values = set(nodes), dict[fx.Node, fx.Node]()
-        roots = memory_roots(nodes[0].graph)
-        written = {roots[each] for node in nodes for each in written_by(node)}
+        written = writers_of(nodes, memory_roots(nodes[0].graph))
         for node in nodes:
             if node in steps:
                 self._values[node] = self._run(node, steps[node])

@@ -5,23 +5,23 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import box_inputs, expression_of, plain_size
+from shardpass.passes.compat import box_inputs, plain_size
 from shardpass.passes.ir.aliasing import has_effect, memory_roots, written_by
-from shardpass.passes.ir.partition import inputs_of, subgraph
-from shardpass.passes.ir.sizes import as_traced, example, is_contiguous
+from shardpass.passes.ir.graphs import inputs_of, nodes_from, subgraph
+from shardpass.passes.ir.sizes import example, is_contiguous, order_of
 from shardpass.passes.ir.tiles import Result, Tiling, looping
 
+from .editing import SizeNodes
 from .following import NotSeparable, Place, Step, follow
 from .tile_body import Body
 
 aten = torch.ops.aten
-_SIZES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+SIZES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 #: A dimension, the length of an axis in it, and its entries for each index of that axis.
 Choice = tuple[int, Any, Any]
 
@@ -38,9 +38,9 @@ def run_in_tiles(
 
     `only` is a mask of the axis. All results must be zero for its other indices, which are skipped.
     """
-    ordered = [node for node in graph.nodes if node in nodes and node.target not in _SIZES]
-    before = partial(size_before, ordered[0])
-    for size in [user for node in ordered for user in node.users if user.target in _SIZES]:
+    ordered = [node for node in graph.nodes if node in nodes and node.target not in SIZES]
+    before = SizeNodes(ordered[0].prev).of
+    for size in [user for node in ordered for user in node.users if user.target in SIZES]:
         size.replace_all_uses_with(before(example(size)))
         graph.erase_node(size)
     later = _dependants_between(graph, ordered)
@@ -48,8 +48,7 @@ def run_in_tiles(
     places = (p for step in steps.values() for p in (*step.operands, *step.results) if p)
     if only and any(place != Place(place.dim, plain_size(length)) for place in places):
         raise NotSeparable("a value has other rows than the mask")
-    known = cache(before)
-    body = Body(ordered, steps, lambda size: known(plain_size(size)))
+    body = Body(ordered, steps, before)
     leaving = [n for n in ordered if any(user not in nodes for user in n.users)]
     roots = set(map(memory_roots(graph).__getitem__, leaving))
     if len(roots) < len(leaving) or not roots <= set(ordered):
@@ -93,68 +92,36 @@ def _first_separable(
 def _result(value: Any, is_sum: bool) -> Result:
     """Later nodes take views of it, so it keeps its strides."""
     if isinstance(value, Tensor) and not (is_sum and value.dtype == torch.bool):
-        strides = list(map(as_traced, value.stride()))
-        order = sorted(range(value.ndim), key=lambda dim: -strides[dim])
+        order = order_of(value)
         if is_contiguous(value, order):
-            return Result(value.dtype, value.device, tuple(order), is_sum)
+            return Result(value.dtype, value.device, order, is_sum)
     raise NotSeparable("a result is not dense")
 
 
 def _dependants_between(graph: fx.Graph, ordered: list[fx.Node]) -> list[fx.Node]:
     """The other nodes that have to move behind the last, since they use what tiles make."""
-    inside, later, node = set(ordered), dict[fx.Node, None](), ordered[0]
-    roots = memory_roots(graph)
+    inside, later, roots = set(ordered), dict[fx.Node, None](), memory_roots(graph)
     own = {roots[each] for each in ordered if roots[each] in inside}
-    read = {roots[source] for each in ordered for source in each.all_input_nodes}
-    while node is not ordered[-1].next:
-        written = {roots[each] for each in written_by(node)}
+    # The memory that has been read so far, by tiles and by the nodes that move.
+    read, read_later = set[fx.Node](), set[fx.Node]()
+    for node in nodes_from(ordered[0], ordered[-1]):
+        sources, written = node.all_input_nodes, {roots[each] for each in written_by(node)}
         if node in inside:
-            if not later.keys().isdisjoint(node.all_input_nodes) or written - own:
+            if not later.keys().isdisjoint(sources) or written - own:
                 raise NotSeparable(f"{node} needs all rows first, or writes to an input")
-            if any(roots[source] in written for each in later for source in each.all_input_nodes):
+            if written & read_later:
                 raise NotSeparable(f"{node} changes what another node has yet to read")
-        elif any(source in inside or source in later for source in node.all_input_nodes):
+            read.update(roots[source] for source in sources)
+        elif any(source in inside or source in later for source in sources):
             if has_effect(node):
                 raise NotSeparable(f"{node} cannot move")
             later[node] = None
-            read |= {roots[source] for source in node.all_input_nodes}
-        elif written & read and _was_read(node, written, inside | later.keys(), roots):
+            read_later.update(roots[source] for source in sources)
+        elif written & read or written & read_later:
             raise NotSeparable(f"{node} changes an input")
-        node = node.next
     return list(later)
-
-
-def _was_read(
-    writer: fx.Node, written: set[fx.Node], moving: set[fx.Node], roots: dict[fx.Node, fx.Node]
-) -> bool:
-    node = writer
-    while (node := node.prev).op != "root":
-        if node in moving and any(roots[source] in written for source in node.all_input_nodes):
-            return True
-    return False
 
 
 def _inner(nodes: list[fx.Node]) -> list[fx.Node]:
     graph = subgraph(nodes, None, inputs_of(nodes))
     return [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-
-
-def size_before(place: fx.Node, size: Any) -> Any:
-    """A number, or a node before `place` that has the value of a symbolic size."""
-    if isinstance(expression := plain_size(size), int):
-        return expression
-    node = place
-    while (node := node.prev).op != "root":
-        if isinstance(example(node), torch.SymInt) and expression_of(example(node)) == expression:
-            return node
-    if not (expression.is_Add or expression.is_Mul):
-        raise NotSeparable(f"no node has the size {size}")
-
-    def combine(first: Any, second: Any) -> fx.Node:
-        operation = operator.add if expression.is_Add else operator.mul
-        with place.graph.inserting_before(place):
-            node = place.graph.call_function(operation, (first, second))
-        node.meta["val"] = operation(example(first), example(second))
-        return node
-
-    return reduce(combine, [size_before(place, term) for term in expression.args])

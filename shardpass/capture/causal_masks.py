@@ -19,13 +19,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from shardpass.options import Settings
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.aliasing import has_effect
-from shardpass.passes.ir.partition import copy_of, subgraph
+from shardpass.passes.ir.graphs import ancestors, copy_of, subgraph
+from shardpass.passes.ir.sizes import as_traced
 from shardpass.passes.transforms.attention import SHORTEST, tile_squares_around
 from shardpass.passes.transforms.following import NotSeparable
 
 from . import compat
 from .checkpointing import run_checkpointed
-from .compat import value_of
+from .dynamo_graphs import called_name, graph_modules, value_of
 from .split_weights import Backend
 from .stand_in import StandIn
 
@@ -81,22 +82,19 @@ class _Check:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.positions = [at for at, node in enumerate(placeholders) if node in nodes]
         self._compute = fx.GraphModule(module, subgraph(nodes, nodes[-1])).forward
-        self._shape = torch.Size(map(compat.example_of, value_of(nodes[-1]).shape))
+        self._shape = torch.Size(map(as_traced, value_of(nodes[-1]).shape))
         self._by_sizes: dict[tuple[int, ...], bool] = {}
 
     @staticmethod
     def of(module: fx.GraphModule, mask: fx.Node) -> _Check | None:
         """`None` unless the mask would come out the same outside the graph."""
-        needed = {mask}
-        for node in reversed(module.graph.nodes):
-            if node in needed:
-                needed.update(node.all_input_nodes)
+        needed = ancestors([mask])
         if not all(map(_is_exact_and_unchanged, needed)):
             return None
         storages = {storage_id(v) for v in map(value_of, needed) if isinstance(v, Tensor)}
         if any(storage_id(target) in storages for target in _perhaps_written(module)):
             return None
-        return _Check(module, [node for node in module.graph.nodes if node in needed])
+        return _Check(module, sorted(needed))
 
     def pays(self, is_dry: bool) -> bool:
         if is_dry and self._shape.numel() > _MOST_ELEMENTS_IN_A_DRY_RUN:
@@ -116,7 +114,7 @@ class _Check:
         args = [inputs[at] for at in self.positions]
         try:
             self._differs = self._traced(args)
-            return self._is_causal(list(map(compat.example_of, args)))
+            return self._is_causal(list(map(as_traced, args)))
         except Exception:  # the graph itself raises whatever is a fault of the model
             return False
 
@@ -134,10 +132,9 @@ class _Check:
         if any(has_effect(node) for node in traced.graph.nodes if node.op == "call_function"):
             raise RuntimeError("The mask may not be made twice.")
         if self._shape[-1] >= SHORTEST:
+            (reduced,) = traced.graph.output_node().all_input_nodes
             with suppress(NotSeparable):
-                tile_squares_around(
-                    traced.graph.output_node().all_input_nodes[0].all_input_nodes[0]
-                )
+                tile_squares_around(reduced.all_input_nodes[0])
         traced.recompile()
         return traced.forward
 
@@ -168,15 +165,13 @@ def _is_exact_and_unchanged(node: fx.Node) -> bool:
 
 def _perhaps_written(module: fx.GraphModule) -> Iterator[Tensor]:
     """Versions miss `.data`, lists, custom operators, and an `x[i] = y` that Dynamo never ran."""
-    for inner in module.modules():
-        for node in inner.graph.nodes if isinstance(inner, fx.GraphModule) else ():
-            name = getattr(node.target, "__name__", str(node.target))
-            targets: list[fx.Node] = []
-            if compat.is_operator(node.target):
-                targets = node.all_input_nodes
-            elif node.op.startswith("call") and _WRITES.fullmatch(name):
-                fx.map_arg(node.args[:1], targets.append)
-            yield from (v for v in map(value_of, targets) if type(v) is compat.FakeTensor)
+    for node in (node for inner in graph_modules(module) for node in inner.graph.nodes):
+        targets: list[fx.Node] = []
+        if compat.is_operator(node.target):
+            targets = node.all_input_nodes
+        elif _WRITES.fullmatch(called_name(node)):
+            fx.map_arg(node.args[:1], targets.append)
+        yield from (v for v in map(value_of, targets) if type(v) is compat.FakeTensor)
 
 
 def _attentions(mask: fx.Node) -> Iterator[fx.Node]:
@@ -209,10 +204,11 @@ def _without(module: fx.GraphModule, masks: set[str]) -> fx.GraphModule:
             given = {**dict(zip(_ARGUMENTS[3:], call.args[3:], strict=False)), **call.kwargs}
             call.args, call.kwargs = call.args[:3], {**given, "attn_mask": None, "is_causal": True}
         _stop_passing(mask)
-        _erase_if_unused(mask)
-    for inner in module.modules():
-        if isinstance(inner, fx.GraphModule):
-            inner.recompile()
+        for node in sorted(ancestors([mask]), reverse=True):
+            if not node.users and node.op != "placeholder":
+                module.graph.erase_node(node)
+    for inner in graph_modules(module):
+        inner.recompile()
     return module
 
 
@@ -222,14 +218,6 @@ def _stop_passing(mask: fx.Node) -> None:
             _stop_passing(inner)
             if not inner.users:
                 call.update_arg(at, None)
-
-
-def _erase_if_unused(last: fx.Node) -> None:
-    freed = {last}
-    for node in reversed(list(last.graph.nodes)):
-        if node in freed and not node.users and node.op != "placeholder":
-            freed.update(node.all_input_nodes)
-            node.graph.erase_node(node)
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:

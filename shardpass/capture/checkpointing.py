@@ -13,50 +13,13 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from shardpass.compat import tree_leaves, tree_map_only
 from shardpass.passes.compat import schema_of
-from shardpass.passes.ir.aliasing import is_random, named_arguments
-from shardpass.passes.ir.region import RandomState
+from shardpass.passes.ir.aliasing import draws_numbers, is_random
+from shardpass.passes.ir.graphs import nodes_from
+from shardpass.passes.ir.rng import rng_state, swap_rng_state
 from shardpass.runtime.compat import version_of
 
 from . import compat
-
-
-def get_rng_state(device: torch.device) -> Tensor:
-    """Of the host's generator and the device's, since code for a device may draw on the host."""
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
-
-
-def set_rng_state(state: Tensor, device: torch.device) -> None:
-    torch.set_rng_state(state[: RANDOM_STATE.nbytes])
-    if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(state[RANDOM_STATE.nbytes :].clone(), device)
-
-
-@torch.library.custom_op("shardpass::rng_state", mutates_args=())
-def rng_state(device: torch.device) -> Tensor:
-    return get_rng_state(device)
-
-
-@torch.library.custom_op("shardpass::swap_rng_state", mutates_args=())
-def swap_rng_state(state: Tensor, device: torch.device) -> Tensor:
-    """Set the generator's state, and return the one that it had."""
-    previous = get_rng_state(device)
-    set_rng_state(state, device)
-    return previous
-
-
-@rng_state.register_fake
-@swap_rng_state.register_fake
-def _fake_state(*args: Any) -> Tensor:
-    return torch.empty(1, dtype=torch.uint8, device="cpu")
-
-
-RANDOM_STATE = RandomState(
-    torch.ops.shardpass.rng_state.default,
-    torch.ops.shardpass.swap_rng_state.default,
-    torch.get_rng_state().nbytes,
-)
+from .dynamo_graphs import graph_modules
 
 
 def run_checkpointed(body: Callable[..., Any], *args: Any) -> Any:
@@ -65,22 +28,20 @@ def run_checkpointed(body: Callable[..., Any], *args: Any) -> Any:
 
 def rewrite_checkpoints(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> None:
     """Dynamo's node only tags ops for AOTAutograd's partitioner. Make it checkpoint for real."""
-    for inner in module.modules():
-        if isinstance(inner, fx.GraphModule):
-            target = compat.tag_activation_checkpoint
-            for node in inner.graph.find_nodes(op="call_function", target=target):
-                node.target, node.kwargs = run_checkpointed, {}
-                inner.recompile()
+    target = compat.tag_activation_checkpoint
+    for inner in graph_modules(module):
+        for node in inner.graph.find_nodes(op="call_function", target=target):
+            node.target, node.kwargs = run_checkpointed, {}
+            inner.recompile()
 
 
 def trace_checkpointed(
     body: Callable[..., Any], args: tuple[Any, ...], device: torch.device, context_fn: Any
 ) -> Any:
     """Like `run_checkpointed`, with the handling of random numbers visible to the tracer."""
-    graph = compat.graph_being_traced()
     state = rng_state(device)
-    state_node = next(iter(reversed(graph.nodes)))
-    is_seeded: bool | None = None
+    state_node = compat.newest_node()
+    is_seeded = False  # until forward has run
 
     def run(*args: Any) -> Any:
         if not is_seeded:
@@ -95,11 +56,9 @@ def trace_checkpointed(
     result = checkpoint(
         run, *args, use_reentrant=False, preserve_rng_state=False, context_fn=contexts
     )
-    node, is_seeded = state_node, False
-    while (node := node.next).op != "root":
-        is_seeded |= is_random(node)
+    is_seeded = any(map(is_random, nodes_from(state_node.next)))
     if not is_seeded:
-        graph.erase_node(state_node)
+        state_node.graph.erase_node(state_node)
     return result
 
 
@@ -125,9 +84,7 @@ class _Selecting(compat.TorchDispatchMode):
             return op(*args, **kwargs)
         if self._policy is None:
             results = self._kept[op].popleft() if self._kept[op] else None
-            # To skip a draw would give the later ones other numbers.
-            is_random_op = torch.Tag.nondeterministic_seeded in op.tags
-            draws = is_random_op and named_arguments(op, args, kwargs).get("dropout_p", True)
+            draws = draws_numbers(op, args, kwargs)  # to skip it would change the later ones
             if results is None or draws or any(version_of(t) != v for t, v in results[1]):
                 return op(*args, **kwargs)
             return tree_map_only(Tensor, Tensor.detach, results[0])

@@ -6,7 +6,7 @@ import inspect
 import logging
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from itertools import product
@@ -47,6 +47,7 @@ __all__ = [
     "TorchDynamoException",
     "enable_python_dispatcher",
     "make_fx",
+    "suggest_memory_format",
     "tag_activation_checkpoint",
     "without_dispatch_modes",
 ]
@@ -57,6 +58,8 @@ frame_log = logging.getLogger("torch._dynamo.convert_frame")
 #: Advises on Dynamo's settings at each `item()`, which users of shardpass cannot act on.
 advice_log = logging.getLogger("torch._dynamo.variables.tensor")
 
+#: How Dynamo's graphs switch grad mode.
+set_grad_enabled = torch._C._set_grad_enabled
 #: How Dynamo's graphs launch a Triton kernel.
 triton_kernel = triton_wrap.triton_kernel_wrapper_mutation
 launch_triton_kernel = triton_wrap.triton_kernel_wrapper_mutation_dense
@@ -73,6 +76,7 @@ def dynamo_settings(fullgraph: bool, blocks: int = 0) -> AbstractContextManager[
     """Settings for the span of one call, so that the user's other compiled code keeps its own."""
     # Blocks that know their own index, as they do for a cache, are each traced apart.
     limit = max(config.recompile_limit, RECOMPILE_LIMIT + 6 * blocks)
+    warn_once = {getattr(logging.Logger, n, None) for n in ("warning_once", "info_once")} - {None}
     settings = {
         # Dynamo skips these guards for speed, and would miss a hook that is added later.
         "skip_nnmodule_hook_guards": False,
@@ -83,21 +87,13 @@ def dynamo_settings(fullgraph: bool, blocks: int = 0) -> AbstractContextManager[
         "suppress_errors": not fullgraph,
         # transformers' checkpointed blocks have side effects, and log a warning once.
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-        "ignore_logging_functions": config.ignore_logging_functions | _warn_once_functions(),
+        "ignore_logging_functions": config.ignore_logging_functions | warn_once,
         "recompile_limit": limit,
         "accumulated_recompile_limit": config.accumulated_recompile_limit + limit,
         # Otherwise numpy's random numbers would come from torch's generator.
         "use_numpy_random_stream": True,
     }
     return config.patch(settings)
-
-
-def _warn_once_functions() -> set[Any]:
-    return {
-        getattr(logging.Logger, n)
-        for n in ("warning_once", "info_once")
-        if hasattr(logging.Logger, n)
-    }
 
 
 def compile_apart(function: Callable[..., Any], backend: Any, fullgraph: bool) -> Any:
@@ -175,29 +171,14 @@ def take_memory_of(wrapper: Tensor, plain: Tensor) -> None:
         Tensor.data.__set__(wrapper, plain)  # type: ignore[attr-defined]
 
 
-def value_of(node: Any) -> Any:
-    """What a node of Dynamo's graph produced while tracing. Any other argument is its own value."""
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
-def called_name(node: fx.Node) -> str:
-    """Of the function or method that a node of Dynamo's graph calls, if any."""
-    is_call = node.op in ("call_function", "call_method")
-    return getattr(node.target, "__name__", str(node.target)) if is_call else ""
-
-
-def example_of(value: Any) -> Any:
-    """The number that a symbolic size had in this call. `int` would add a guard on it."""
-    return value.node.hint if isinstance(value, torch.SymInt) else value
-
-
 def was_written(example: Tensor) -> bool:
     return example.is_inference() or example._version > 0
 
 
-def graph_being_traced() -> fx.Graph:
+def newest_node() -> fx.Node:
+    """Of the graph being traced."""
     mode: Any = get_proxy_mode()
-    return mode.tracer.graph
+    return next(iter(reversed(mode.tracer.graph.nodes)))
 
 
 def traced_call(
@@ -289,34 +270,6 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def expose_data_assignments(module: fx.GraphModule, weights: Collection[int]) -> None:
-    """2.14 makes `weight.data = ...` an operator of its own, which a stand-in would miss."""
-    target = getattr(torch.ops.aten, "shallow_copy_data_", None)
-    inputs = module.graph.find_nodes(op="placeholder")
-    for node in module.graph.find_nodes(op="call_function", target=target) if target else ():
-        holder = node.args[0]
-        while holder.target is _assign_data:  # Dynamo goes on with the last assignment's result
-            holder = holder.args[0]
-        if any(holder is inputs[index] for index in weights):
-            node.target = _assign_data
-            module.recompile()
-
-
-def inherit_grad_mode(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> None:
-    """Dynamo wraps a custom Function's backward in `no_grad`, which loses its second derivative."""
-    for name, inner in module.named_modules():
-        if name.rpartition(".")[2].startswith("bwd_body"):
-            switches = inner.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-            for node in (*switches[:1], *switches[1:][-1:]):
-                inner.graph.erase_node(node)
-            inner.recompile()
-
-
-def _assign_data(weight: Any, value: Tensor) -> Tensor:
-    weight.data.set_(value.detach())
-    return weight
-
-
 def is_custom_function(target: object) -> bool:
     """Whether this is how Dynamo's graph applies a user's `autograd.Function`."""
     return target is torch.ops.higher_order.autograd_function_apply
@@ -339,27 +292,6 @@ def fake_rule(op: Any) -> Any:
     """A higher-order operator's own, which PyTorch finds only for the plain fake mode."""
     is_apart = higher_order_name(op) and op not in registered_hop_fake_fns
     return op.python_key_table.get(FakeTensorMode) if is_apart else None
-
-
-def batch_norm_layouts() -> dict[Any, Callable[..., Any]]:
-    """Decompositions. A fake result keeps any strides of the input, and the CPU's kernel does not.
-
-    A later `reshape` would be traced as a view that cannot be made.
-    """
-
-    def laid_out(op: Any, *args: Any, **kwargs: Any) -> Any:
-        wide = [each for each in args if isinstance(each, Tensor) and each.ndim > 1]
-        layout = suggest_memory_format(wide[-1])
-        if not wide[0].is_cpu or all(each.is_contiguous(memory_format=layout) for each in wide):
-            return NotImplemented
-        dense = (each.contiguous(memory_format=layout) for each in wide)
-        return op(*dense, *args[len(wide) :], **kwargs)
-
-    aten = torch.ops.aten
-    packets = [aten.native_batch_norm, aten.native_batch_norm_backward]
-    packets += [aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training]
-    ops = [getattr(packet, name) for packet in packets for name in packet.overloads()]
-    return {op: partial(laid_out, op) for op in ops}
 
 
 def triton_kernel_of(launch: Any) -> tuple[Any, dict[str, Any]]:

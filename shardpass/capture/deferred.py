@@ -7,7 +7,7 @@ runs in tiles. Any other makes the tensor, which from then on has real memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -26,7 +26,7 @@ from shardpass.runtime.compat import version_of
 from . import row_operators
 from .compat import FakeTensor, forbid_address, take_memory_of, without_dispatch_modes
 from .row_gradients import FromHead, Shortcut
-from .rows import Detached, Reduction, Rows, whole
+from .rows import Detached, Operation, Reduction, Rows, whole
 from .state import Numerics
 
 aten = torch.ops.aten
@@ -219,8 +219,7 @@ class Deferred(Tensor):
     def data_ptr(self) -> int:
         return self.plain().data_ptr()
 
-    def const_data_ptr(self) -> int:
-        return self.plain().data_ptr()
+    const_data_ptr = data_ptr
 
     def tolist(self) -> Any:
         return self.plain().tolist()
@@ -269,67 +268,84 @@ def _lazily(op: Any, args: Any, kwargs: Any) -> Any:
     if not lazy or not all(id(t) in lazy or type(t) in plain for t in tensors):
         return None
     source: Any = next(each for each in tensors if id(each) in lazy)
-    sources = [each for each in tensors if each.requires_grad and torch.is_grad_enabled()]
-    is_traced = all(isinstance(each, Deferred) and each._is_as_recorded() for each in sources)
-    flowing = {id(each) for each in sources if is_traced}
-    lazy = {key: rows if key in flowing else Detached(rows) for key, rows in lazy.items()}
-    nodes, device = {each.grad_fn for each in sources}, source.device
-
-    def wrap(rows: Rows, like: Tensor) -> Deferred:
-        if _is_view(op):
-            with torch.inference_mode(source.is_inference()):
-                made = Deferred.of(source.memory, like, rows, device)
-        else:
-            made = Deferred.of_rows(rows, like, source.memory.origin, device)
-        made._sources = nodes
-        return made
-
+    device = source.device
     if not source.numel() or kwargs.get("device", device) != device or kwargs.get("pin_memory"):
         return None
-    if op is aten.index.Tensor:
-        found = args[0] is source and row_operators.looked_up(source, lazy[id(source)], args[1])
-        return wrap(found[0], _meta(found[1], source.dtype)) if found else None
-
-    divides = op is aten.nll_loss_forward.default and args[3] == _MEAN
-    if divides and source.dtype == torch.float16:  # whose sum could overflow
-        return None
-    args = (*args[:3], _SUM, *args[4:]) if divides else args
-    if (likes := _on_meta(op, args, kwargs)) is None:
-        return None
-    call = Application(op, args, kwargs, likes)
-    if selections := row_operators.selected(call, lazy[id(source)]):
-        results = list(map(wrap, selections, call.results))
-        return results[0] if isinstance(likes, Tensor) else results
-    if (recorded := row_operators.row_by_row(call, lazy)) is None:
-        return None
-    (operation, are_sums), first = recorded, call.results[0]
-    has_rows = first.ndim == source.ndim and not are_sums[0]
-    if has_rows and (_is_view(op) or 2 * first.shape[-1] > source.shape[-1]):
-        return wrap(operation, first) if isinstance(likes, Tensor) and first.numel() else None
-    needs_grad = bool(sources) and first.is_floating_point()
-    can_hook = is_traced and _UNHOOKED.get() is not None
-    if _is_view(op) or not first.numel() or (needs_grad and not can_hook):
-        return None
-    count = source.numel() // source.shape[-1]
-    factors = [(1 / count if call.name == "mean" else 1) if is_sum else None for is_sum in are_sums]
-    reduction = Reduction(operation, count, call.results, factors, device)
-    is_loss = op is aten.nll_loss_forward.default and args[0] is source and source.ndim == 2
-    if is_loss and source.memory.origin.skips_rows and has_values(args[1]):
-        reduction.only = (args[1].long() != args[4]).nonzero()[:, 0]
-    shortcut = Shortcut(reduction, needs_grad and are_sums[0] and first.numel() == 1, device)
-    narrow = _run(shortcut, divides, nodes if needs_grad else None)
-    return narrow[0] if isinstance(likes, Tensor) else tuple(narrow)
+    return _LazyCall(op, source, tensors, lazy).result(args, kwargs)
 
 
-def _run(shortcut: Shortcut, divides: bool, sources: set[Any] | None) -> list[Tensor]:
-    """With `sources`, the first result is to get the shortcut as its hook."""
-    narrow = shortcut.forward()
-    narrow[0] = narrow[0].clone()  # at version zero, so that a later write shows
-    if divides:
-        narrow[0], shortcut.divisor = narrow[0] / narrow[1], narrow[1].detach()
-    if sources and (unhooked := _UNHOOKED.get()) is not None:
-        unhooked.append((narrow[0], shortcut, sources))
-    return narrow
+class _LazyCall:
+    """One call of an operator. `source` is its first lazy operand, and `lazy` has all by `id`."""
+
+    def __init__(
+        self, op: Any, source: Deferred, tensors: Sequence[Tensor], lazy: Mapping[int, Rows]
+    ) -> None:
+        self._op, self._source = op, source
+        sources = [each for each in tensors if each.requires_grad and torch.is_grad_enabled()]
+        self._nodes = {each.grad_fn for each in sources}
+        self._is_recorded = all(isinstance(t, Deferred) and t._is_as_recorded() for t in sources)
+        flowing = {id(each) for each in sources if self._is_recorded}
+        self._lazy = {key: rows if key in flowing else Detached(rows) for key, rows in lazy.items()}
+
+    def result(self, args: Any, kwargs: Any) -> Any:
+        op, source, rows = self._op, self._source, self._lazy[id(self._source)]
+        if op is aten.index.Tensor:
+            found = args[0] is source and row_operators.looked_up(source, rows, args[1])
+            return self._wrap(found[0], _meta(found[1], source.dtype)) if found else None
+        divides = op is aten.nll_loss_forward.default and args[3] == _MEAN
+        if divides and source.dtype == torch.float16:  # whose sum could overflow
+            return None
+        args = (*args[:3], _SUM, *args[4:]) if divides else args
+        if (likes := _on_meta(op, args, kwargs)) is None:
+            return None
+        call, is_single = Application(op, args, kwargs, likes), isinstance(likes, Tensor)
+        if selections := row_operators.selected(call, rows):
+            results = list(map(self._wrap, selections, call.results))
+            return results[0] if is_single else results
+        first = call.results[0]
+        if (recorded := row_operators.row_by_row(call, self._lazy)) is None or not first.numel():
+            return None
+        operation, are_sums = recorded
+        has_rows = first.ndim == source.ndim and not are_sums[0]
+        if has_rows and (_is_view(op) or 2 * first.shape[-1] > source.shape[-1]):
+            return self._wrap(operation, first) if is_single else None
+        narrow = self._in_tiles(call, operation, are_sums, divides)
+        return narrow[0] if narrow and is_single else narrow
+
+    def _wrap(self, rows: Rows, like: Tensor) -> Deferred:
+        source = self._source
+        if _is_view(self._op):
+            with torch.inference_mode(source.is_inference()):
+                made = Deferred.of(source.memory, like, rows, source.device)
+        else:
+            made = Deferred.of_rows(rows, like, source.memory.origin, source.device)
+        made._sources = self._nodes
+        return made
+
+    def _in_tiles(
+        self, call: Application, operation: Operation, are_sums: Sequence[bool], divides: bool
+    ) -> tuple[Tensor, ...] | None:
+        """Narrow results. If the first needs a gradient, it is to get a shortcut as its hook."""
+        source, first, unhooked = self._source, call.results[0], _UNHOOKED.get()
+        needs_grad = bool(self._nodes) and first.is_floating_point()
+        if _is_view(call.op) or (needs_grad and (unhooked is None or not self._is_recorded)):
+            return None
+        count, is_mean = source.numel() // source.shape[-1], call.name == "mean"
+        reduction = Reduction(operation, count, source.device, call.results, are_sums, is_mean)
+        is_loss = call.op is aten.nll_loss_forward.default and call.given["self"] is source
+        if is_loss and source.ndim == 2 and source.memory.origin.skips_rows:
+            labels, ignored = call.given["target"], call.given["ignore_index"]
+            if has_values(labels):
+                reduction.only = (labels.long() != ignored).nonzero()[:, 0]
+        is_scalar = needs_grad and are_sums[0] and first.numel() == 1
+        shortcut = Shortcut(reduction, is_scalar)
+        result, *others = shortcut.forward()
+        result = result.clone()  # at version zero, so that a later write shows
+        if divides:
+            result, shortcut.divisor = result / others[0], others[0].detach()
+        if needs_grad and unhooked is not None:
+            unhooked.append((result, shortcut, self._nodes))
+        return result, *others
 
 
 def _meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

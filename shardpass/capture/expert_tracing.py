@@ -9,15 +9,18 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from shardpass.passes.compat import expect, expression_of, is_same_size, schema_of
+from shardpass.passes.compat import expect, expression_of, is_same_size
 from shardpass.passes.ir import experts
 from shardpass.passes.ir.aliasing import is_random, memory_roots, written_by
 from shardpass.passes.ir.axes import RESHAPES, SHAPE_ARGUMENTS, Application, Axis
+from shardpass.passes.ir.graphs import nodes_from
+from shardpass.passes.ir.listing import op_name
 from shardpass.passes.ir.partition import if_used
 from shardpass.passes.ir.sizes import example, is_number, tensors_of
 from shardpass.runtime.tokens import is_idle
@@ -48,15 +51,16 @@ class Layer:
 
 
 @dataclass
-class Trip:
+class Routing:
     layer: Layer
     route: Tensor
     order: Tensor
     #: The rows that left.
     count: Any
     #: The offsets and the experts' numbers for the rows that arrived, and then those rows.
-    arrived: list[Tensor] = field(default_factory=list)
-    start: fx.Node | None = None
+    arrived: list[Tensor] = field(init=False)
+    #: The last node before those of the experts.
+    start: fx.Node = field(init=False)
 
     def dispatch(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return self._moved(experts.dispatch, (), rows, self.layer.count)
@@ -71,7 +75,7 @@ class Trip:
         return self.layer.node(target, (self.route, self.order, *extra, *rows), make)
 
 
-def send_away(layer: Layer, offsets: Tensor, *rows: Tensor) -> Trip:
+def send_away(layer: Layer, offsets: Tensor, *rows: Tensor) -> Routing:
     count = rows[0].shape[0]
     if layer.count is None:
         layer.count = compat.unknown_size(2)  # so that no operator takes it for a broadcast
@@ -84,20 +88,20 @@ def send_away(layer: Layer, offsets: Tensor, *rows: Tensor) -> Trip:
         return route, order, offsets.new_empty(each), ids
 
     route, order, *counted = layer.node(experts.count_tokens, (offsets, layer.parts, count), make)
-    trip = Trip(layer, route, order, count)
-    trip.arrived = [*counted, *_Move.apply(trip.dispatch, trip.combine, *rows)]
-    trip.start = next(iter(reversed(compat.graph_being_traced().nodes)))
-    return trip
+    routing = Routing(layer, route, order, count)
+    routing.arrived = [*counted, *_Move.apply(routing.dispatch, routing.combine, *rows)]
+    routing.start = compat.newest_node()
+    return routing
 
 
-def bring_back(trip: Trip, rows: Tensor) -> Tensor:
-    _check_rows_stay_apart(trip)
-    return _Move.apply(trip.combine, trip.dispatch, rows)[0]
+def bring_back(routing: Routing, rows: Tensor) -> Tensor:
+    _check_rows_stay_apart(routing)
+    return _Move.apply(routing.combine, routing.dispatch, rows)[0]
 
 
-def for_all_rows(trip: Trip, weight: Tensor) -> Tensor:
+def for_all_rows(routing: Routing, weight: Tensor) -> Tensor:
     """A weight as the experts read it."""
-    return _ForAllRows.apply(weight, trip.route) if weight.requires_grad else weight
+    return _ForAllRows.apply(weight, routing.route) if weight.requires_grad else weight
 
 
 @torch.library.custom_op("shardpass::clear_if_idle", mutates_args=["gradient"])
@@ -124,9 +128,8 @@ class _Move(torch.autograd.Function):
     def forward(ctx: Any, there: Any, back: Any, *rows: Tensor) -> tuple[Tensor, ...]:
         ctx.back, moved = back, there(rows)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(m for m, r in zip(moved, rows, strict=True) if not r.requires_grad)
-        )
+        pairs = zip(moved, rows, strict=True)
+        ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
         return moved
 
     @staticmethod
@@ -136,21 +139,17 @@ class _Move(torch.autograd.Function):
         return None, None, *(None if grad is None else next(moved) for grad in grads)
 
 
-def _check_rows_stay_apart(trip: Trip) -> None:
-    assert trip.start is not None
-    roots, node = memory_roots(trip.start.graph), trip.start
-    made: set[fx.Node] = set()
-    if expression_of(trip.layer.count).is_number:
-        raise CannotSendTokens(trip.layer.module, "its experts take their number of rows for fixed")
-    while (node := node.next).op != "root":
-        made.add(node)
+def _check_rows_stay_apart(routing: Routing) -> None:
+    count, roots = routing.layer.count, memory_roots(routing.start.graph)
+    refuse = partial(CannotSendTokens, routing.layer.module)
+    if expression_of(count).is_number:
+        raise refuse("its experts take their number of rows for fixed")
+    for node in nodes_from(routing.start.next):
         if is_random(node):
-            reason = f"its experts draw random numbers in {_name(node)}"
-            raise CannotSendTokens(trip.layer.module, reason)
-        is_own = all(roots[written] in made for written in written_by(node))
-        if not (is_own and _keeps_dimension_0(node, trip.layer.count)):
-            reason = f"{_name(node)}, between its grouped matmuls, may mix rows or experts"
-            raise CannotSendTokens(trip.layer.module, reason)
+            raise refuse(f"its experts draw random numbers in {op_name(node)}")
+        is_own = all(roots[written] > routing.start for written in written_by(node))
+        if not (is_own and _keeps_dimension_0(node, count)):
+            raise refuse(f"{op_name(node)}, between its grouped matmuls, may mix rows or experts")
 
 
 def check_custom_backwards(joint: fx.Graph) -> None:
@@ -165,13 +164,8 @@ def check_custom_backwards(joint: fx.Graph) -> None:
             is_checked = not (experts.is_exchange(node) or experts.is_grouped(node))
             has_rows = any(_has_rows(each, count) for each in tensors)
             if is_checked and has_rows and (is_random(node) or not _keeps_dimension_0(node, count)):
-                reason = f"{_name(node)}, in the backward of a custom Function, may mix rows"
+                reason = f"{op_name(node)}, in the backward of a custom Function, may mix rows"
                 raise CannotSendTokens(exchange.meta["holder"], reason)
-
-
-def _name(node: fx.Node) -> str:
-    schema = schema_of(node.target)
-    return schema.name.partition("::")[2].removesuffix("_") if schema else node.name
 
 
 def _has_rows(tensor: Tensor, count: Any, first: int = 0) -> bool:

@@ -1,6 +1,6 @@
 """Finds the grouped matmuls over stacked weights in one of Dynamo's graphs, and moves their rows.
 
-Products that share their offsets, and all that lies between them, are a layer's experts. The pass
+Matmuls that share their offsets, and all that lies between them, are a layer's experts. The pass
 makes a copy of the graph in which an all-to-all stands before and after each such layer, and
 `expert_tracing.py` traces that. Dynamo's own graph stays, for calls in which the ranks differ.
 """
@@ -8,6 +8,7 @@ makes a copy of the graph in which an all-to-all stands before and after each su
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,16 +21,18 @@ from torch import Tensor, fx
 from shardpass.passes.compat import is_same_size
 from shardpass.passes.estimates.traffic import exchanged
 from shardpass.passes.ir.experts import is_grouped
-from shardpass.passes.ir.partition import copy_of
+from shardpass.passes.ir.graphs import copy_of, nodes_from
 from shardpass.passes.ir.plan import Plan, Weight
 from shardpass.runtime.shards import part_name
 
 from .checkpointing import run_checkpointed
-from .compat import called_name, value_of
+from .dynamo_graphs import called_name, chain_to, value_of
 from .expert_tracing import CannotSendTokens, Layer, bring_back, for_all_rows, send_away
 from .stand_in import StandIn
 
 _VIEWS_AND_CASTS = ("transpose", "permute", "getattr", "to", "contiguous", "bfloat16", "float")
+#: How Dynamo names `x += y`, `x **= y` and so on.
+_ASSIGNMENTS = re.compile(r"setitem|i(add|sub|mul|matmul|truediv|floordiv|mod|pow|and|x?or|.shift)")
 
 
 class Stacked(NamedTuple):
@@ -51,7 +54,7 @@ class Converted(NamedTuple):
 
 @dataclass
 class _Experts:
-    products: list[fx.Node]
+    matmuls: list[fx.Node]
     #: All that runs where the experts are, in the graph's order.
     nodes: list[fx.Node]
     weights: dict[fx.Node, Stacked]
@@ -119,36 +122,34 @@ def _layers(graph: fx.Graph, weights: Mapping[fx.Node, Stacked]) -> Iterator[_Ex
     by_offsets: dict[Any, list[fx.Node]] = {}
     for node in filter(is_grouped, graph.nodes):
         by_offsets.setdefault(_offsets(node), []).append(node)
-    for products in by_offsets.values():
-        chains = [_chain(product.args[1]) for product in products]
+    for matmuls in by_offsets.values():
+        chains = [_chain(matmul.args[1]) for matmul in matmuls]
         if stacked := {chain[0]: weights[chain[0]] for chain in chains if chain[0] in weights}:
             refuse = partial(CannotSendTokens, _holder(stacked))
             if not all(chain[0] in weights for chain in chains):
                 raise refuse("one of its grouped matmuls takes a weight that is computed first")
-            if not all(map(_is_rows_by_experts, products)):
+            if not all(map(_is_rows_by_experts, matmuls)):
                 raise refuse("it has a grouped matmul of another form than (rows, weight, offs)")
-            for weight in (weight for weight in stacked.values() if weight.part is None):
-                raise refuse(
-                    f"{weight.name!r} is no plain tensor, or has too few experts to divide"
-                )
-            yield _experts(products, [n for chain in chains for n in chain[1:]], stacked, weights)
+            if name := next((each.name for each in stacked.values() if each.part is None), None):
+                raise refuse(f"{name!r} is no plain tensor, or has too few experts to divide")
+            yield _experts(matmuls, [n for chain in chains for n in chain[1:]], stacked, weights)
 
 
 def _experts(
-    products: list[fx.Node],
+    matmuls: list[fx.Node],
     views: list[fx.Node],
     stacked: dict[fx.Node, Stacked],
     weights: Mapping[fx.Node, Stacked],
 ) -> _Experts:
     refuse = partial(CannotSendTokens, _holder(stacked))
-    inside, node = dict.fromkeys((*views, *products)), products[0]
-    while (node := node.next) is not products[-1].next:
+    inside = dict.fromkeys((*views, *matmuls))
+    for node in nodes_from(matmuls[0], matmuls[-1]):
         if not inside.keys().isdisjoint(node.all_input_nodes):
             inside[node] = None
         elif node not in inside and _may_have_effect(node):
             raise refuse(f"{called_name(node)} changes something between its grouped matmuls")
-    offsets, ids = _offsets(products[0]), _sorted_ids(_offsets(products[0]))
-    rows, count = [], value_of(products[0]).shape[0]
+    offsets, ids = _offsets(matmuls[0]), _sorted_ids(_offsets(matmuls[0]))
+    rows, count = [], value_of(matmuls[0]).shape[0]
     for source in dict.fromkeys(s for each in list(inside) for s in each.all_input_nodes):
         value = value_of(source)
         if source in inside or source in stacked or source is offsets:
@@ -164,37 +165,34 @@ def _experts(
     for view in (*views, *stacked):
         for user in inside.keys() & view.users:
             is_lookup = called_name(user) == "getitem" and ids and user.args == (view, ids)
-            if not (user in views or user in products or is_lookup):
-                raise refuse(
-                    f"{called_name(user)} reads its stacked weights, of which a rank has a part"
-                )
+            if not (user in views or user in matmuls or is_lookup):
+                name = called_name(user)
+                raise refuse(f"{name} reads its stacked weights, of which a rank has a part")
     for each in inside:
-        if each is not products[-1] and not inside.keys() >= each.users.keys():
+        if each is not matmuls[-1] and not inside.keys() >= each.users.keys():
             raise refuse(f"{each.name}, from between its grouped matmuls, is used elsewhere")
-    nodes = [each for each in products[0].graph.nodes if each in inside]
-    return _Experts(products, nodes, stacked, rows, ids)
+    return _Experts(matmuls, sorted(inside), stacked, rows, ids)
 
 
 def _rewrite(graph: fx.Graph, experts: _Experts) -> None:
-    last, offsets = experts.products[-1], _offsets(experts.products[0])
+    last, offsets = experts.matmuls[-1], _offsets(experts.matmuls[0])
     first = next(iter(experts.weights.values()))
     assert first.part is not None
     # What a rank does for the others' tokens has to be what they would do themselves.
     steps = [
         (called_name(n), fx.map_arg((n.args, n.kwargs), lambda _: None)) for n in experts.nodes
     ]
-    layer = Layer(
-        _holder(experts.weights), first.position, first.part.parts, crc32(repr(steps).encode())
-    )
+    work = crc32(repr(steps).encode())
+    layer = Layer(_holder(experts.weights), first.position, first.part.parts, work)
     users = list(last.users)
     with graph.inserting_before(last):
         arguments: Any = (layer, offsets, *experts.rows)
-        trip = graph.call_function(send_away, arguments)
+        routing = graph.call_function(send_away, arguments)
         given = [offsets, experts.ids, *experts.rows]
-        arrived = [graph.call_function(_pick, (trip, at)) for at in range(len(given))]
+        arrived = [graph.call_function(_pick, (routing, at)) for at in range(len(given))]
         sources = dict.fromkeys(s for node in experts.nodes for s in node.all_input_nodes)
         weights = {
-            source: graph.call_function(for_all_rows, (trip, source))
+            source: graph.call_function(for_all_rows, (routing, source))
             for source in sources
             if source not in (*given, *experts.nodes) and isinstance(value_of(source), Tensor)
         }
@@ -208,15 +206,15 @@ def _rewrite(graph: fx.Graph, experts: _Experts) -> None:
         for source in weights.keys() & node.all_input_nodes:
             node.replace_input_with(source, weights[source])
     with graph.inserting_after(last):
-        result = graph.call_function(bring_back, (trip, last))
-    for node in (trip, result, *weights.values()):
+        result = graph.call_function(bring_back, (routing, last))
+    for node in (routing, result, *weights.values()):
         node.meta["nn_module_stack"] = last.meta.get("nn_module_stack")
     for user in users:
         user.replace_input_with(last, result)
 
 
-def _pick(trip: Any, index: int) -> Tensor:
-    return trip.arrived[index]
+def _pick(routing: Any, index: int) -> Tensor:
+    return routing.arrived[index]
 
 
 def _moves_less(found: Sequence[_Experts], inputs: Sequence[Any], world_size: int) -> Any:
@@ -224,7 +222,7 @@ def _moves_less(found: Sequence[_Experts], inputs: Sequence[Any], world_size: in
     tokens = spared = 0
     trips = 2 if torch.is_grad_enabled() else 1
     for experts in found:
-        rows = [value_of(node) for node in (*experts.rows, experts.products[-1])]
+        rows = [value_of(node) for node in (*experts.rows, experts.matmuls[-1])]
         for position, _, part in experts.weights.values():
             assert part is not None
             whole = replace(part, parts=1).chunk(world_size) * (world_size - 1)
@@ -258,25 +256,24 @@ def _is_divided_like(bias: Stacked | None, stacked: Mapping[fx.Node, Stacked]) -
     return bool(bias and bias.part and other and bias.part.shape[0] == other.shape[0])
 
 
-def _is_rows_by_experts(product: fx.Node) -> bool:
-    operands = [*product.args[:2], _offsets(product)]
+def _is_rows_by_experts(matmul: fx.Node) -> bool:
+    operands = [*matmul.args[:2], _offsets(matmul)]
     dimensions = [getattr(value_of(each), "ndim", 0) for each in operands]
-    return dimensions == [2, 3, 1] and set(product.all_input_nodes) == set(operands)
+    return dimensions == [2, 3, 1] and set(matmul.all_input_nodes) == set(operands)
 
 
 def _chain(node: Any) -> list[fx.Node]:
     """A value, after those that it is only a view or a cast of."""
-    is_link = called_name(node) in _VIEWS_AND_CASTS and len(node.all_input_nodes) == 1
-    return [*_chain(node.all_input_nodes[0]), node] if is_link else [node]
+    return chain_to(node, _VIEWS_AND_CASTS)
 
 
-def _offsets(product: fx.Node) -> Any:
-    return product.kwargs.get("offs", product.args[2] if product.args[2:] else None)
+def _offsets(matmul: fx.Node) -> Any:
+    return matmul.kwargs.get("offs", matmul.args[2] if matmul.args[2:] else None)
 
 
 def _may_have_effect(node: fx.Node) -> bool:
     name = called_name(node)
-    is_write = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv")
+    is_write = name.endswith("_") or bool(_ASSIGNMENTS.fullmatch(name))
     is_idle = not node.users and not isinstance(value_of(node), (Tensor, torch.SymInt))
     return is_write or is_idle or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
 

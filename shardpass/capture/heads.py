@@ -16,14 +16,14 @@ from torch import Tensor, fx
 from shardpass.compat import without_autocast
 from shardpass.options import Settings
 from shardpass.passes.compat import plain_size
-from shardpass.passes.ir.partition import subgraph
+from shardpass.passes.ir.graphs import returned_by, subgraph
 from shardpass.passes.ir.tiles import sum_dtype
 from shardpass.passes.planning.savings import DEFERRED_SHARE
 from shardpass.passes.transforms.ignored_rows import skip_ignored_rows
 
 from . import compat
-from .compat import called_name, value_of
 from .deferred import Origin, head
+from .dynamo_graphs import chain_to, value_of
 from .rows import rows_in_a_tile
 from .split_weights import Backend
 from .stand_in import StandIn
@@ -52,28 +52,16 @@ def defer_logits(
         return rest(module, inputs)
     position, linear, after = found
     logits, weight = value_of(linear), linear.all_input_nodes[1]
-    shape = list(logits.shape)
-    rows_of, is_fixed = _rows_for(graph, shape[:-1]), all(type(size) is int for size in shape)
-    if not rows_of or (
-        is_fixed and not _is_large(logits.numel(), value_of(weight), logits.dtype, budget)
-    ):
+    rows_of, dtype = _rows_for(graph, logits.shape[:-1]), logits.dtype
+    is_fixed = all(type(size) is int for size in logits.shape)
+    if not rows_of or (is_fixed and not _is_large(logits.numel(), value_of(weight), dtype, budget)):
         return rest(module, inputs)
 
     finish = fx.GraphModule(module, subgraph(after, after[-1], [linear])) if after else None
-    weight_at = graph.find_nodes(op="placeholder").index(weight)
-    with graph.inserting_before(linear):
-        copies = [
-            graph.call_method("to", (each, logits.dtype), {"copy": True})
-            for each in linear.all_input_nodes
-        ]
-    for copy in copies:
-        copy.meta["nn_module_stack"] = linear.meta.get("nn_module_stack")
-    outputs: Any = graph.output_node().args[0]
-    graph.output_node().args = ((*outputs[:position], *outputs[position + 1 :], *copies),)
-    for node in reversed([linear, *after]):
-        graph.erase_node(node)
+    weight_at, count = graph.find_nodes(op="placeholder").index(weight), len(linear.all_input_nodes)
+    _return_operands(found, dtype)
     module.recompile()
-    compiled, count, dtype = rest(module, inputs), len(copies), logits.dtype
+    compiled = rest(module, inputs)
 
     def run(*inputs: Any) -> Any:
         stand_in, rows = inputs[weight_at], rows_of(inputs)
@@ -96,19 +84,28 @@ def defer_logits(
     return run
 
 
+def _return_operands(found: _Found, dtype: torch.dtype) -> None:
+    """Copies of them follow the graph's other outputs, and the logits go."""
+    position, linear, after = found
+    graph, operands = linear.graph, linear.all_input_nodes
+    with graph.inserting_before(linear):
+        copies = [graph.call_method("to", (each, dtype), {"copy": True}) for each in operands]
+    for copy in copies:
+        copy.meta["nn_module_stack"] = linear.meta.get("nn_module_stack")
+    outputs = returned_by(graph)
+    graph.output_node().args = ((*outputs[:position], *outputs[position + 1 :], *copies),)
+    for node in reversed([linear, *after]):
+        graph.erase_node(node)
+
+
 def _find_head(graph: fx.Graph, inputs: Sequence[Any]) -> _Found | None:
     placeholders = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
     weights = {node for node, value in placeholders if isinstance(value, StandIn) and value.source}
-    outputs: Any = graph.output_node().args[0]
-    for position, node in enumerate(outputs):
-        chain = [node] if isinstance(node, fx.Node) and outputs.count(node) == 1 else []
-        while (
-            chain
-            and len(chain[0].all_input_nodes) == 1
-            and called_name(chain[0]) in _AFTER_THE_HEAD
-        ):
-            chain.insert(0, chain[0].all_input_nodes[0])
-        if not chain or chain[0].target is not _LINEAR or any(len(n.users) > 1 for n in chain):
+    for position, node in enumerate(outputs := returned_by(graph)):
+        if not isinstance(node, fx.Node) or outputs.count(node) > 1:
+            continue
+        chain = chain_to(node, _AFTER_THE_HEAD)
+        if chain[0].target is not _LINEAR or any(len(each.users) > 1 for each in chain):
             continue
         hidden, *others = chain[0].all_input_nodes
         values = [value_of(each) for each in (hidden, *chain)]
@@ -144,8 +141,8 @@ def _is_large(elements: int, weight: Tensor, dtype: torch.dtype, budget: int) ->
 def _for_the_loss(rows: int, weight: Tensor, dtype: torch.dtype) -> int:
     classes, width = weight.shape
     tile = _VALUES_IN_A_TILE * rows_in_a_tile(rows, width) * classes * max(dtype.itemsize, 4)
-    has_gradients = torch.is_grad_enabled()
-    return tile + has_gradients * (classes + rows) * width * sum_dtype(dtype).itemsize
+    gradients = (classes + rows) * width * sum_dtype(dtype).itemsize
+    return tile + gradients if torch.is_grad_enabled() else tile
 
 
 def _warn(operator: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from shardpass.passes.ir.aliasing import memory_roots, operands_of, written_by
+from shardpass.passes.ir.aliasing import memory_roots, operands_of, writers_of
 
 from . import compat
 
@@ -58,6 +58,5 @@ def _describe_triton_kernel(node: fx.Node, known: dict[str, tuple[list[str], boo
 
 def _writes_an_input(body: fx.GraphModule) -> bool:
     describe_kernels(body)
-    roots = memory_roots(body.graph)
-    written = (roots[each] for node in body.graph.nodes for each in written_by(node))
+    written = writers_of(body.graph.nodes, memory_roots(body.graph))
     return any(root.op == "placeholder" for root in written)

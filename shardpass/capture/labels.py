@@ -21,13 +21,9 @@ class Labels:
 
     def __init__(self, undo: ExitStack) -> None:
         """`undo` removes the hooks, whose cycles through autograd Python could never collect."""
-        self.undo = undo
-        self._graph = compat.graph_being_traced()
+        self.undo, self._graph = undo, compat.newest_node().graph
         self._label: dict[str, Any] = {"module": ""}
         self._hooked: set[Any] = set()
-
-    def newest_node(self) -> fx.Node:
-        return next(iter(reversed(self._graph.nodes)))
 
     def switch(self, module: str, marks: Collection[str] = (), *_: Any) -> None:
         """What follows also gets these keys.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from shardpass.passes.ir.graphs import reachable
 from shardpass.passes.ir.partition import if_used
 
-from .labels import Labels
+from .compat import newest_node
 
 Results = frozenset[int]
 # Nodes with several results for which a missing gradient is exactly zeros. Others, such as that of
@@ -29,9 +31,9 @@ _TAKES_ZEROS = re.compile(r"Split|UnsafeSplit|Unbind|.*(Rnn|RNN|FusedLstm|FusedG
 
 
 class Reach:
-    def __init__(self, targets: Mapping[int, Tensor], labels: Labels) -> None:
+    def __init__(self, targets: Mapping[int, Tensor], undo: ExitStack) -> None:
         """`targets` are the differentiable results by position. Call this before their backward."""
-        self._labels, self._all = labels, frozenset(targets)
+        self._all = frozenset(targets)
         self._of_node: dict[Any, Results] = defaultdict(frozenset)
         #: For each result of an autograd node: whose gradients have arrived for it.
         self._arrived: dict[Any, dict[int, Results]] = defaultdict(dict)
@@ -40,17 +42,14 @@ class Reach:
             return
         for position, target in targets.items():
             self._arrive(target.grad_fn, target.output_nr, frozenset([position]))
-            pending: list[Any] = [target.grad_fn]
-            while pending:
-                if (node := pending.pop()) is not None and position not in self._of_node[node]:
-                    self._of_node[node] |= {position}
-                    pending += (following for following, _ in node.next_functions)
-        edges = [(n, to) for n in self._of_node for to, _ in n.next_functions if to is not None]
+            for node in reachable([target.grad_fn], _following):
+                self._of_node[node] |= {position}
+        edges = [(node, to) for node in self._of_node for to in _following(node)]
         self._meetings = {to for node, to in edges if self._of_node[node] != self._of_node[to]}
         self._meetings |= {target.grad_fn for target in targets.values()}
         for node in {node for node, to in edges if to in self._meetings}:
             hook = partial(self._pass_on, node.next_functions, self._of_node[node])
-            labels.undo.enter_context(node.register_hook(hook))
+            undo.enter_context(node.register_hook(hook))
 
     def of_input(self, source: Tensor, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or len(self._all) == 1:
@@ -87,9 +86,13 @@ class Reach:
             return gradient
         shape, strides = gradient.shape, gradient.stride()
         torch.empty_strided(shape, strides, dtype=gradient.dtype, device=gradient.device)
-        blank = self._labels.newest_node()
+        blank = newest_node()
         marked = torch.ops.aten.alias.default(gradient)
-        node = self._labels.newest_node()
+        node = newest_node()
         node.target, node.args = if_used, (node.args[0], blank, tuple(sorted(results)))
         node.meta["writes"] = ()
         return marked
+
+
+def _following(node: Any) -> list[Any]:
+    return [to for to, _ in node.next_functions if to is not None]

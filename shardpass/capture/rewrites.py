@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial, wraps
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from shardpass.errors import ShardpassError
 from shardpass.options import Settings
@@ -24,23 +25,47 @@ from .stand_in import StandIn
 
 def _in_place(edit: Callable[[fx.GraphModule, Sequence[Any]], None]) -> Callable[..., Any]:
     @wraps(edit)
-    def rewrite(rest: Backend, module: fx.GraphModule, inputs: Sequence[Any], _: Settings) -> Any:
+    def rewrite(rest: Backend, module: fx.GraphModule, inputs: Any, settings: Settings) -> Any:
         edit(module, inputs)
         return rest(module, inputs)
 
     return rewrite
 
 
+def inherit_grad_mode(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Dynamo wraps a custom Function's backward in `no_grad`, which loses its second derivative."""
+    for name, inner in module.named_modules():
+        if name.rpartition(".")[2].startswith("bwd_body"):
+            switches = inner.graph.find_nodes(op="call_function", target=compat.set_grad_enabled)
+            for node in (*switches[:1], *switches[1:][-1:]):
+                inner.graph.erase_node(node)
+            inner.recompile()
+
+
 def expose_data_assignments(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    weights = [at for at, value in enumerate(inputs) if isinstance(value, StandIn)]
-    compat.expose_data_assignments(module, weights)
+    """2.14 makes `weight.data = ...` an operator of its own, which a stand-in would miss."""
+    if (target := getattr(torch.ops.aten, "shallow_copy_data_", None)) is None:
+        return
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    for node in module.graph.find_nodes(op="call_function", target=target):
+        holder = node.args[0]
+        while holder.target is _assign_data:  # Dynamo goes on with the last assignment's result
+            holder = holder.args[0]
+        if isinstance(values.get(holder), StandIn):
+            node.target = _assign_data
+            module.recompile()
+
+
+def _assign_data(weight: Any, value: Tensor) -> Tensor:
+    weight.data.set_(value.detach())
+    return weight
 
 
 #: Each is given a backend that applies the later ones, and may call it for more than one graph.
-GRAPH_REWRITES = [
+GRAPH_REWRITES: list[Callable[..., Any]] = [
     compile_on_parts,
     _in_place(rewrite_checkpoints),
-    _in_place(compat.inherit_grad_mode),
+    _in_place(inherit_grad_mode),
     _in_place(expose_data_assignments),
     defer_logits,
     drop_causal_masks,
@@ -57,12 +82,8 @@ BEFORE_THE_TRACE = (name_of(defer_logits), name_of(drop_causal_masks), SEND_TOKE
 def with_rewrites(backend: Backend, settings: Settings, disabled: Collection[str]) -> Backend:
     for rewrite in reversed(GRAPH_REWRITES):
         if name_of(rewrite) not in disabled:
-            backend = partial(_apply, rewrite, backend, settings)
+            backend = partial(rewrite, backend, settings=settings)
     return backend
-
-
-def _apply(rewrite: Any, rest: Backend, settings: Settings, module: Any, inputs: Any) -> Any:
-    return rewrite(rest, module, inputs, settings)
 
 
 def switches(settings: Settings) -> list[str]:

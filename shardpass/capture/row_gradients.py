@@ -21,11 +21,11 @@ from .rows import Gradients, Head, Reduction
 class Shortcut:
     """The hook. A scalar's gradients are made with its value, so that the head runs only once."""
 
-    def __init__(self, reduction: Reduction, is_scalar: bool, device: torch.device) -> None:
+    def __init__(self, reduction: Reduction, is_scalar: bool) -> None:
         self._reduction: Reduction | None = reduction
         # In float16, gradients for a loss scale of one would underflow.
         is_half = any(h.operands[0].dtype == torch.float16 for h in reduction.operation.heads)
-        self._one = torch.ones((), device=device) if is_scalar and not is_half else None
+        self._one = torch.ones((), device=reduction.device) if is_scalar and not is_half else None
         self._for_one: Mapping[Head, Gradients] = {}
         #: If the result is a sum that is then divided.
         self.divisor: Tensor | None = None
@@ -46,10 +46,11 @@ class Shortcut:
         if any(head.is_watched for head in reduction.operation.heads):
             return None
         grad = grad if self.divisor is None else grad / self.divisor
+        for gradients in for_one.values():
+            for gradient in (each for each in gradients if each is not None):
+                # A batch without labels has none, even for 1 / 0.
+                gradient.mul_(grad.reshape(()).masked_fill(~gradient.any(), 0))
         for head, gradients in (for_one or reduction.run(grad)[1]).items():
-            for gradient in gradients if for_one else ():
-                if gradient is not None:  # a batch without labels has none, even for 1 / 0
-                    gradient.mul_(grad.reshape(()).masked_fill(~gradient.any(), 0))
             earlier = head.found.get(compat.graph_task_id())
             head.found = {compat.graph_task_id(): _added(earlier, gradients)}
         return (None,) * len(grads)

@@ -41,10 +41,8 @@ def looked_up(
     """`source[mask]` and the like, with its shape, if that leaves the last dimension alone."""
     if not all(type(index) is Tensor for index in indices):
         return None
-    if (
-        sum(index.ndim if index.dtype in (torch.bool, torch.uint8) else 1 for index in indices)
-        >= source.ndim
-    ):
+    masks = torch.bool, torch.uint8
+    if sum(index.ndim if index.dtype in masks else 1 for index in indices) >= source.ndim:
         return None
     numbers = _numbers(source.shape[:-1], source)[tuple(indices)]
     return Selection(rows, numbers), (*numbers.shape[:-1], source.shape[-1])
@@ -60,7 +58,7 @@ def row_by_row(call: Application, lazy: Mapping[int, Rows]) -> tuple[Operation, 
     places = list(zip(*(axis.results for axis in axes), strict=True))
     if not set(places) <= {tuple(range(len(leading))), (None,) * len(leading)}:
         return None
-    given, operands = dict(call.given), []
+    given = dict(call.given)
     for at, (name, tensor) in enumerate(call.operands):
         own_dims = [axis.operands[at] for axis in axes]
         dims = {own - dim for dim, own in enumerate(own_dims) if own is not None}
@@ -83,8 +81,7 @@ def row_by_row(call: Application, lazy: Mapping[int, Rows]) -> tuple[Operation, 
             given[name] = Operand(rows, count, tensor.shape[count:])
         else:
             given[name] = tensor.detach().clone()
-        operands += [given[name]] if isinstance(given[name], Operand) else []
-    return Operation(call.op, *call.arguments(given), operands), [None in each for each in places]
+    return Operation(call.op, *call.arguments(given)), [None in each for each in places]
 
 
 def _numbers(leading: Sequence[int], like: Tensor) -> Tensor:

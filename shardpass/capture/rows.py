@@ -5,15 +5,16 @@ All values are matrices here. A recipe holds copies of what it reads, and never 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardpass import compat
-from shardpass.passes.ir.tiles import Tiling, add_product, sum_dtype
+from shardpass.passes.ir.tiles import Tiling, add_product, picked_tiles, sum_dtype
 
 from .state import Numerics
 
@@ -127,7 +128,8 @@ class Operand(NamedTuple):
 class Operation(Rows):
     """An operator that treats each row by itself. Its arguments keep their dimensions."""
 
-    def __init__(self, op: Any, args: Any, kwargs: Any, operands: Sequence[Operand]) -> None:
+    def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
+        operands = [each for each in args if isinstance(each, Operand)]
         self._op, self._arguments, self._numerics = op, (args, kwargs), Numerics.current()
         self.heads = frozenset().union(*(each.rows.heads for each in operands))
         self.step = max(each.rows.step for each in operands)
@@ -147,12 +149,6 @@ class Operation(Rows):
         return self.results(at, tile)[0].reshape(len(at), -1)
 
 
-def _tiles(rows: Rows, count: int, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
-    for start in range(0, count, rows.step):
-        stop = min(start + rows.step, count)
-        yield slice(start, stop), torch.arange(start, stop, device=device)
-
-
 @contextmanager
 def _apart(has_gradients: bool) -> Iterator[None]:
     """The caller's autocast has had its say, and its checkpoint must not see what tiles save."""
@@ -170,70 +166,57 @@ def whole(rows: Rows, like: Tensor, device: torch.device) -> Tensor:
     count = like.numel() // like.shape[-1]
     matrix = torch.empty(count, like.shape[-1], dtype=like.dtype, device=device)
     with _apart(has_gradients=False):
-        for part, at in _tiles(rows, count, device):
-            matrix[part] = Tile().value(rows, at)
+        for start in range(0, count, rows.step):
+            at = torch.arange(start, min(start + rows.step, count), device=device)
+            matrix[start : start + len(at)] = Tile().value(rows, at)
     if (value := matrix.view(like.shape)).stride() == like.stride():
         return value
     return torch.empty_like(like, device=device).copy_(value)
 
 
+@dataclass(eq=False)
 class Reduction:
     """An operation with narrow results: a few numbers for each row, or sums over all rows."""
 
-    def __init__(
-        self,
-        operation: Operation,
-        count: int,
-        likes: Sequence[Tensor],
-        factors: Sequence[float | None],
-        device: torch.device,
-    ) -> None:
-        """A result's factor is `None` if it has rows, 1 for a sum and 1 / `count` for a mean."""
-        self.operation, self._count, self._device = operation, count, device
-        self._likes, self._factors = likes, factors
-        #: The numbers of the rows that count, if all results are zero for the others.
-        self.only: Tensor | None = None
+    operation: Operation
+    count: int
+    device: torch.device
+    #: For each result: its layout, and whether it is a sum. A mean is a sum of weighted terms.
+    likes: Sequence[Tensor]
+    are_sums: Sequence[bool]
+    is_mean: bool
+    #: The numbers of the rows that count, if all results are zero for the others.
+    only: Tensor | None = None
 
     def run(self, grad: Tensor | None = None) -> tuple[list[Tensor], dict[Head, Gradients]]:
         """With a gradient of the first result, also the heads' gradients."""
         results = [
-            torch.zeros(like.shape, dtype=sum_dtype(like.dtype), device=self._device)
-            for like in self._likes
+            torch.zeros(like.shape, dtype=sum_dtype(like.dtype), device=self.device)
+            for like in self.likes
         ]
         totals = {head: head.zeros() for head in self.operation.heads if grad is not None}
-        tiles: Iterable[tuple[Any, Tensor]] = _tiles(self.operation, self._count, self._device)
-        if self.only is not None:
-            tiles = ((at, at) for at in self.only.split(self.operation.step) if len(at))
-        for part, at in tiles:
-            self._run_tile(part, at, results, grad, totals)
-        return [
-            each.to(like.dtype) for each, like in zip(results, self._likes, strict=True)
-        ], totals
+        numbers = torch.arange(self.count, device=self.device) if self.only is None else self.only
+        for at in picked_tiles(numbers, self.operation.step):
+            self._run_tile(at, results, grad, totals)
+        return [each.to(like.dtype) for each, like in zip(results, self.likes, strict=True)], totals
 
     def _run_tile(
-        self,
-        part: slice | Tensor,
-        at: Tensor,
-        results: list[Tensor],
-        grad: Tensor | None,
-        totals: dict[Head, Gradients],
+        self, at: Tensor, results: list[Tensor], grad: Tensor | None, totals: dict[Head, Gradients]
     ) -> None:
-        tile = Tile()
-        shares = [f if f in (None, 1) else len(at) / self._count for f in self._factors]
+        tile, share = Tile(), len(at) / self.count if self.is_mean else 1
         with _apart(has_gradients=grad is not None):
             pieces = self.operation.results(at, tile)
             tile.values.clear()
             with torch.no_grad():
-                for result, piece, share in zip(results, pieces, shares, strict=True):
-                    if share is None:
-                        result.view(self._count, -1)[part] = piece.reshape(len(at), -1).to(
-                            result.dtype
-                        )
-                    else:
+                for result, piece, is_sum in zip(results, pieces, self.are_sums, strict=True):
+                    if is_sum:
                         result.add_(piece.reshape(result.shape), alpha=share)
+                    else:
+                        matrix = result.view(self.count, -1)
+                        matrix[at] = piece.reshape(len(at), -1).to(result.dtype)
             if grad is None or not pieces[0].requires_grad:
                 return
-            own = grad.reshape(self._count, -1)[part] if shares[0] is None else grad * shares[0]
+            own = grad * share if self.are_sums[0] else grad.reshape(self.count, -1)[at]
             leaves = [leaf for *_, leaf in tile.leaves]
             found = torch.autograd.grad(
                 pieces[0], leaves, own.reshape(pieces[0].shape), allow_unused=True

@@ -16,7 +16,7 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 def compile_on_parts(
-    backend: Backend, module: fx.GraphModule, inputs: Sequence[Any], _: Settings
+    backend: Backend, module: fx.GraphModule, inputs: Sequence[Any], settings: Settings
 ) -> Callable[..., Any]:
     """Make each DTensor inside the graph, where tracing turns it into collectives on parts.
 

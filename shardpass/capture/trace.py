@@ -7,30 +7,31 @@ run forward twice and functionalize it, and keeps an autograd boundary of its ow
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import networkx as nx
 import torch
 from torch import Tensor, fx
 
 from shardpass.compat import without_autocast
-from shardpass.passes.ir.aliasing import dependence, is_random, memory_roots, written_by
+from shardpass.passes.ir.aliasing import dependence, is_random, memory_roots, writers_of, written_by
+from shardpass.passes.ir.graphs import reachable, returned_by
 from shardpass.passes.ir.partition import partition
-from shardpass.passes.ir.plan import padded_shape
 from shardpass.passes.ir.recording import Captured
 from shardpass.passes.ir.region import Operators
 from shardpass.passes.ir.sizes import size_inputs
 from shardpass.passes.transforms.positions.rewrite import share_positions
 from shardpass.passes.transforms.rounds import route_in_rounds
+from shardpass.runtime.shards import padded_shape
 
 from . import compat
 from .breaks import gist
-from .checkpointing import RANDOM_STATE, run_checkpointed, trace_checkpointed
+from .checkpointing import run_checkpointed, trace_checkpointed
 from .deferred import defer, lazy_product
-from .expert_tracing import Trip, check_custom_backwards
+from .expert_tracing import Routing, check_custom_backwards
 from .kernels import describe_kernels
 from .labels import Labels, module_path
 from .reach import Reach, Results
@@ -38,7 +39,7 @@ from .results import CannotCapture, OutputLayout, lay_out
 from .stand_in import StandIn
 from .state import mark_what_may_change, small_state
 
-OPERATORS = Operators(RANDOM_STATE, defer, lazy_product)
+OPERATORS = Operators(defer, lazy_product)
 
 
 @dataclass(frozen=True)
@@ -88,19 +89,11 @@ def trace(
     if in_rounds:
         route_in_rounds(graph)
 
-    placeholders = graph.find_nodes(op="placeholder")
-    for index, node in enumerate(placeholders):
+    for index, node in enumerate(graph.find_nodes(op="placeholder")):
         node.meta["input"] = index
         if index in weights:
             node.meta["weight"] = index
-    written = _written_inputs(graph)
-    if weights & written:
-        raise CannotCapture("it writes to a weight")
-    if any(inputs[index].requires_grad for index in written):
-        raise CannotCapture("it writes to an input that needs a gradient")
-    if weights & _inputs_read_by_offset(graph):
-        raise CannotCapture("it gives as_strided an offset into a weight's storage")
-    returned: Any = graph.output_node().args[0]
+    written = _written_inputs(graph, inputs)
     differentiable = [node.meta["tangent"] for node in graph.nodes if "tangent" in node.meta]
     halves = partition(graph)
     if halves.backward:
@@ -117,7 +110,7 @@ def trace(
     return Trace(
         captured,
         layout,
-        len(returned[0]),
+        len(returned_by(graph)[0]),
         tuple(size_inputs(halves.forward)),
         upstream,
         tuple(sorted(written)),
@@ -177,8 +170,29 @@ def _trace_joint(
         if is_symbolic:
             stack.enter_context(compat.enable_python_dispatcher())
         # Without a table, torch 2.14 turns each detach into an alias, which would be saved twice.
-        root = compat.make_fx(joint, decomposition_table=compat.batch_norm_layouts())(*fakes)
+        root = compat.make_fx(joint, decomposition_table=_batch_norm_layouts())(*fakes)
     return root, found["layout"], found["inexact"]
+
+
+def _batch_norm_layouts() -> dict[Any, Callable[..., Any]]:
+    """Decompositions. A fake result keeps any strides of the input, and the CPU's kernel does not.
+
+    A later `reshape` would be traced as a view that cannot be made.
+    """
+
+    def laid_out(op: Any, *args: Any, **kwargs: Any) -> Any:
+        wide = [each for each in args if isinstance(each, Tensor) and each.ndim > 1]
+        layout = compat.suggest_memory_format(wide[-1])
+        if not wide[0].is_cpu or all(each.is_contiguous(memory_format=layout) for each in wide):
+            return NotImplemented
+        dense = (each.contiguous(memory_format=layout) for each in wide)
+        return op(*dense, *args[len(wide) :], **kwargs)
+
+    aten = torch.ops.aten
+    packets = [aten.native_batch_norm, aten.native_batch_norm_backward]
+    packets += [aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training]
+    ops = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+    return {op: partial(laid_out, op) for op in ops}
 
 
 def _fake(value: Any, parts: int) -> Any:
@@ -216,10 +230,10 @@ def trace_backward(
     if not targets:
         return [None] * len(inputs), ()
     labels.switch("")
-    tangents, reach = [], Reach(targets, labels)
+    tangents, reach = [], Reach(targets, labels.undo)
     for position, target in targets.items():
         tangents.append(torch.empty_like(target, memory_format=torch.contiguous_format))
-        labels.newest_node().meta["tangent"] = position
+        compat.newest_node().meta["tangent"] = position
     with without_autocast(), torch.autograd.set_multithreading_enabled(False):
         gradients = torch.autograd.grad(
             list(targets.values()), list(sources.values()), tangents, allow_unused=True
@@ -230,10 +244,21 @@ def trace_backward(
     return [found.get(position) for position in range(len(inputs))], reach.inexact()
 
 
-def _written_inputs(graph: fx.Graph) -> set[int]:
-    roots = memory_roots(graph)
-    written = (roots[target] for node in graph.nodes for target in written_by(node))
-    return {root.meta["input"] for root in written if "input" in root.meta}
+def _written_inputs(joint: fx.Graph, inputs: Sequence[Any]) -> set[int]:
+    """Refuses the uses of inputs' memory that only eager code gets right."""
+    roots = memory_roots(joint)
+    written = {
+        root.meta["input"] for root in writers_of(joint.nodes, roots) if "input" in root.meta
+    }
+    if any(isinstance(inputs[index], StandIn) for index in written):
+        raise CannotCapture("it writes to a weight")
+    if any(inputs[index].requires_grad for index in written):
+        raise CannotCapture("it writes to an input that needs a gradient")
+    # Such an offset counts from the start of the storage, which for a weight is a pool's.
+    views = joint.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+    if any("weight" in roots[view].meta for view in views if len(view.args) > 3):
+        raise CannotCapture("it gives as_strided an offset into a weight's storage")
+    return written
 
 
 def _custom_effects(backward: fx.Graph, results: Results) -> set[tuple[Results, Results]]:
@@ -243,31 +268,21 @@ def _custom_effects(backward: fx.Graph, results: Results) -> set[tuple[Results, 
     writers = [n for n in custom if any("saved" in roots[each].meta for each in written_by(n))]
     if not writers or len(results) == 1:
         return set()
-    edges, reaching = dependence(backward), dict[fx.Node, Results]()
+    sources, reaching = dependence(backward), dict[fx.Node, Results]()
     for node in backward.nodes:
         own = frozenset([node.meta["tangent"]] if "tangent" in node.meta else [])
-        reaching[node] = own.union(*map(reaching.__getitem__, edges.predecessors(node)))
+        reaching[node] = own.union(*map(reaching.__getitem__, sources[node]))
     # A write that reads no gradient may belong to any result.
     alone = [frozenset([each]) for each in results]
     return {(each, results) for n in writers for each in ([reaching[n]] if reaching[n] else alone)}
 
 
-def _inputs_read_by_offset(graph: fx.Graph) -> set[int]:
-    """Such an offset counts from the start of the storage, which for a weight is a pool's."""
-    views = graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
-    roots = memory_roots(graph) if views else {}
-    read = (roots[view] for view in views if len(view.args) > 3)
-    return {root.meta["input"] for root in read if "input" in root.meta}
-
-
 def _upstream(forward: fx.Graph, differentiable: list[int]) -> dict[int, tuple[int, ...]]:
-    results: Any = forward.output_node().args[0]
-    order = {node: index for index, node in enumerate(forward.nodes)}
-    positions = sorted(differentiable, key=lambda position: order[results[position]])
-    edges = dependence(forward) if len(positions) > 1 else nx.empty_graph(results, nx.DiGraph)
+    results = returned_by(forward)
+    sources = dependence(forward) if len(differentiable) > 1 else {}
     upstream: dict[int, tuple[int, ...]] = {}
-    for position in positions:
-        ancestors = nx.ancestors(edges, results[position])
+    for position in sorted(differentiable, key=results.__getitem__):
+        ancestors = reachable(sources.get(results[position], []), sources.__getitem__)
         upstream[position] = tuple(p for p in upstream if results[p] in ancestors)
     return upstream
 
@@ -285,7 +300,7 @@ class _Tracer(fx.Interpreter):
         self._labels.switch(module, marks)
         result = super().run_node(n)
         self._labels.follow_into_backward(
-            result.arrived if isinstance(result, Trip) else result, module, marks
+            result.arrived if isinstance(result, Routing) else result, module, marks
         )
         return result
 

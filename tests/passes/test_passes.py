@@ -102,6 +102,20 @@ def late_view(x, *weights):
     return [layers(x, *weights)[0] * row]
 
 
+def views_in_two_regions(x, *weights):
+    transposed = weights[0].t()
+    x = layers(x, *weights[2:6])[0]
+    row = transposed[1]
+    return [layers(x, *weights[6:])[0] * row]
+
+
+def test_a_view_of_a_view_is_made_again_in_a_third_region():
+    forward, _ = scheduled(views_in_two_regions)
+    last = regions(forward)[-1]
+    assert [node.target for node in last.nodes[-3:-1]] == [aten.t.default, aten.select.int]
+    assert 1 in last.reads
+
+
 def test_a_view_keeps_its_unit_until_its_last_use_and_stays_in_its_region():
     forward, _ = scheduled(late_view)
     assert schedule(forward, ops.free) == "free:b free:c free:a free:d"

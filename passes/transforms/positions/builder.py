@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -14,32 +13,15 @@ from shardpass.passes.compat import plain_size, storage_id
 from shardpass.passes.ir.aliasing import named_arguments
 from shardpass.passes.ir.axes import Application
 from shardpass.passes.ir.positions import trade
-from shardpass.passes.ir.sizes import as_traced, example, is_number
-from shardpass.passes.transforms.following import NotSeparable
+from shardpass.passes.ir.sizes import example, order_of
+from shardpass.passes.transforms.editing import SizeNodes
 from shardpass.runtime.positions import Move, Share
 
 aten = torch.ops.aten
-#: By the name of SymPy's class.
-_ARITHMETIC = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Max": torch.sym_max,
-    "Min": torch.sym_min,
-}
 
 
 def shape_of(value: Any) -> list[Any]:
     return list(map(plain_size, example(value).shape))
-
-
-def order_of(value: Any) -> tuple[int, ...]:
-    """A tensor's dimensions, from the largest stride to the smallest. Expanded ones stay put."""
-    strides = dict(enumerate(map(as_traced, example(value).stride())))
-    others = iter(sorted(filter(strides.get, strides), key=lambda dim: -strides[dim]))
-    return tuple(next(others) if stride else dim for dim, stride in strides.items())
 
 
 def has_several_results(node: fx.Node) -> bool:
@@ -54,31 +36,8 @@ class Builder:
         #: What each new node gets in `meta`, and the latest weight that was read.
         self.meta: dict[str, Any] = {}
         self.weight = next(node.meta["input"] for node in inputs if "weight" in node.meta)
-        self._numbers = {plain_size(example(n)): n for n in self.inputs.values() if is_number(n)}
-        self._last_number = self.inputs[inputs[-1]]
-
-    def number(self, size: Any) -> Any:
-        """A number, or a node at the top of the graph that computes a symbolic size."""
-        size = plain_size(size)
-        if isinstance(size, int):
-            return size
-        if size in self._numbers:
-            return self._numbers[size]
-        name, terms = type(size).__name__, size.args
-        if size.is_Pow and terms[1].is_Integer and terms[1] > 0:
-            name, terms = "Mul", terms[:1] * int(terms[1])
-        if name not in _ARITHMETIC:
-            raise NotSeparable(f"no input gives the size {size}")
-
-        def combine(first: Any, second: Any) -> fx.Node:
-            with self.graph.inserting_after(self._last_number):
-                node = self.graph.call_function(_ARITHMETIC[name], (first, second))
-            node.meta["val"] = _ARITHMETIC[name](example(first), example(second))
-            self._last_number = node
-            return node
-
-        self._numbers[size] = reduce(combine, list(map(self.number, terms)))
-        return self._numbers[size]
+        #: Gives a number, or a node at the top of the graph that computes a symbolic size.
+        self.number = SizeNodes(self.inputs[inputs[-1]]).of
 
     def value(self, size: Any) -> Any:
         """As a `SymInt`. A branch on it becomes one of Dynamo's guards."""
@@ -107,9 +66,8 @@ class Builder:
 
     def reshape(self, value: fx.Node, shape: Sequence[Any]) -> fx.Node:
         sizes = self.numbers(list(shape))
-        if storage_id(example(value).reshape(list(map(example, sizes)))) != storage_id(
-            example(value)
-        ):
+        reshaped = example(value).reshape(list(map(example, sizes)))
+        if storage_id(reshaped) != storage_id(example(value)):
             value = self.emit(aten.clone.default, value, memory_format=torch.contiguous_format)
         return self.emit(aten.view.default, value, sizes)
 

@@ -23,22 +23,20 @@ from shardpass.passes.ir.aliasing import (
     is_kernel,
     is_understood,
     memory_roots,
+    writers_of,
     written_by,
 )
 from shardpass.passes.ir.axes import RESHAPES, Application
+from shardpass.passes.ir.graphs import returned_by
 from shardpass.passes.ir.sizes import as_traced, example, tensors_of, traced_bytes
+from shardpass.passes.transforms.tiling import SIZES
 from shardpass.runtime.positions import SUM, WHOLE, Share
 
 from .builder import has_several_results
 from .rules import Rules, Step, is_partition
 
 aten = torch.ops.aten
-_SIZES = (
-    aten.sym_size.int,
-    aten.sym_stride.int,
-    aten.sym_numel.default,
-    aten.sym_storage_offset.default,
-)
+_SIZES = (*SIZES, aten.sym_storage_offset.default)
 #: Of a sum of terms, these give the sum of what they give for each.
 _ADDITIVE = {*RESHAPES, "t", "transpose", "permute", "alias", "clone", "_to_copy", "add", "sum"}
 _ADDITIVE |= {"cat", "stack", "slice", "select", "slice_backward", "select_backward"}
@@ -66,7 +64,7 @@ class Layout:
     def __init__(self, joint: fx.Graph, halves: Sequence[Sequence[fx.Node]], rules: Rules) -> None:
         self._rules, self.call = rules, cache(Application.of)
         self.roots = memory_roots(joint)
-        self.written = {self.roots[each] for node in joint.nodes for each in written_by(node)}
+        self.written = writers_of(joint.nodes, self.roots)
         #: The memory that each rank has all of, with the strides that it has in the unsplit call.
         self.pinned = {self.roots[each] for n in joint.nodes for each in self._needs_as_it_is(n)}
         self._of_weights = _of_weights(joint)
@@ -97,7 +95,7 @@ class Layout:
     def _needs_as_it_is(self, node: fx.Node) -> list[fx.Node]:
         """The operands whose strides matter, or with which others may share memory unseen."""
         if node.op == "output":
-            results = {each for each in node.args[0][0] if isinstance(each, fx.Node)}  # type: ignore[index, union-attr]
+            results = {each for each in returned_by(node.graph)[0] if isinstance(each, fx.Node)}
             roots = [self.roots[each] for each in results]
             return [root for root in roots if roots.count(root) > 1]
         call = self.call(node)
@@ -188,7 +186,7 @@ class Layout:
 
 
 def weight_gradients(joint: fx.Graph) -> set[fx.Node]:
-    gradients: Any = joint.output_node().args[0][1]  # type: ignore[index]
+    _, gradients = returned_by(joint)
     weights = (node for node in joint.find_nodes(op="placeholder") if "weight" in node.meta)
     return set(filter(None, (gradients[node.meta["input"]] for node in weights)))
 
@@ -207,10 +205,8 @@ def _merged_rows(joint: fx.Graph) -> dict[Any, tuple[Any, Any, Any]]:
     """For each number of rows that a reshape makes: its factors, with the longest between."""
     found: dict[Any, tuple[Any, Any, Any]] = {}
     for node in joint.nodes:
-        if (
-            node.target in (aten.view.default, aten._unsafe_view.default)
-            and example(node).ndim == 2
-        ):
+        is_view = node.target in (aten.view.default, aten._unsafe_view.default)
+        if is_view and example(node).ndim == 2:
             shape, (rows, width) = example(node.args[0]).shape, example(node).shape
             if len(shape) > 2 and is_same_size(shape[-1], width):
                 dim = max(range(len(shape) - 1), key=lambda dim: (as_traced(shape[dim]), dim))

@@ -16,14 +16,15 @@ from torch import Tensor, fx
 
 from shardpass.passes.compat import is_same_size, is_same_stride, schema_of, storage_id
 from shardpass.passes.ir.aliasing import aliased_input, remove_dead_nodes, written_by
-from shardpass.passes.ir.partition import copy_of, if_used
+from shardpass.passes.ir.graphs import copy_of, returned_by
+from shardpass.passes.ir.partition import if_used
 from shardpass.passes.ir.region import Operators
-from shardpass.passes.ir.sizes import example, is_contiguous, is_number
+from shardpass.passes.ir.sizes import example, is_contiguous, is_number, order_of
 from shardpass.passes.transforms.following import NotSeparable
 from shardpass.passes.transforms.loss import count_labels_first, defer_wide_results
 from shardpass.runtime.positions import SUM, WHOLE, Move, Share
 
-from .builder import Builder, order_of, shape_of
+from .builder import Builder, shape_of
 from .layout import Layout, is_size, reads_only_shape, values_of, weight_gradients
 from .rules import Rules
 
@@ -46,12 +47,9 @@ def share_positions(
     first = next((at for at, node in enumerate(nodes) if "tangent" in node.meta), len(nodes))
     builder = Builder([node for node in nodes if "input" in node.meta], rank, ranks)
     rules = Rules(builder)
-    layout = Layout(joint, (nodes[:first], nodes[first:]), rules)
-    return (
-        _Rewrite(joint, layout, builder, rules).run(nodes[:first], nodes[first:])
-        if layout.steps
-        else None
-    )
+    halves = nodes[:first], nodes[first:]
+    layout = Layout(joint, halves, rules)
+    return _Rewrite(joint, layout, builder, rules).run(*halves) if layout.steps else None
 
 
 def _prepared(joint: fx.Graph) -> fx.Graph:
@@ -79,7 +77,7 @@ class _Rewrite:
         self._forms: dict[fx.Node, dict[Share, fx.Node]] = defaultdict(dict)
         for source, node in builder.inputs.items():
             self._forms[source][WHOLE] = node
-        self._returned: Any = joint.output_node().args[0]
+        self._returned = returned_by(joint)
 
     def run(self, forward: Sequence[fx.Node], backward: Sequence[fx.Node]) -> fx.Graph:
         layout, (results, gradients) = self._layout, self._returned
@@ -135,9 +133,8 @@ class _Rewrite:
         for at, value in values:
             self._forms[value][step.made[at] if step else WHOLE] = made[at]
         tensors = [value for _, value in values if isinstance(example(value), Tensor)]
-        for value, form in zip(
-            tensors, self._get([(v, layout.share(v)) for v in tensors]), strict=True
-        ):
+        forms = self._get([(value, layout.share(value)) for value in tensors])
+        for value, form in zip(tensors, forms, strict=True):
             self._check(node, value, form)
 
     def _on_shares(self, node: fx.Node) -> Sequence[fx.Node]:
@@ -147,11 +144,9 @@ class _Rewrite:
         given: Any = fx.map_arg(
             call.given, lambda n: next(parts) if n in operands else self._forms[n][WHOLE]
         )
-        return (
-            [self._if_used(given["self"], node)]
-            if "used_by" in node.meta
-            else step.run(dict(given))
-        )
+        if "used_by" in node.meta:
+            return [self._if_used(given["self"], node)]
+        return step.run(dict(given))
 
     def _whole(self, node: fx.Node) -> Sequence[fx.Node]:
         builder, call, sources = self._builder, self._layout.call(node), node.all_input_nodes

@@ -133,9 +133,8 @@ class Rules:
         args = given["self"], dims, given.get("keepdim", False)
         total = builder.emit(aten.sum.dim_IntList, *args, dtype=sum_dtype(dtype))
         count = builder.number(math.prod(shape[dim] for dim in dims))
-        return builder.emit(
-            aten._to_copy.default, builder.emit(aten.div.Tensor, total, count), dtype=dtype
-        )
+        term = builder.emit(aten.div.Tensor, total, count)
+        return builder.emit(aten._to_copy.default, term, dtype=dtype)
 
     def _drop_out(self, call: Application, share: Share, given: Given) -> list[fx.Node]:
         """The mask is drawn whole, and so is the one that the unsplit call draws."""
@@ -143,10 +142,8 @@ class Rules:
         _, whole = builder.apply(call, given | {"input": builder.blank(call.results[0])})
         mask = builder.take(whole, share, copies=True)
         scale = 1 / kept if kept else 0.0
-        return [
-            builder.emit(aten.native_dropout_backward.default, given["input"], mask, scale),
-            mask,
-        ]
+        dropped = builder.emit(aten.native_dropout_backward.default, given["input"], mask, scale)
+        return [dropped, mask]
 
     def _moved(self, share: Share, offset: Any, length: Any) -> Share | None:
         """The same parts once the axis has grown or shrunk at its ends."""
@@ -255,9 +252,10 @@ class Rules:
         index = builder.emit(aten.floor_divide.default, heads, group)
         copies = {n: builder.emit(aten.index_select.default, keys[n], 1, index) for n in _KEYS}
         results = builder.apply(call, given | copies)
-        for at, name in enumerate(_KEYS if "backward" in call.name else (), 1):
-            zeros = builder.emit(aten.zeros_like.default, keys[name])
-            results[at] = builder.emit(aten.index_add.default, zeros, 1, index, results[at])
+        if "backward" in call.name:
+            for at, name in enumerate(_KEYS, 1):
+                zeros = builder.emit(aten.zeros_like.default, keys[name])
+                results[at] = builder.emit(aten.index_add.default, zeros, 1, index, results[at])
         return results
 
 
