@@ -48,8 +48,10 @@ def fill_buckets(
     plan: Plan, neighbours: Sequence[Sequence[str]], size: int, most_bytes: float = math.inf
 ) -> Plan:
     """Put up to `size` neighbours in each bucket, where their options let them travel alike."""
+    if size < 2:
+        return plan
     buckets: list[list[Unit]] = []
-    for names in neighbours if size > 1 else ():
+    for names in neighbours:
         members, received = list[Unit](), 0
         for unit in map(plan.by_name.__getitem__, names):
             received += (own := _received(unit, plan))

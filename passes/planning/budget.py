@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from itertools import product
 from typing import NamedTuple
 
 from shardpass.errors import ShardpassError
@@ -68,82 +67,81 @@ class Search:
     """Finds the fastest plan that fits."""
 
     def __init__(
-        self, recording: Recording, plan: Plan, hardware: Hardware, build: Callable[[Plan], Step]
+        self,
+        recording: Recording,
+        plan: Plan,
+        hardware: Hardware,
+        build: Callable[[Plan], Step],
+        budget: int,
     ) -> None:
         """`build` makes the step graphs under a candidate plan."""
-        self._recording, self._plan, self._hardware, self._build = recording, plan, hardware, build
+        self._recording, self._plan, self._hardware = recording, plan, hardware
+        self._build, self._budget = build, budget
         in_forward = [name for piece in recording.pieces for name in piece.weights]
         self._to_keep = _in_line_to_keep(build(plan), in_forward)
         self._savings: list[Saving] = []
         self._neighbours = small_neighbours(plan, list(plan.group(in_forward)), hardware)
         self._outcomes: dict[Candidate, _Outcome] = {}
 
-    def fastest(self, budget: int, may_bucket: bool = True) -> Plan:
-        def fits(candidate: Candidate) -> bool:
-            return required(self._outcome(candidate).memory) <= budget
-
-        if fits(Candidate(0)):
-            candidates = [
-                Candidate(
-                    ahead,
-                    _furthest(0, len(self._to_keep), lambda n, a=ahead: fits(Candidate(a, n))),
-                )
-                for ahead in _PREFETCH_DISTANCES
-                if fits(Candidate(ahead))
-            ]
+    def fastest(self, may_bucket: bool = True) -> Plan:
+        if self._fits(Candidate(0)):
+            starts = filter(self._fits, map(Candidate, _PREFETCH_DISTANCES))
+            candidates = [self._keeping_most(start, len(self._to_keep)) for start in starts]
         else:
-            can_split = self._plan.may_regroup and split_units(self._plan) != self._plan
-            self._savings = in_line(self._recording, self._plan, self._hardware, budget)
-            candidates, most = [], len(self._savings)
-            for is_split, ahead in product((False, True)[: 1 + can_split], (1, 0)):
-                # Each of these is slower than the one before, unless it needs fewer savings.
-                if found := self._saving(Candidate(ahead, is_split=is_split), most, fits):
-                    candidates.append(found)
-                    most = found.saved - 1
+            candidates = self._with_savings()
         if not candidates:
             least = min(self._outcomes.values(), key=lambda outcome: outcome.memory.total)
-            raise _refusal(budget, least, self._recording.conditions.forwards)
+            raise _refusal(self._budget, least, self._recording.conditions.forwards)
         best = candidates[0]
         for candidate in candidates[1:]:
             if self._beats(candidate, best):
                 best = candidate
         if may_bucket and not best.is_split:
-            best = self._with_buckets(best, fits)
-        return self._carrying(self._outcome(best).plan, budget)
+            best = self._with_buckets(best)
+        return self._carrying(self._outcome(best).plan)
+
+    def _fits(self, candidate: Candidate) -> bool:
+        return required(self._outcome(candidate).memory) <= self._budget
 
     def _beats(self, candidate: Candidate, other: Candidate) -> bool:
         return self._outcome(candidate).seconds < self._outcome(other).seconds * _CLEARLY_FASTER
 
-    def _with_buckets(self, plain: Candidate, fits: Callable[[Candidate], bool]) -> Candidate:
+    def _keeping_most(self, start: Candidate, most: int) -> Candidate:
+        return start._replace(kept=_furthest(0, most, lambda n: self._fits(start._replace(kept=n))))
+
+    def _with_buckets(self, plain: Candidate) -> Candidate:
         """Double the buckets while that fits and is faster, even if fewer units can be kept."""
-
-        def keeping_most(start: Candidate) -> Candidate:
-            kept = _furthest(0, plain.kept, lambda n: fits(start._replace(kept=n)))
-            return start._replace(kept=kept)
-
         best, longest = plain, max(map(len, self._neighbours), default=0)
         while best.bucket_size < longest:
             size = 2 * best.bucket_size
             starts = (plain._replace(prefetch=n, kept=0, bucket_size=size) for n in (1, 0))
-            start = next(filter(fits, starts), None)
-            if start is None or not self._beats(larger := keeping_most(start), best):
+            start = next(filter(self._fits, starts), None)
+            if not start or not self._beats(larger := self._keeping_most(start, plain.kept), best):
                 break
             best = larger
         return best
 
-    def _saving(
-        self, start: Candidate, most: int, fits: Callable[[Candidate], bool]
-    ) -> Candidate | None:
-        """The candidate with the fewest savings that fits, if any does."""
+    def _with_savings(self) -> list[Candidate]:
+        self._savings = in_line(self._recording, self._plan, self._hardware, self._budget)
+        starts = [Candidate(1), Candidate(0)]
+        if self._plan.may_regroup and split_units(self._plan) != self._plan:
+            starts += [Candidate(1, is_split=True), Candidate(0, is_split=True)]
+        candidates, most = [], len(self._savings)
+        for start in starts:  # each is slower than the one before, unless it needs fewer savings
+            if found := self._saving_least(start, most):
+                candidates.append(found)
+                most = found.saved - 1
+        return candidates
 
+    def _saving_least(self, start: Candidate, most: int) -> Candidate | None:
         def fits_with(count: int) -> bool:
-            return fits(start._replace(saved=count))
+            return self._fits(start._replace(saved=count))
 
         if most < 0 or not fits_with(most):
-            return start if most > 0 and fits(start) else None
+            return start if most > 0 and self._fits(start) else None
         return start._replace(saved=_furthest(most, 0, fits_with))
 
-    def _carrying(self, plan: Plan, budget: int) -> Plan:
+    def _carrying(self, plan: Plan) -> Plan:
         """Spend what is left on microbatches: gather once for all of them, then reduce once."""
         if all(unit.options.reshard_after_forward is not False for unit in plan.units):
             return plan
@@ -153,7 +151,7 @@ class Search:
                 self._recording.conditions, has_gradients=True, has_whole_gradients=accumulates
             )
             peak = self._build(carrying).peak(replace(self._recording, conditions=later))
-            if required(peak) <= budget:
+            if required(peak) <= self._budget:
                 return carrying
         return plan
 
@@ -187,7 +185,7 @@ def _refusal(budget: int, outcome: _Outcome, forwards: float) -> BudgetTooSmall:
     return error
 
 
-def _furthest(fitting: int, wanted: int, fits: Callable[..., bool]) -> int:
+def _furthest(fitting: int, wanted: int, fits: Callable[[int], bool]) -> int:
     """By bisection, the number nearest to `wanted` that fits, given one that does."""
     if fits(wanted):
         return wanted

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -59,8 +60,8 @@ class _History:
 @dataclass
 class _Planned:
     step: Step
-    #: Calls for which the step is known to fit the budget.
-    fitting: list[tuple[Conditions, tuple[int, ...]]] = field(default_factory=list)
+    #: The sizes of the calls for which the step is known to fit the budget, the latest first.
+    fitting: dict[Conditions, list[tuple[int, ...]]]
 
 
 class _Need(NamedTuple):
@@ -82,17 +83,15 @@ class Planner:
         has_passes: bool,
     ) -> None:
         """`schedule` runs all passes on a graph, with the user's, and makes it ready to run."""
-        self.plan, self.budget, self.hardware = plan, budget, hardware
+        self.budget, self.hardware = budget, hardware
         self._schedule, self._has_passes = schedule, has_passes
-        #: The decisions for a step that is not known yet.
-        self.lean = plan if budget is None else leanest(plan, budget)
+        self._set_plan(plan)
         self._in_effect, self.may_bucket = self.lean, True
         #: For training and for evaluation, whose graphs a pass of the user's may each fail on.
         self._has_tried_passes: set[bool] = set()
         self._histories: LRUCache[Hashable, _History] = LRUCache(_MOST_REMEMBERED)
         self._backwards: LRUCache[Hashable, _Backward] = LRUCache(_MOST_REMEMBERED)
         self._planned: LRUCache[Hashable, _Planned] = LRUCache(_MOST_REMEMBERED)
-        self._offloading: LRUCache[Hashable, tuple[int, Plan]] = LRUCache(_MOST_REMEMBERED)
         self._plan_for_path: LRUCache[Hashable, Plan] = LRUCache(_MOST_REMEMBERED)
         self._piece_graphs: LRUCache[Hashable, tuple[Plan, Executable]] = LRUCache(_MOST_PIECES)
         self._one_graph: set[Hashable] = set()
@@ -116,38 +115,42 @@ class Planner:
         """Between calls, with other options for the same units. Traces stay."""
         if plan == self.plan:
             return
-        self.plan, self.lean = plan, plan if self.budget is None else leanest(plan, self.budget)
+        self._set_plan(plan)
         self.trained = None
-        for table in (self._planned, self._offloading, self._plan_for_path, self._piece_graphs):
+        for table in (self._planned, self._plan_for_path, self._piece_graphs):
             table.clear()
+
+    def _set_plan(self, plan: Plan) -> None:
+        self.plan = plan
+        #: The decisions for a step that is not known yet, and the same with activations offloaded.
+        self.lean = self._offloading = plan
+        if self.budget is not None:
+            self.lean = leanest(plan, self.budget)
+            self._offloading = with_savings(self.lean, offloads(self.lean))
+
+    @cached_property
+    def _shard_bytes(self) -> Counter[str]:
+        weights = (weight for unit in self.plan.units for weight in unit.weights)
+        return Counter({w.name: shard_bytes(w, self.plan.world_size) for w in weights})
 
     def half_the_room(self, conditions: Conditions) -> int:
         """Of what the budget leaves beside shards, gradients and the optimizer's state."""
         assert self.budget is not None
-        weights = (weight for unit in self.plan.units for weight in unit.weights)
-        copies = 2 + conditions.optimizer_slots
-        state = sum(
-            shard_bytes(w, self.plan.world_size) * (copies if w.name in conditions.trainable else 1)
-            for w in weights
-        )
+        trainable = sum(map(self._shard_bytes.__getitem__, conditions.trainable))
+        state = self._shard_bytes.total() + (1 + conditions.optimizer_slots) * trainable
         return (self.budget - state) // 2
 
     def lean_for(self, conditions: Conditions, activations: int) -> Plan:
         """With activations moved to the host, once they take half of the room."""
-        if self.budget is None:
+        if self.budget is None or conditions.device_type == "cpu":
             return self.lean
-        if conditions not in self._offloading:
-            moving = with_savings(self.lean, offloads(self.lean, conditions.device_type))
-            self._offloading[conditions] = self.half_the_room(conditions), moving
-        room, moving = self._offloading[conditions]
-        return moving if activations > room else self.lean
+        return self._offloading if activations > self.half_the_room(conditions) else self.lean
 
     def piece_graph(self, piece: Piece, plan: Plan, phase: str, may_keep: bool) -> Executable:
         """For a piece that no step graph expects. A captured one keeps the regions of `plan`."""
         key = piece, id(plan), phase, may_keep  # to compare plans would take longer than the piece
         if key not in self._piece_graphs:
-            is_moving = any(plan is moving for _, moving in self._offloading.values())
-            used, kept = plan if is_moving else self.lean, []
+            used, kept = plan if plan is self._offloading else self.lean, []
             if may_keep:
                 units = map(used.by_name.__getitem__, used.group(piece.weights))
                 kept = [unit.name for unit in units if unit.options.reshard_after_forward is False]
@@ -166,10 +169,10 @@ class Planner:
 
     def expected(self, call: Recording) -> Recording | None:
         """An earlier call that one with this kind and these shapes is likely to repeat."""
-        history = self._histories.get(call.kind)
-        for earlier in history.expected if history else ():
-            if self.budget is None or covers(earlier.shapes, call.shapes):
-                return earlier
+        if history := self._histories.get(call.kind):
+            for earlier in history.expected:
+                if self.budget is None or covers(earlier.shapes, call.shapes):
+                    return earlier
         return None
 
     def learn(self, call: Recording, step: Step | None) -> None:
@@ -234,7 +237,7 @@ class Planner:
         planned = self._planned.get(key)
         if planned is None or not self._fits(planned, call):
             start = time.monotonic()
-            planned = _Planned(self._plan(call, backward), [(call.conditions, call.sizes)])
+            planned = _Planned(self._plan(call, backward), {call.conditions: [call.sizes]})
             self._planned[key] = planned
             log.info("Planned a step in %.2f s.", time.monotonic() - start)
         return planned.step
@@ -245,7 +248,7 @@ class Planner:
         if self.budget is None or self.has_seen_backward or not step.backward:
             return False
         # A call of a part of the model is likely to be followed by calls of the rest.
-        read = step.plan.group(name for piece in call.pieces for name in piece.weights)
+        read = step.plan.group(_weights_of(call))
         parts = len({unit.travels_as for unit in step.plan.units if unit.weights}) // len(read)
         forwards = (conditions.forwards + 1) * max(parts, 1)
         more = replace(call, conditions=replace(conditions, forwards=forwards))
@@ -297,20 +300,21 @@ class Planner:
         return self._backwards[key][0]
 
     def _fits(self, planned: _Planned, call: Recording) -> bool:
-        known = (sizes for conditions, sizes in planned.fitting if conditions == call.conditions)
-        if self.budget is None or any(covers(sizes, call.sizes) for sizes in known):
+        if self.budget is None:
             return True
-        if required(planned.step.peak(call)) > self.budget:
-            return False
-        planned.fitting.insert(0, (call.conditions, call.sizes))
+        known = planned.fitting.setdefault(call.conditions, [])
+        if not any(covers(sizes, call.sizes) for sizes in known):
+            if required(planned.step.peak(call)) > self.budget:
+                return False
+            known.insert(0, call.sizes)
         return True
 
     def _plan(self, call: Recording, backward: Sequence[Piece]) -> Step:
         build = partial(build_step, call, backward)
         if self.budget is None:
-            order = self.plan.group(name for piece in call.pieces for name in piece.weights)
-            neighbours = list(order) if self.may_bucket else []
-            plan = default_buckets(self.plan, neighbours, self.hardware)
+            plan = self.plan
+            if self.may_bucket:
+                plan = default_buckets(plan, list(plan.group(_weights_of(call))), self.hardware)
             if plan.carried:  # the user's wish, which holds for the buckets too
                 plan = replace(plan, carried=frozenset(plan.by_name))
             return build(plan, self._schedule)
@@ -322,9 +326,10 @@ class Planner:
             if required(step.peak(call)) <= self.budget:
                 return step
         for schedule in (draft, self._schedule):
-            search = Search(call, self.plan, self.hardware, partial(build, schedule=schedule))
+            measured = partial(build, schedule=schedule)
+            search = Search(call, self.plan, self.hardware, measured, self.budget)
             try:
-                plan = search.fastest(self.budget, self.may_bucket)
+                plan = search.fastest(self.may_bucket)
             except BudgetTooSmall as error:
                 if schedule is draft and self._has_passes:  # they change what the smallest is
                     continue
@@ -340,6 +345,10 @@ class Planner:
             if required(step.peak(call)) <= self.budget:
                 break
         return step
+
+
+def _weights_of(call: Recording) -> list[str]:
+    return [name for piece in call.pieces for name in piece.weights]
 
 
 def _is_same(ours: Piece, theirs: Piece) -> bool:

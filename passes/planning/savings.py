@@ -55,13 +55,12 @@ def in_line(recording: Recording, plan: Plan, hardware: Hardware, budget: int) -
     graphs = {(call.site.captured.halves.forward, call.sizes) for call in calls}
     squares = (largest_square(graph, Sizes(graph, dict(sizes))) for graph, sizes in graphs)
     savings = _ordered(plan, budget, recomputes, max(squares, default=0))
-    return [*savings, *offloads(plan, recording.conditions.device_type)]
+    return savings if recording.conditions.device_type == "cpu" else savings + offloads(plan)
 
 
-def offloads(plan: Plan, device_type: str) -> list[Saving]:
+def offloads(plan: Plan) -> list[Saving]:
     """The last resort, since pinned memory is scarce too. The earliest units wait longest."""
-    units = [unit.name for unit in plan.units if unit.name and device_type != "cpu"]
-    return [Saving(unit, "offload_activations", True) for unit in units]
+    return [Saving(unit.name, "offload_activations", True) for unit in plan.units if unit.name]
 
 
 def with_savings(plan: Plan, savings: Iterable[Saving]) -> Plan:
@@ -81,15 +80,13 @@ def _ordered(plan: Plan, budget: int, recomputes: list[Saving], square: int = 0)
     deferred = Saving(None, "defers_above", budget // DEFERRED_SHARE)
     # Deferring costs nothing unless the output is read, but it comes as a tensor subclass.
     at = next((at for at, each in enumerate(recomputes) if each.value is True), len(recomputes))
-    recomputing = {each.unit for each in recomputes} | {
-        u.name for u in plan.units if u.options.recompute
-    }
+    recomputing = {each.unit for each in recomputes}
+    recomputing.update(unit.name for unit in plan.units if unit.options.recompute)
     tiled = [Saving(unit.name, "in_tiles", True) for unit in plan.units if unit.name in recomputing]
-    early, late = [Saving(None, "remakes_scores", True)], list[Saving]()
+    early, late = [Saving(None, "remakes_scores", True)], [Saving(None, "tiles_attention", True)]
     # Tiles slow down every layer's attention, and save only one layer's `square`.
-    (early if square > budget // DEFERRED_SHARE else late).append(
-        Saving(None, "tiles_attention", True)
-    )
+    if square > budget // DEFERRED_SHARE:
+        early.append(late.pop())
     return [chunked, *recomputes[:at], *early, deferred, *recomputes[at:], *late, *tiled]
 
 

@@ -31,7 +31,7 @@ def run_under(plan):
 
 
 def fastest(plan, budget=2**30, hardware=SLOW_TO_START):
-    return Search(recording(), plan, hardware, run_under).fastest(budget)
+    return Search(recording(), plan, hardware, run_under, budget).fastest()
 
 
 def needed(plan):
