@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
 from typing import NamedTuple
 
-import networkx as nx
-
+from shardpass.passes.ir.modules import is_within, modules_around, units_around
 from shardpass.passes.ir.plan import Plan, Unit, UnitOptions, Weight
 
 # Below this share of its largest sibling, a layer is not worth a collective of its own.
@@ -20,7 +18,6 @@ _NEGLIGIBLE_SHARE = 0.02
 @dataclass(frozen=True)
 class ModuleInfo:
     name: str
-    parent: str | None
     #: The weights that the module holds itself. A tied weight appears under each holder.
     weights: tuple[Weight, ...] = ()
     is_container: bool = False
@@ -40,42 +37,36 @@ class ModuleTree:
 
     def __init__(self, modules: list[ModuleInfo]) -> None:
         self.modules = {module.name: module for module in modules}
-        self.edges: nx.DiGraph = nx.DiGraph()
-        self.edges.add_nodes_from(self.modules)
-        self.edges.add_edges_from((m.parent, m.name) for m in modules if m.parent is not None)
-
-    @cached_property
-    def size(self) -> dict[str, int]:
-        """The number of elements in and below each module."""
-        sizes: dict[str, int] = {}
-        for name in nx.dfs_postorder_nodes(self.edges, ""):
-            own = sum(weight.numel for weight in self.modules[name].weights)
-            sizes[name] = own + sum(sizes[child] for child in self.edges[name])
-        return sizes
-
-    def common_ancestor(self, first: str, second: str) -> str:
-        return nx.lowest_common_ancestor(self.edges, first, second)
+        self.children: dict[str, list[str]] = {name: [] for name in self.modules}
+        #: The number of elements in and below each module.
+        self.size: Counter[str] = Counter()
+        for module in modules:
+            around = modules_around(module.name)
+            self.size.update(dict.fromkeys(around, sum(w.numel for w in module.weights)))
+            if module.name:
+                self.children[around[1]].append(module.name)
 
 
 def find_units(tree: ModuleTree, options: UnitOptions) -> dict[str, UnitChoice]:
     """With no policy: the repeated blocks, and the large layers around them."""
     blocks = dict(_blocks(tree, ""))
-    inside = {name for block in blocks for name in nx.dfs_preorder_nodes(tree.edges, block)}
     typical = statistics.median(tree.size[b] for b in blocks) if blocks else tree.size[""] / 8
     large = {
         name: "large layer outside the blocks"
         for name, module in tree.modules.items()
-        if name and name not in inside and sum(w.numel for w in module.weights) > typical / 2
+        if name
+        and sum(w.numel for w in module.weights) > typical / 2
+        and not units_around(name, blocks)
     }
     return {name: UnitChoice(options, reason) for name, reason in {**blocks, **large}.items()}
 
 
 def _blocks(tree: ModuleTree, name: str) -> Iterator[tuple[str, str]]:
-    children = [child for child in tree.edges[name] if tree.size[child]]
+    children = [child for child in tree.children[name] if tree.size[child]]
     is_stack = tree.modules[name].is_container and len(children) > 1
     largest = max((tree.size[child] for child in children), default=0)
     for child in children:
-        if tree.modules[child].is_declared_block and _is_small(tree, child):
+        if tree.modules[child].is_declared_block and tree.size[child] < tree.size[""]:
             yield child, "listed in _no_split_modules"
             continue
         inner = list(_blocks(tree, child))
@@ -84,10 +75,6 @@ def _blocks(tree: ModuleTree, name: str) -> Iterator[tuple[str, str]]:
                 yield child, "one of a stack of layers"
         else:
             yield from inner
-
-
-def _is_small(tree: ModuleTree, name: str) -> bool:
-    return tree.size[name] < tree.size[""]
 
 
 def _is_stage(tree: ModuleTree, name: str) -> bool:
@@ -107,9 +94,8 @@ def make_plan(
 
     owned: dict[str, list[Weight]] = defaultdict(list)
     for weight, names in holders.items():
-        owner = reduce(tree.common_ancestor, names)
-        while owner not in chosen:
-            owner = tree.modules[owner].parent or ""
+        around = units_around(names[0], chosen)
+        owner = next(unit for unit in around if all(is_within(name, unit) for name in names))
         owned[owner].append(replace(weight, is_tied=len(names) > 1))
     units = (
         Unit(name, tuple(owned[name]), *chosen[name][:2], bucket=chosen[name].bucket)

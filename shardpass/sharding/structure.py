@@ -93,7 +93,6 @@ def plan_with_casts(
         [
             ModuleInfo(
                 name,
-                parent=name.rpartition(".")[0] if name else None,
                 weights=tuple(weights[id(p)] for p in module.parameters(False) if id(p) in weights),
                 is_container=isinstance(module, _CONTAINERS),
                 is_declared_block=type(module).__name__ in declared,
