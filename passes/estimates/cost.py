@@ -52,8 +52,8 @@ def operator_seconds(node: fx.Node, sizes: Sizes, hardware: Hardware) -> float:
     if "tiles" in node.meta:
         # Each tile reads the weights, and issues the operators, once more.
         more = node.meta["tiles"].count(sizes.of(node.meta["length"])) - 1
-        products = (each for each in node.meta["inner"] if "mm" in str(each.target))
-        smallest = (min(map(sizes.allocated, _operands(each))) for each in products)
+        matmuls = (each for each in node.meta["inner"] if "mm" in str(each.target))
+        smallest = (min(map(sizes.allocated, _operands(each))) for each in matmuls)
         again = sum(smallest) * more
         issuing = _SECONDS_PER_OPERATOR * len(node.meta["inner"]) * more
         inner = sum(operator_seconds(each, sizes, hardware) for each in node.meta["inner"])
@@ -77,9 +77,9 @@ def _inputs(node: fx.Node) -> list[Tensor]:
     return [tensor for arg in node.args if isinstance(arg, fx.Node) for tensor in tensors_of(arg)]
 
 
-def _operands(product: fx.Node) -> list[Tensor]:
+def _operands(matmul: fx.Node) -> list[Tensor]:
     return [
-        tensor for node in (product, *product.all_input_nodes[-2:]) for tensor in tensors_of(node)
+        tensor for node in (matmul, *matmul.all_input_nodes[-2:]) for tensor in tensors_of(node)
     ]
 
 
@@ -87,13 +87,14 @@ def _flops(node: fx.Node, inputs: list[Tensor], sizes: Sizes) -> int:
     """By PyTorch's own formulas, which lack grouped matmuls, CPU attention and causal masks."""
     name = str(node.target)
     if "grouped_mm" in name:  # each row meets one expert's matrix; a fused backward does two
-        products = 2 if "backward" in name else 1
-        return 2 * products * sizes.numel(inputs[0]) * sizes.shape(inputs[1])[-1]
+        matmuls = 2 if "backward" in name else 1
+        return 2 * matmuls * sizes.numel(inputs[0]) * sizes.shape(inputs[1])[-1]
     if "scaled_dot_product" in name or node.target is attention_backward:
-        # Forward is two products of queries by keys. Backward, which takes a gradient first, five.
-        products, (query, key) = (5, inputs[1:3]) if "backward" in name else (2, inputs[:2])
-        products += 2 * (node.target is attention_backward)  # which runs forward again
-        flops = 2 * products * sizes.numel(query) * sizes.shape(key)[-2]
+        # Forward is two matmuls of queries by keys. Backward, which takes a gradient first, five.
+        matmuls, (query, key) = (5, inputs[1:3]) if "backward" in name else (2, inputs[:2])
+        if node.target is attention_backward:  # which runs forward again
+            matmuls += 2
+        flops = 2 * matmuls * sizes.numel(query) * sizes.shape(key)[-2]
         is_causal = named_arguments(node.target, node.args, node.kwargs).get("is_causal")
         return flops // 2 if is_causal else flops
     if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from itertools import takewhile
 from math import ceil
 from typing import NamedTuple
 
@@ -84,15 +85,12 @@ def alive_at_peak(
         *(halves.results if is_backward else ()),
     ]
     others += (node for region in half.regions for node in region.gradients.values())
-    uncounted, dying, alive = _by_storage(others).keys(), _dying_after(half), list(half.inputs)
-    gone: set[fx.Node] = set()
-    for region in half.regions[: number + 1]:
-        for node in region.nodes if region is not half.regions[number] or busiest else ():
-            alive.append(node)
-            if node is busiest:
-                break
-            gone.update(dying[node])
-    alive = [node for node in alive if node not in gone or "tangent" in node.meta]
+    ran = [node for region in half.regions[:number] for node in region.nodes]
+    if busiest:
+        ran += takewhile(lambda node: node is not busiest, half.regions[number].nodes)
+    uncounted, dying = _by_storage(others).keys(), _dying_after(half)
+    gone = {source for node in ran for source in dying[node] if "tangent" not in source.meta}
+    alive = (node for node in (*half.inputs, *ran, busiest) if node and node not in gone)
     return [node for node in alive if uncounted.isdisjoint(_by_storage([node]))]
 
 
@@ -153,9 +151,8 @@ def _workspace(node: fx.Node, sizes: Sizes) -> int:
         length = sizes.of(node.meta["length"])
         share = node.meta["tiles"].step(length) / max(length, 1)
         sums = (inner for inner in node.meta["inner"] if inner.meta["is_sum"])
-        return sum(_beside_sum(each, sizes) for each in sums) + ceil(
-            _peak_within(node, sizes) * share
-        )
+        in_a_tile = ceil(_peak_within(node, sizes) * share)
+        return in_a_tile + sum(_beside_sum(each, sizes) for each in sums)
     if node.target in LOOKUPS:  # all ranks' rows, which may be cast
         return 2 * node.meta["ranks"] * sizes.numel(example(node.args[0])) * node.meta["bytes"]
     if is_exchange(node):  # rows travel in the order of the ranks, and are then sorted by expert
@@ -179,8 +176,10 @@ def _for_exchange(node: fx.Node, sizes: Sizes) -> int:
 def _beside_sum(node: fx.Node, sizes: Sizes) -> int:
     """The total in a wider dtype, and a tile's term, unless a matmul adds that in place."""
     (value,) = tensors_of(node)
-    widened = sum_dtype(value.dtype).itemsize * (sum_dtype(value.dtype) != value.dtype)
-    return sizes.numel(value) * (widened + value.itemsize * (node.target is not aten.mm.default))
+    wide = sum_dtype(value.dtype)
+    total = 0 if wide == value.dtype else wide.itemsize
+    term = 0 if node.target is aten.mm.default else value.itemsize
+    return sizes.numel(value) * (total + term)
 
 
 def _peak_within(tiled: fx.Node, sizes: Sizes) -> int:

@@ -16,7 +16,7 @@ class Hardware:
     link_latency: float = 3e-4
     #: How fast a rank receives while it also sends.
     link_bytes_per_second: float = 1e9
-    #: How many times faster matrix products are in 16 bits or fewer.
+    #: How many times faster matmuls are in 16 bits or fewer.
     narrow_speedup: float = 1.0
     #: For the all-reduce of a hybrid mesh. `None` is the link's.
     replica_latency: float | None = None

@@ -168,16 +168,14 @@ class Ledger:
         self._high = Counter()
 
     def end_forward(self) -> None:
-        own, others, beside = (
-            self.now["activations"],
-            self.conditions.forwards - 1,
-            self.conditions.beside,
-        )
+        own, beside = self.now["activations"], self.conditions.beside
         # Those that have run may have had a plan that keeps more.
         more = max(beside.alike - beside.waiting * own, 0)
-        self._of_other_forwards = int(others * own + more) + beside.unlike
+        self._of_other_forwards = int((self.conditions.forwards - 1) * own + more) + beside.unlike
         outside = self._recording.outside
-        in_one_piece = _LOSS_BYTES * outside.largest_output * self.conditions.has_outside_loss
+        in_one_piece = (
+            _LOSS_BYTES * outside.largest_output if self.conditions.has_outside_loss else 0
+        )
         self.observe(activations=max(outside.for_the_loss or in_one_piece, beside.passing))
 
     def close(self) -> list[Memory]:
