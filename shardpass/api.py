@@ -22,7 +22,7 @@ from .execution.controls import add_controls
 from .execution.edits import allow_edits
 from .execution.model import ShardedModel
 from .execution.neighbours import EVERYONE
-from .options import Settings, checked, is_auto, parse_bytes, with_context_parallel
+from .options import Settings, checked, is_auto, settings_from
 from .passes.ir.plan import Plan, Recompute, UnitOptions
 from .passes.pipeline import StepPass, name_of
 from .runtime.compat import timeout_of
@@ -80,10 +80,10 @@ def shard_compile(
             collection of those, `by_size(n)`, or an FSDP wrap policy. `None`: the planner decides.
         mesh: the ranks to shard over, or with two dimensions (replicate, shard). `None`: all; a
             process group is started if there is none.
-        reshard_after_forward: free whole weights after forward, and gather again for backward.
+        reshard_after_forward: free unsharded weights after forward, and gather again for backward.
         prefetch: how many gathers may run ahead.
         recompute: run each unit but the root again in backward, instead of saving activations.
-            "cheap": keep what products and attention make, and run a wide loss in chunks.
+            "cheap": keep what matmuls and attention make, and run a wide loss in chunks.
         memory_budget: a rank's peak tensor memory, in bytes or as text such as "12GiB".
             "auto": what the device has free, less a reserve; the least over the ranks.
         optimizer_slots: the copies of each trainable shard that the optimizer keeps.
@@ -104,8 +104,9 @@ def shard_compile(
     Raises:
         ShardpassError: on every rank if any has bad input, with the model left as it was.
     """
+    arguments = dict(locals())
     if isinstance(model, list) and model and all(isinstance(m, nn.Module) for m in model):
-        shard_compile(**{**locals(), "model": nn.ModuleList(model), "policy": policy or [model]})
+        shard_compile(**arguments | {"model": nn.ModuleList(model), "policy": policy or [model]})
         return model
     if not isinstance(model, nn.Module):
         raise ShardpassError(f"shard_compile takes an nn.Module, not a {type(model).__name__}.")
@@ -116,32 +117,10 @@ def shard_compile(
     rendezvous = Rendezvous(mesh, device, timeout, named_group)
     changes = ExitStack()
     try:
-        for_model = {
-            "memory_budget": memory_budget,
-            "optimizer_slots": optimizer_slots,
-            "backend": backend,
-            "fullgraph": fullgraph,
-            "timeout": timeout,
-            "passes": passes,
-            "shard_placement_fn": shard_placement_fn,
-            "expert_parallel": expert_parallel,
-            "context_parallel": context_parallel,
-            "disable": disable,
-        }
-        for_units = {
-            "reshard_after_forward": reshard_after_forward,
-            "prefetch": prefetch,
-            "recompute": recompute,
-            "mixed_precision": mixed_precision,
-            "offload": offload,
-        }
-        checked(for_model, "shard_compile")
-        budget, own = parse_bytes(memory_budget), tuple(passes or ())
-        settings = Settings(fullgraph, optimizer_slots, timeout, budget, backend, own)
         place = process_group.rank(), process_group.size()
-        settings = with_context_parallel(settings, context_parallel or 1, *place)
+        settings = settings_from(arguments | {"timeout": timeout}, *place)
         disabled = checked_switches(disable, settings)
-        options = UnitOptions(**checked(for_units, "shard_compile"))
+        options = UnitOptions(reshard_after_forward, prefetch, recompute, mixed_precision, offload)
         left_alone = ignored_tensors(model, ignore)
         ignored = {id(tensor) for tensor in left_alone}
         changes.enter_context(taken_apart(model, ignored))
@@ -161,8 +140,7 @@ def shard_compile(
         sessions = _sessions.setdefault(rendezvous.home, {})
         session = sessions.get(rendezvous.key)
         is_connected = session is not None and not session.group.failure
-        summary = _summary(model, plan, settings, ignored)
-        summary[0] = 'memory_budget="auto"' if is_auto(memory_budget) else summary[0]
+        summary = _summary(model, plan, settings, ignored, is_auto(memory_budget))
         if not _agree(rendezvous, summary, is_connected) or session is None:
             session = sessions[rendezvous.key] = Session(rendezvous.connect())
         session.group.admit(timeout)
@@ -192,10 +170,13 @@ def shard_compile(
     return model
 
 
-def _summary(model: nn.Module, plan: Plan, settings: Settings, ignored: set[int]) -> list[str]:
+def _summary(
+    model: nn.Module, plan: Plan, settings: Settings, ignored: set[int], has_auto_budget: bool
+) -> list[str]:
     """What must be the same on all ranks, as lines that an error can quote."""
     # Budgets may differ, but only a model with one measures the link, which is a collective.
-    lines = ["a memory_budget" if settings.memory_budget else "no memory_budget"]
+    budget = "a memory_budget" if settings.memory_budget else "no memory_budget"
+    lines = ['memory_budget="auto"' if has_auto_budget else budget]
     lines.append(f"the passes {[name_of(run) for run in settings.passes]}")
     lines.append(f"disable={sorted(plan.disabled)}")
     lines.append(f"expert_parallel={plan.expert_parallel!r}")

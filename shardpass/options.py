@@ -96,14 +96,23 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
 _UNIT_KEYS = ("reshard_after_forward", "prefetch", "mixed_precision", "offload", "recompute")
 
 
-def with_context_parallel(settings: Settings, ranks: int, rank: int, world_size: int) -> Settings:
+def settings_from(arguments: Mapping[str, Any], rank: int, world_size: int) -> Settings:
+    """From the arguments of `shard_compile`, on this one of the ranks that share the shards."""
+    given = checked({key: arguments[key] for key in _CHECKS}, "shard_compile")
+    ranks = given["context_parallel"] or 1
     if world_size % ranks:
         divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
         raise ShardpassError(
             f"context_parallel={ranks} does not divide the {world_size} ranks that the model is "
             f"sharded over. Use one of {divisors}."
         )
-    return replace(settings, context_parallel=ranks, context_rank=rank % ranks)
+    return Settings(
+        **{key: given[key] for key in ("fullgraph", "optimizer_slots", "timeout", "backend")},
+        memory_budget=parse_bytes(given["memory_budget"]),
+        passes=tuple(given["passes"] or ()),
+        context_parallel=ranks,
+        context_rank=rank % ranks,
+    )
 
 
 def checked(values: Mapping[str, Any], where: str) -> dict[str, Any]:
