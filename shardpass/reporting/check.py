@@ -86,13 +86,8 @@ class _Comparison:
             if model.slots.whole or model.runner.calls:
                 raise ShardpassError("check runs between steps, outside gathered() and any call.")
         self._run = partial(Trials(root, self._models, forward).run, inputs)
-        self._units = {
-            name: shard.unit
-            for model in self._models
-            for by_id in [{id(shard.param): shard for shard in model.engine.shards.values()}]
-            for name, param in root.named_parameters()
-            if (shard := by_id.get(id(param)))
-        }
+        units = {id(s.param): s.unit for m in self._models for s in m.engine.shards.values()}
+        self._units = {n: units[id(p)] for n, p in root.named_parameters() if id(p) in units}
 
     def run(self) -> float:
         """Returns the largest relative difference."""
@@ -134,8 +129,8 @@ class _Comparison:
                     stack.enter_context(without(model, plan, [name]))
                 # The first call is unplanned, and would hide a fault of the plan.
                 if not any(self._compare(self._run())[1] for _ in range(2)):
-                    return f"{found} They agree with {_option([name])}."
-        return f"{found} No single rewrite causes it: pass {_option([CAPTURE])}, and no passes."
+                    return f"{found} They agree with {_option(name)}."
+        return f"{found} No single rewrite causes it: pass {_option(CAPTURE)}, and no passes."
 
     def _compare(self, ours: Trial) -> tuple[float, list[str]]:
         """The largest relative difference on any rank, and what is beyond rounding, in words."""
@@ -164,8 +159,8 @@ class _Comparison:
             return model.session.group.share(message, request)
 
 
-def _option(names: list[str]) -> str:
-    return f"disable={names!r} (for run: --disable {names[0]})"
+def _option(name: str) -> str:
+    return f"disable={[name]!r} (for run: --disable {name})"
 
 
 def _coarsest_eps(dtypes: set[torch.dtype]) -> float:

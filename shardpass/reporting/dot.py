@@ -40,7 +40,8 @@ def _statements(graph: fx.Graph, prefix: str, full: bool) -> Iterator[str]:
         sources = map(_producer, line.node.all_input_nodes if line.node else ())
         edges |= {(place[source], index) for source in sources if place.get(source, index) != index}
     for edge in sorted({*edges, *pairwise(range(len(lines)))}):
-        yield f"{prefix}{edge[0]} -> {prefix}{edge[1]}{' [style=dotted]' * (edge not in edges)};"
+        style = "" if edge in edges else " [style=dotted]"
+        yield f"{prefix}{edge[0]} -> {prefix}{edge[1]}{style};"
 
 
 def _producer(node: fx.Node) -> fx.Node:

@@ -33,7 +33,6 @@ from shardpass.passes.ir.recording import GraphCall, Piece, Recording
 from shardpass.passes.ir.region import Region
 from shardpass.passes.ops.compute import Frame, run_exchange
 from shardpass.passes.pipeline import bind
-from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees
 
 from .fake_mode import MostlyFakeMode
@@ -134,10 +133,6 @@ class _DryRunner(Runner):
         """`dry_run` puts back what it has changed."""
 
 
-def _hollow(shard: Shard) -> Tensor:
-    return torch.empty(shard.shape, dtype=shard.dtype, device="meta")
-
-
 def dry_run(
     model: ShardedModel, module: nn.Module, args: Any, kwargs: Mapping[str, Any] | None
 ) -> tuple[Runner, Compiler, list[Break]]:
@@ -149,8 +144,8 @@ def dry_run(
     anchor = torch.empty(0, device=model.engine.group.link.pool.device)
     stand_ins = {}
     for shard in model.engine.shards.values():
-        source = Source(dry, shard, uses, shard.version)
-        stand_in = StandIn.make(_hollow(shard), anchor, source)
+        hollow = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
+        stand_in = StandIn.make(hollow, anchor, Source(dry, shard, uses, shard.version))
         stand_ins[shard] = stand_in.requires_grad_(shard.param.requires_grad)
     model.slots.refresh()
     inputs, stopped = (args, dict(kwargs or {})), []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -56,11 +56,9 @@ def _report_on(
     breaks: Sequence[Break],
     measured: Mapping[str, float],
 ) -> Report:
-    call, hardware = (
-        runner.planner.latest or Recording(runner.conditions()),
-        runner.planner.hardware,
-    )
-    step = runner.planner.step_for(call) if call.pieces else build_step(call, (), state.plan)
+    planner, hardware = runner.planner, runner.planner.hardware
+    call = planner.latest or Recording(runner.conditions())
+    step = planner.step_for(call) if call.pieces else build_step(call, (), state.plan)
     plan, course, timeline = step.plan, step.memory_course(call), step.timeline(call, hardware)
     waits, timed = _waits_by_unit(plan, timeline.waits), _waits_by_unit(plan, measured)
     units = [
@@ -117,7 +115,7 @@ def _waits_by_unit(plan: Plan, waits: Mapping[str, float]) -> dict[str, float]:
 
 def _unit_report(unit: Unit, step: Step, wait: float, measured: float | None) -> UnitReport:
     is_kept = unit.travels_as in step.kept
-    options = {field.name: getattr(unit.options, field.name) for field in fields(unit.options)}
+    options = dict(vars(unit.options))
     defaults = {
         "reshard_after_forward": (
             not is_kept,

@@ -1,9 +1,11 @@
-"""Writing reports."""
+"""Writing reports and exports."""
 
 from __future__ import annotations
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shardpass.errors import ShardpassError
@@ -26,13 +28,19 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         if target.exists() and not target.is_file():
             target.write_bytes(data)  # a pipe or a device, which must not be replaced
             return
-        target = target.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        staged = target.with_name(f".{secrets.token_hex(8)}.partial")
-        try:
+        with replacing(target.resolve()) as staged:
             staged.write_bytes(data)
-            staged.replace(target)
-        finally:
-            staged.unlink(missing_ok=True)
     except OSError as error:
         raise ShardpassError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `target` unless the body raises."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staged = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        yield staged
+        staged.replace(target)
+    finally:
+        staged.unlink(missing_ok=True)

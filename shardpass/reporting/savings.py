@@ -45,13 +45,14 @@ def savings_in(step: Step, recording: Recording) -> Iterator[str]:
 def _reason(step: Step) -> str:
     asked = any(u.options.recompute and "recompute" not in u.decided for u in step.plan.units)
     is_budgeted = any(unit.decided for unit in step.plan.units)
-    reasons = ["as recompute asks"] * asked + ["to fit the budget"] * is_budgeted
-    return " or ".join(reasons)
+    reasons = {"as recompute asks": asked, "to fit the budget": is_budgeted}
+    return " or ".join(reason for reason, holds in reasons.items() if holds)
 
 
 def _changes(program: Program, call: GraphCall) -> Iterator[str]:
     forward, backward = program.halves.forward, program.halves.backward
-    nodes = [inner for node in (backward.nodes if backward else ()) for inner in _with_inner(node)]
+    undoing = list(backward.nodes) if backward else []
+    nodes = [each for node in undoing for each in (node, *node.meta.get("inner", ()))]
     if repeated := [n for n in nodes if n.meta.get("is_repeated") and not aliased_input(n)]:
         roots = memory_roots(forward)
         kept = {roots[node]: None for node in program.halves.saved if tensors_of(node)}
@@ -59,8 +60,8 @@ def _changes(program: Program, call: GraphCall) -> Iterator[str]:
         made = [_maker(node) for node in kept if node.op == "call_function"]
         yield f"keeps its inputs{f' and {size} from {_counted(made)}' if made else ''}"
         yield f"recomputes {_counted(map(_maker, repeated))}"
-    for phase, graph in (("forward", forward), ("backward", backward)):
-        for node in graph.nodes if graph else ():
+    for phase, in_phase in (("forward", list(forward.nodes)), ("backward", undoing)):
+        for node in in_phase:
             if "tiles" in node.meta:
                 work = _counted(n for n in node.meta["inner"] if not aliased_input(n))
                 length = Sizes(forward, dict(call.sizes)).of(node.meta["length"])
@@ -69,10 +70,6 @@ def _changes(program: Program, call: GraphCall) -> Iterator[str]:
                     yield "those leave out the rows whose label is ignored"
             elif "is_deferred" in node.meta:
                 yield "makes a wide output only when it is read"
-
-
-def _with_inner(node: fx.Node) -> list[fx.Node]:
-    return [node, *node.meta.get("inner", ())]
 
 
 def _maker(node: fx.Node) -> fx.Node:

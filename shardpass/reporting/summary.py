@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, starmap
 
 from shardpass.errors import unit_label
 from shardpass.passes.estimates.memory import format_bytes
@@ -30,19 +30,13 @@ def sections(report: Findings, folds: bool = True) -> Iterator[str]:
     """All but the graphs. With `folds`, a run of like units takes one line."""
     yield unit_table(report, folds)
     if dims := {name: dim for unit in report.units for name, dim in unit.shard_dims.items()}:
-        lines = [f"{name}: {dim}" for name, dim in dims.items()]
-        yield section(
-            "Split on a later dimension, as asked for or to avoid padding",
-            _fold(list(dims), lines, folds),
-        )
+        title = "Split on a later dimension, as asked for or to avoid padding"
+        yield _listing(title, (Line(f"{name}: {dim}", name) for name, dim in dims.items()), folds)
     if report.experts:
-        lines = [f"{unit_label(module)}: {fate}" for module, fate in report.experts.items()]
-        yield section("Experts", _fold(list(report.experts), lines, folds))
+        yield _listing("Experts", starmap(_about, report.experts.items()), folds)
     if buckets := list(_buckets(report)):
-        yield section(
-            "Buckets, where small units are faster in one collective",
-            _fold([b[0] for b in buckets], _aligned(buckets), folds),
-        )
+        lines = map(Line, _aligned(buckets), (name for name, *_ in buckets))
+        yield _listing("Buckets, where small units are faster in one collective", lines, folds)
     title = f"Predicted peak {format_bytes(report.peak_bytes)} a rank"
     if report.memory_budget is not None:
         title += f", budget {format_bytes(report.memory_budget)}"
@@ -56,26 +50,30 @@ def sections(report: Findings, folds: bool = True) -> Iterator[str]:
     if report.has_measured_waits:
         yield _waits(report)
     if report.eager_regions:
-        lines = [f"{unit_label(r.module)}: {r.reason}" for r in report.eager_regions]
-        yield section(
-            "Eager regions", _fold([r.module for r in report.eager_regions], lines, folds)
-        )
+        regions = (_about(region.module, region.reason) for region in report.eager_regions)
+        yield _listing("Eager regions", regions, folds)
     elif not report.graphs:
         yield "No call yet. Call the model, or pass example inputs to explain."
 
 
 def graph_listings(report: Findings, full: bool) -> Iterator[str]:
-    yield from [_UNPLANNED_NOTE] * (not report.ran_as_planned)
-    for title, module in report.titled_graphs.items():
-        lines = (line.text for line in folded(lines_of(module.graph)))
-        yield section(title, module.code.strip().splitlines() if full else lines)
-    regions = {name: region for graph in report.graphs for name, region in graph.named_children()}
-    for name, region in regions.items() if full else ():
-        yield section(name, str(region.code).strip().splitlines())
+    if not report.ran_as_planned:
+        yield _UNPLANNED_NOTE
+    if full:
+        regions = (child for graph in report.graphs for child in graph.named_children())
+        for title, module in {**report.titled_graphs, **dict(regions)}.items():
+            yield section(title, str(module.code).strip().splitlines())
+    else:
+        for title, module in report.titled_graphs.items():
+            yield _listing(title, lines_of(module.graph), folds=True)
 
 
-def _fold(subjects: Sequence[str], texts: Sequence[str], folds: bool) -> Sequence[str]:
-    return [line.text for line in folded(list(map(Line, texts, subjects)))] if folds else texts
+def _about(module: str, text: str) -> Line:
+    return Line(f"{unit_label(module)}: {text}", module)
+
+
+def _listing(title: str, lines: Iterable[Line], folds: bool) -> str:
+    return section(title, (line.text for line in (folded(list(lines)) if folds else lines)))
 
 
 def section(title: str, lines: Iterable[str]) -> str:
@@ -92,44 +90,43 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
 
+def plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def headline(report: Findings) -> str:
     total = format_bytes(sum(unit.nbytes for unit in report.units))
     ranks = f"world size {report.world_size * report.replicas}"
     if report.replicas > 1:
         ranks += f" as {report.replicas} replicas of {report.world_size} shards"
-    units = "1 unit" if len(report.units) == 1 else f"{len(report.units)} units"
-    return f"{total} of weights in {units}, {ranks}"
+    return f"{total} of weights in {plural(len(report.units), 'unit')}, {ranks}"
 
 
 def unit_table(report: Findings, folds: bool = False) -> str:
     header = ("unit", "weights", "size", "after forward", "prefetch", "recompute", "why a unit")
-    rows: list[Row] = [
-        (
-            unit_label(unit.name),
-            str(len(unit.params)),
-            format_bytes(unit.nbytes),
-            "free" if unit.options["reshard_after_forward"] else "keep",
-            str(unit.options["prefetch"]),
-            recompute_label(unit),
-            unit.reason,
-        )
-        for unit in report.units
-    ]
+    rows: list[Row] = []
+    for unit in report.units:
+        sizes = str(len(unit.params)), format_bytes(unit.nbytes)
+        rows.append((unit_label(unit.name), *sizes, *choices(unit).values(), unit.reason))
     return section(headline(report), _aligned([header, *(_folded(rows) if folds else rows)]))
 
 
-def recompute_label(unit: UnitReport) -> str:
-    label = {True: "yes", False: "no"}.get(unit.options["recompute"], CHEAP)
-    return f"{label}, in tiles" if unit.options.get("in_tiles") else label
+def choices(unit: UnitReport) -> dict[str, str]:
+    """The options in effect, as the tables of units show them."""
+    recompute = {True: "yes", False: "no"}.get(unit.options["recompute"], CHEAP)
+    return {
+        "reshard_after_forward": "free" if unit.options["reshard_after_forward"] else "keep",
+        "prefetch": str(unit.options["prefetch"]),
+        "recompute": f"{recompute}, in tiles" if unit.options.get("in_tiles") else recompute,
+    }
 
 
 def at_peak(report: Findings, folds: bool = False) -> list[str]:
     shown = report.at_peak[: _LARGEST_SHOWN if folds else None]
     rows: list[Row] = [(format_bytes(held.nbytes), held.what, held.why) for held in shown]
     if smaller := report.at_peak[len(shown) :]:
-        rows.append(
-            (format_bytes(sum(held.nbytes for held in smaller)), f"{len(smaller)} more", "")
-        )
+        rest = sum(held.nbytes for held in smaller)
+        rows.append((format_bytes(rest), f"{len(smaller)} more", ""))
     return _aligned(rows)
 
 
@@ -184,7 +181,7 @@ def _decisions(report: Findings) -> list[str]:
         for unit in report.units
         for option, reason in unit.reasons.items()
     )
-    return [f"{decision} ({n} unit{'s' * (n != 1)})" for decision, n in sorted(decisions.items())]
+    return [f"{decision} ({plural(n, 'unit')})" for decision, n in sorted(decisions.items())]
 
 
 def _folded(rows: Iterable[Row]) -> Iterator[Row]:

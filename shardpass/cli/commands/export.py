@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardpass.checkpoint.sources import models_in, open_source
 from shardpass.checkpoint.stored import StoredTensor, StoredTree
 from shardpass.checkpoint.tree import MODEL, SHARDED, key_of
 from shardpass.errors import ShardpassError
+from shardpass.reporting.files import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,14 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
             )
         weights = _choose(source, arguments.key)
         tensors = {key: value for key, value in weights.items() if isinstance(value, StoredTensor)}
-        out.parent.mkdir(parents=True, exist_ok=True)
-        staged = out.with_name(f".{out.name}.{os.getpid()}.partial")
-        try:
-            with durable(staged) as stream:
-                write_file(stream, tensors)
-            os.replace(staged, out)
-        finally:
-            staged.unlink(missing_ok=True)
+        with replacing(out) as staged, durable(staged) as stream:
+            write_file(stream, tensors)
     except OSError as error:
         raise ShardpassError(f"Cannot export to {out}: {error}.") from error
     if others := [key for key in weights if key not in tensors]:

@@ -98,7 +98,8 @@ def _step(report: Findings) -> Markup:
 
 def _units(report: Findings) -> Markup:
     columns = ["unit", "size", "after forward", "prefetch", "recompute", "planned wait"]
-    columns += ["measured wait"] * report.has_measured_waits
+    if report.has_measured_waits:
+        columns.append("measured wait")
     longest = max((max(u.planned_wait, u.measured_wait or 0.0) for u in report.units), default=0)
     table = tag(
         "table",
@@ -110,17 +111,11 @@ def _units(report: Findings) -> Markup:
 
 
 def _cells(unit: UnitReport, longest_wait: float) -> Iterator[Markup]:
-    name, options, count = unit_label(unit.name), unit.options, len(unit.params)
+    name, count = unit_label(unit.name), summary.plural(len(unit.params), "weight")
     reason = f"{unit.reason}, in bucket {unit.bucket}" if unit.bucket else unit.reason
     yield tag("td", tag("button", name, data_unit=unit.bucket or name), tag("small", reason))
-    weights = tag("small", f"{count} weight{'s' * (count != 1)}", title="\n".join(unit.params))
-    yield tag("td", format_bytes(unit.nbytes), weights)
-    decisions = {
-        "reshard_after_forward": "free" if options["reshard_after_forward"] else "keep",
-        "prefetch": str(options["prefetch"]),
-        "recompute": summary.recompute_label(unit),
-    }
-    for option, decision in decisions.items():
+    yield tag("td", format_bytes(unit.nbytes), tag("small", count, title="\n".join(unit.params)))
+    for option, decision in summary.choices(unit).items():
         yield tag("td", decision, tag("small", unit.reasons.get(option, "")))
     for wait in (unit.planned_wait, unit.measured_wait):
         if wait is not None and unit.part_of is not None:
