@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from typing import Any
 
-from torch import nn
-
 from shardpass.execution.model import ShardedModel
-from shardpass.forecast.job import members_named, policy_from_text
+from shardpass.forecast.job import members_named, policies_named
 from shardpass.integrations import switch
 from shardpass.integrations.options import PerModel
 from shardpass.reporting.check import check_call
@@ -43,18 +42,11 @@ def switch_on_with(words: list[str]) -> None:
 
 def options_of(given: argparse.Namespace) -> dict[str, Any]:
     """Only those that were given, so that the script's own configuration decides the others."""
-
-    def policy(model: nn.Module) -> list[Any]:
-        return [policy_from_text(text, model) for text in given.policy]
-
-    def ignore(model: nn.Module) -> list[Any]:
-        return [member for pattern in given.ignore for member in members_named(pattern, model)]
-
     names = (*AS_GIVEN, "recompute", "memory_budget", "optimizer_slots", "timeout")
     options = {name: getattr(given, name) for name in names}
     options |= {
-        "policy": PerModel(policy) if given.policy else None,
-        "ignore": ignore if given.ignore else None,
+        "policy": PerModel(partial(policies_named, given.policy)) if given.policy else None,
+        "ignore": partial(members_named, given.ignore) if given.ignore else None,
         "mixed_precision": precision_of(given),
         "offload": given.offload or None,
     }

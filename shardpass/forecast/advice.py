@@ -31,7 +31,8 @@ class Advice(NamedTuple):
     is_lower_bound: bool
 
 
-Remedy = Callable[[Job, Memory, int], Job | None]
+#: Given a peak and the room for it. It returns the same job if it has nothing to change.
+Remedy = Callable[[Job, Memory, int], Job]
 
 
 def advise(job: Job, report: Report, limit: int) -> list[Advice]:
@@ -44,12 +45,17 @@ def advise(job: Job, report: Report, limit: int) -> list[Advice]:
         if (found := _planned(lowered)) and _fits(found, limit):
             return [_advice(job, lowered, found)]
         report = start.report()
-    remedies = [_recompute_cheaply, _recompute, _narrow, _smaller_batch, _more_ranks, _offload]
-    tried = [_apply(remedy, start, report, limit) for remedy in remedies]
+    tried = [
+        _apply(remedy, start, report, limit)
+        if report.peak_bytes - most_saved(report.memory) <= _room(limit)
+        else (start, report)  # alone it cannot be enough, so it is not planned
+        for remedy, most_saved in _REMEDIES.items()
+    ]
     if not any(_fits(found, limit) for _, found in tried):
-        tried = [tried[0]]
-        for remedy in [*remedies[1:], _shorter_sequences]:
-            tried = [_apply(remedy, *tried[0], limit, is_alone=False)]
+        together = tried[0]
+        for remedy in [*_REMEDIES, _shorter_sequences][1:]:
+            together = _apply(remedy, *together, limit)
+        tried = [together]
     fitting = {}
     for changed, found in tried:
         changed = replace(changed, memory_budget=budget)
@@ -76,16 +82,15 @@ def _fits(report: Report, limit: int) -> bool:
     return required(report.memory) <= limit
 
 
-def _apply(
-    remedy: Remedy, job: Job, report: Report, limit: int, is_alone: bool = True
-) -> tuple[Job, Report]:
-    """A change that saves nothing is left out. One that alone cannot be enough is not planned."""
-    room = int(limit / (1 + RESERVE))
-    if is_alone and report.peak_bytes - _MOST_SAVED[remedy](report.memory) > room:
-        return job, report
+def _room(limit: int) -> int:
+    return int(limit / (1 + RESERVE))
+
+
+def _apply(remedy: Remedy, job: Job, report: Report, limit: int) -> tuple[Job, Report]:
+    """A change that saves nothing is left out."""
     for _ in range(_ATTEMPTS):
-        changed = None if _fits(report, limit) else remedy(job, report.memory, room)
-        if changed is None or changed == job or (found := _planned(changed)) is None:
+        changed = job if _fits(report, limit) else remedy(job, report.memory, _room(limit))
+        if changed == job or (found := _planned(changed)) is None:
             break
         if found.peak_bytes >= report.peak_bytes * 0.99 and not _fits(found, limit):
             break
@@ -98,17 +103,17 @@ def _split(memory: Memory) -> int:
     return memory.shards + memory.optimizer + min(memory.gradients, memory.shards)
 
 
-def _recompute_cheaply(job: Job, memory: Memory, room: int) -> Job | None:
-    return None if job.recompute else replace(job, recompute=CHEAP)
+def _recompute_cheaply(job: Job, memory: Memory, room: int) -> Job:
+    return job if job.recompute else replace(job, recompute=CHEAP)
 
 
 def _recompute(job: Job, memory: Memory, room: int) -> Job:
     return replace(job, recompute=True)
 
 
-def _narrow(job: Job, memory: Memory, room: int) -> Job | None:
+def _narrow(job: Job, memory: Memory, room: int) -> Job:
     if job.mixed_precision or (job.dtype and job.dtype.itemsize <= 2):
-        return None
+        return job
     return replace(job, mixed_precision=MixedPrecisionPolicy(torch.bfloat16))
 
 
@@ -116,9 +121,9 @@ def _smaller_batch(job: Job, memory: Memory, room: int) -> Job:
     return replace(job, batch=_scaled(job.batch, memory, room))
 
 
-def _shorter_sequences(job: Job, memory: Memory, room: int) -> Job | None:
+def _shorter_sequences(job: Job, memory: Memory, room: int) -> Job:
     if not job.seq or memory.total - memory.activations > room:
-        return None
+        return job
     return replace(job, seq=1 << (_scaled(job.seq, memory, room).bit_length() - 1))
 
 
@@ -127,22 +132,23 @@ def _scaled(size: int, memory: Memory, room: int) -> int:
     return max(min(size * left // max(memory.activations, 1), size - 1), 1)
 
 
-def _more_ranks(job: Job, memory: Memory, room: int) -> Job | None:
+def _more_ranks(job: Job, memory: Memory, room: int) -> Job:
     left = room - (memory.total - _split(memory))
     if left <= 0:
-        return None
+        return job
     shards = job.shards << max((_split(memory) // left).bit_length(), 1)
     # Fewer replicas of more shards need no more machines.
     replicas = -(-job.replicas * job.shards // shards)
     is_allowed = shards * replicas <= limits.RANKS
-    return replace(job, shards=shards, replicas=replicas) if is_allowed else None
+    return replace(job, shards=shards, replicas=replicas) if is_allowed else job
 
 
-def _offload(job: Job, memory: Memory, room: int) -> Job | None:
-    return replace(job, offload=True) if job.machine else None
+def _offload(job: Job, memory: Memory, room: int) -> Job:
+    return replace(job, offload=True) if job.machine else job
 
 
-_MOST_SAVED: dict[Remedy, Callable[[Memory], int]] = {
+#: In the order in which they are combined, each with the most that it could save.
+_REMEDIES: dict[Remedy, Callable[[Memory], int]] = {
     _recompute_cheaply: lambda memory: memory.activations,
     _recompute: lambda memory: memory.activations,
     _narrow: lambda memory: memory.activations + memory.gathered + memory.gradients,
@@ -161,7 +167,8 @@ def _flags(before: Job, after: Job) -> Iterator[str]:
         yield f"--batch {after.batch}"
     if after.shards != before.shards:
         yield f"--world-size {after.shards * after.replicas}"
-        yield from [f"--mesh {after.replicas}x{after.shards}"] * before.has_mesh
+        if before.has_mesh:
+            yield f"--mesh {after.replicas}x{after.shards}"
     if after.offload != before.offload:
         yield "--offload"
     if after.seq != before.seq:

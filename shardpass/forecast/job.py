@@ -82,8 +82,10 @@ class Job:
             return None
         return self.machine.narrow_flops if dtype and dtype.itemsize <= 2 else self.machine.flops
 
-    def _ignored(self, model: nn.Module) -> list[Any]:
-        return [member for pattern in self.ignore for member in members_named(pattern, model)]
+    @property
+    def limit(self) -> int | None:
+        """The memory to fit in."""
+        return min(filter(None, (self.memory_budget, self.capacity)), default=None)
 
     def report(self) -> Report:
         model, args, kwargs = self.blueprint.build(self.batch, self.seq, self.dtype)
@@ -95,9 +97,9 @@ class Job:
             shape = (self.replicas, self.shards) if self.replicas > 1 else (self.shards,)
             shard_compile(
                 model,
-                policy=[policy_from_text(text, model) for text in self.policy] or None,
+                policy=policies_named(self.policy, model) or None,
                 mesh=init_device_mesh("cpu", shape),
-                ignore=self._ignored(model),
+                ignore=members_named(self.ignore, model),
                 recompute=self.recompute,
                 mixed_precision=self.mixed_precision,
                 offload=self.offload,
@@ -125,17 +127,21 @@ class Job:
                 ) from error
 
 
-def policy_from_text(text: str, model: nn.Module) -> Any:
-    if text.isdecimal():
-        return by_size(int(text))
-    if is_reference(text):
-        return resolve(text)
-    return next((type(m) for m in model.modules() if type(m).__name__ == text), text)
+def policies_named(texts: Sequence[str], model: nn.Module) -> list[Any]:
+    def policy(text: str) -> Any:
+        if text.isdecimal():
+            return by_size(int(text))
+        if is_reference(text):
+            return resolve(text)
+        return next((type(m) for m in model.modules() if type(m).__name__ == text), text)
+
+    return list(map(policy, texts))
 
 
-def members_named(pattern: str, model: nn.Module) -> list[Any]:
-    members = (*model.named_modules(), *model.named_parameters())
-    found = [member for name, member in members if fnmatchcase(name, pattern)]
-    if not found:
-        raise ShardpassError(f"--ignore {pattern!r} matches no module or parameter.")
+def members_named(patterns: Sequence[str], model: nn.Module) -> list[Any]:
+    members, found = dict((*model.named_modules(), *model.named_parameters())), list[Any]()
+    for pattern in patterns:
+        if not (names := [name for name in members if fnmatchcase(name, pattern)]):
+            raise ShardpassError(f"--ignore {pattern!r} matches no module or parameter.")
+        found += (members[name] for name in names)
     return found

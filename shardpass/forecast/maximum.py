@@ -17,8 +17,7 @@ _SEQUENCE_STEP, _CLOSE_ENOUGH = 128, 0.01
 
 def maximize(job: Job, what: str) -> Forecast:
     """`what` is "seq" or "batch". Memory is nearly linear in both, so few plans are needed."""
-    limit = min(filter(None, (job.memory_budget, job.capacity)), default=None)
-    if limit is None:
+    if (limit := job.limit) is None:
         raise ShardpassError("--maximize needs a limit. Give --device-memory or --memory-budget.")
     step = _SEQUENCE_STEP if what == "seq" else 1
     other = job.batch if what == "seq" else job.seq or 1

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,8 @@ from .inputs import guess_inputs
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 # Without an architecture in the config, the first of these that the model type has.
 _TASKS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_CLASSIFICATION")
+#: A model, with the arguments and the keyword arguments of a call.
+Example = tuple[nn.Module, tuple[Any, ...], Mapping[str, Any]]
 
 
 @contextmanager
@@ -36,12 +38,6 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-class Example(NamedTuple):
-    model: nn.Module
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
 
 
 class Blueprint:
@@ -81,13 +77,13 @@ class Blueprint:
         with self._failing_as("Making the inputs of"), torch.device("meta"):
             made = inputs(batch, seq)
         if isinstance(made, Mapping):
-            return Example(model, (), made)
+            return model, (), made
         if not isinstance(made, (Tensor, tuple, list)):
             raise ShardpassError(
                 f"The inputs of {self.spec} are a {type(made).__name__}. Return a tensor, a tuple "
                 "of arguments or a dict of keyword arguments."
             )
-        return Example(model, (made,) if isinstance(made, Tensor) else tuple(made), {})
+        return model, (made,) if isinstance(made, Tensor) else tuple(made), {}
 
     @contextmanager
     def _failing_as(self, doing: str) -> Iterator[None]:

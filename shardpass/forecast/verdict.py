@@ -60,20 +60,18 @@ def forecast(job: Job, wants_advice: bool = True) -> Forecast:
             f"This is the plan without a budget. The smallest that the planner can meet is "
             f"--memory-budget {refusal.smallest} ({format_bytes(refusal.smallest)})."
         )
-    named_limits = [(job.memory_budget, "the budget"), (job.capacity, "the device's memory")]
-    limit, name = min(((size, name) for size, name in named_limits if size), default=(0, ""))
+    limit = job.limit or 0
+    name = "the budget" if limit == job.memory_budget else "the device's memory"
     share = f"{format_bytes(report.peak_bytes)} of {format_bytes(limit)}, {name}"
-    needed = required(report.memory)
     fits, advice = None, []
     if not limit:
         first = "No limit to fit in. Give one with --device-memory or --memory-budget."
-    elif needed > limit:
-        reserve = f", and {RESERVE:.0%} in reserve" * (report.peak_bytes <= limit)
+    elif required(report.memory) > limit:
+        reserve = f", and {RESERVE:.0%} in reserve" if report.peak_bytes <= limit else ""
         fits, first = False, f"Does not fit: it needs {share}{reserve}."
         if wants_advice:
             advice = advise(job, report, limit)
-            lines += map(_in_words, advice)
-            lines += ["No change that was tried makes it fit."] * (not advice)
+            lines += list(map(_in_words, advice)) or ["No change that was tried makes it fit."]
     elif is_refused:
         fits, first = False, "Does not fit: the planner refuses this budget."
     elif report.is_complete:

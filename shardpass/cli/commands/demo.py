@@ -9,30 +9,26 @@ from shardpass.demo.measure import WARM_UP_STEPS
 from shardpass.demo.transformer import HEAD_WIDTH
 from shardpass.errors import ShardpassError
 
+#: For each flag: its default, its least value, and what its help begins with.
+_SIZES = {
+    "steps": (30, WARM_UP_STEPS + 1, ""),
+    "layers": (6, 1, ""),
+    "width": (512, HEAD_WIDTH, f"a multiple of {HEAD_WIDTH}; "),
+    "tokens": (128, 1, "for each rank and step; "),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=30, help="default: %(default)s")
-    parser.add_argument("--layers", type=int, default=6, help="default: %(default)s")
-    parser.add_argument(
-        "--width", type=int, default=512, help=f"a multiple of {HEAD_WIDTH}; default: %(default)s"
-    )
-    parser.add_argument(
-        "--tokens", type=int, default=128, help="for each rank and step; default: %(default)s"
-    )
+    for name, (default, _, note) in _SIZES.items():
+        shown = f"{note}default: {default}"
+        parser.add_argument(f"--{name}", type=int, default=default, help=shown)
     parser.add_argument("--no-memory", action="store_true", help="skip the memory measurement")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    smallest = {"steps": WARM_UP_STEPS + 1, "layers": 1, "width": HEAD_WIDTH, "tokens": 1}
-    for name, least in smallest.items():
-        if getattr(arguments, name) < least:
+def run(given: argparse.Namespace) -> None:
+    for name, (_, least, _) in _SIZES.items():
+        if getattr(given, name) < least:
             raise ShardpassError(f"--{name} must be at least {least}.")
-    if arguments.width % HEAD_WIDTH:
+    if given.width % HEAD_WIDTH:
         raise ShardpassError(f"--width must be a multiple of {HEAD_WIDTH}, the width of a head.")
-    compare(
-        arguments.width,
-        arguments.layers,
-        arguments.tokens,
-        arguments.steps,
-        not arguments.no_memory,
-    )
+    compare(given.width, given.layers, given.tokens, given.steps, not given.no_memory)
