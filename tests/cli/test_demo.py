@@ -5,21 +5,24 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch.distributed as dist
 
 from shardpass.cli import main
+from shardpass.demo import comparison
 from shardpass.demo.launch import Launcher, RankFailed
 
 SMALL = ["demo", "--layers", "1", "--width", "64", "--tokens", "32"]
 
 
 @pytest.mark.slow
-def test_trains_and_compares_with_fsdp2(capfd):
+def test_trains_and_compares_with_fsdp2(capsys, monkeypatch):
+    # Forked ranks need no imports. The test of Ctrl-C spawns them, and sees their progress bar.
+    monkeypatch.setattr(comparison, "Launcher", partial(Launcher, start_method="forkserver"))
     assert main([*SMALL, "--steps", "20"]) == 0
-    out, err = capfd.readouterr()
-    assert "20/20" in err
+    out = capsys.readouterr().out
     for expected in ("blocks.0", "all_gather", "x the speed", "x the memory", "first step"):
         assert expected in out
     first, last = re.search(r"loss +(\S+) -> (\S+)", out).groups()

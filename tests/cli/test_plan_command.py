@@ -12,6 +12,7 @@ import transformers as hf
 from ranks import pool
 from reference import BreakingBlock, Stack, bytes_moved, tokens
 from tensor_memory import Regression, measure_training
+from torch import nn
 
 import shardpass
 from shardpass.cli import main
@@ -35,6 +36,16 @@ def mlp():
     return Regression(depth=3, width=256)
 
 
+class Mean(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).mean()
+
+
+def thin():
+    """For the tests that plan many times, each of which traces every operator."""
+    return Mean(*(nn.Sequential(nn.Linear(256, 256, bias=False), nn.GELU()) for _ in range(3)))
+
+
 def with_inputs():
     return Stack(), lambda batch, seq: {"x": torch.empty(batch, seq, 7), "skip": (1,)}
 
@@ -44,7 +55,7 @@ def branching():
 
 
 def normalized():
-    return torch.nn.Sequential(torch.nn.Linear(8, 512), torch.nn.BatchNorm1d(512))
+    return nn.Sequential(nn.Linear(8, 512), nn.BatchNorm1d(512))
 
 
 def no_inputs():
@@ -64,7 +75,7 @@ def no_model():
 
 
 def convolution():
-    return torch.nn.Conv2d(3, 3, 3)
+    return nn.Conv2d(3, 3, 3)
 
 
 @pytest.fixture
@@ -132,7 +143,7 @@ def test_text_files_and_options(plan, tmp_path):
 
 @pytest.mark.slow
 def test_each_piece_of_advice_makes_the_job_fit(planned):
-    job = f"{__name__}:mlp --world-size 2 --batch 64 --seq 4"
+    job = f"{__name__}:thin --world-size 2 --batch 64 --seq 4"
     peak = planned(job)["peak_bytes"]
     job += f" --device-memory {peak * 9 // 10}"
     refused = planned(job)
@@ -145,7 +156,7 @@ def test_each_piece_of_advice_makes_the_job_fit(planned):
 @pytest.mark.slow
 @pytest.mark.parametrize("what, step", [("batch", 1), ("seq", 128)])
 def test_the_largest_job_fits_and_a_larger_one_does_not(planned, what, step):
-    job = f"{__name__}:mlp --world-size 2 --seq 256 --device-memory 30MB --no-advice"
+    job = f"{__name__}:thin --world-size 2 --seq 256 --device-memory 30MB --no-advice"
     most = planned(f"{job} --maximize {what}")["maximum"]
     assert planned(f"{job} --{what} {most}")["fits"]
     assert planned(f"{job} --{what} {most + step}")["fits"] is False
@@ -166,7 +177,7 @@ def test_throughput_counts_no_repeated_work_as_useful(planned):
 
 
 def test_advice_lowers_a_budget_that_is_above_the_devices_memory(planned):
-    job = f"{__name__}:mlp --world-size 8 --batch 64 --memory-budget 1GB"
+    job = f"{__name__}:thin --world-size 8 --batch 64 --memory-budget 1GB"
     device = planned(job)["peak_bytes"] + 1
     refused = planned(f"{job} --device-memory {device}")
     assert "2% in reserve" in refused["verdict"][0]
@@ -203,7 +214,7 @@ def test_a_mask_and_a_loss_outside_the_model_count(planned, tmp_path):
 
 
 def test_a_budget_that_is_too_small_gets_the_smallest_that_is_not(planned):
-    job = f"{__name__}:mlp --world-size 4 --batch 512 --no-advice --memory-budget"
+    job = f"{__name__}:thin --world-size 4 --batch 512 --no-advice --memory-budget"
     refused = planned(f"{job} 1kB")
     assert refused["fits"] is False
     smallest = refused["verdict"][1].partition("--memory-budget ")[2].split()[0]
