@@ -59,8 +59,7 @@ def of_gather(
     unit: Unit, names: Collection[str], ranks: int, cast_to: torch.dtype | None
 ) -> Traffic:
     def form(weight: Weight) -> Form:
-        is_cast = cast_to and weight.dtype.is_floating_point
-        return _form(weight, unit, ranks, cast_to if cast_to and is_cast else weight.dtype)
+        return _form(weight, unit, ranks, after_cast(weight.dtype, cast_to))
 
     plain, stacked, float8 = _sorted(unit, names, packs=True)
     layout = layout_of(tuple(map(form, plain)), ranks)
@@ -79,7 +78,8 @@ def of_gather(
         )
     widened = _bytes([(weight.numel, unit.dtype_of(weight)) for weight in float8])
     tables, late = _bytes(layout.gather_pieces), _bytes(layout.late_pieces)
-    buffers, wire = (0 if late else tables, widened, parts), (tables if late else 0, ranks * narrow)
+    packed = _bytes([(ranks * weight.chunk(ranks), torch.uint8) for weight in float8])
+    buffers, wire = (0 if late else tables, widened, parts), (tables if late else 0, packed)
     scales = _SCALE_BYTES * len(float8) * (ranks - 1)
     return Traffic(chunk, received, buffers, wire=wire, late=late, scales=scales)
 
@@ -103,10 +103,10 @@ def of_reduce(
     tables = [table for table, is_sent in zip(layout.tables, in_place, strict=True) if is_sent]
     chunk, received, parts = layout.chunk, layout.received, 0
     for weight in stacked:
-        own = form(weight)
+        own, overlaps = _of_rank(weight, form(weight), ranks, 0)
         chunk += weight.chunk(ranks) * own.wire.itemsize
-        received += exchanged(weight, ranks) * own.wire.itemsize
-        parts += _bytes(experts.reduce_pieces(*_of_rank(weight, own, ranks, 0), 0))
+        received += sum(each.numel for each in overlaps.as_owner if each.peer) * own.wire.itemsize
+        parts += _bytes(experts.reduce_pieces(own, overlaps, 0))
     scratch = scratch_bytes(layout.chunk, ranks, device_type)
     return Traffic(
         chunk,
@@ -118,9 +118,8 @@ def of_reduce(
 
 
 def exchanged(weight: Weight, world_size: int) -> int:
-    """The elements of a rank's experts that others keep, and as many come back as gradients."""
-    own = weight.chunk(world_size) // (weight.parts if weight.dim else 1)
-    return max(weight.gathered_numel - own, 0)
+    """The elements of the first rank's experts that others keep."""
+    return sum(each.numel for each in _overlaps(weight, world_size, 0).as_holder if each.peer)
 
 
 def scratch_bytes(chunk: int, ranks: int, device_type: str) -> int:
@@ -156,8 +155,11 @@ def _form(weight: Weight, unit: Unit, ranks: int, wire: torch.dtype) -> Form:
 def _of_rank(weight: Weight, form: Form, ranks: int, rank: int) -> tuple[Form, Overlaps]:
     dim, own = weight.dim, list(form.own_shape)
     own[dim] = len(range(weight.shape[dim])[rank * own[dim] : (rank + 1) * own[dim]])
-    overlaps = overlaps_in(weight.shape, dim, holders(weight.parts, ranks), rank)
-    return form._replace(own_shape=tuple(own)), overlaps
+    return form._replace(own_shape=tuple(own)), _overlaps(weight, ranks, rank)
+
+
+def _overlaps(weight: Weight, ranks: int, rank: int) -> Overlaps:
+    return overlaps_in(weight.shape, weight.dim, holders(weight.parts, ranks), rank)
 
 
 def _bytes(pieces: Sequence[Piece]) -> int:
