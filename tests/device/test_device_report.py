@@ -29,9 +29,7 @@ def test_it_runs_on_the_simulated_device(tmp_path):
     # Inductor has no code for this device, and test_steps.py has the other kinds of numbers.
     names = ["machine", "numbers", "budget", "fsdp2", "shardpass"]
     command = [sys.executable, "-m", "benchmarks.device_report", "--tiny", "--ranks", "2"]
-    # Or each part would import the model's code again.
-    models = (f"transformers.models.{name}.modeling_{name}" for name in ("auto", "llama"))
-    command += ["--import", "simulated_device.installed", *models]
+    command += ["--import", "simulated_device.installed", "transformers.modeling_utils"]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     done = subprocess.run([*command, "--output", tmp_path, "--parts", *names], env=variables)
     assert done.returncode == 0, (tmp_path / "report.md").read_text()
