@@ -28,14 +28,15 @@ from .consensus.group import Group
 from .engine import Engine
 from .gradients import Mode
 from .negotiation import Negotiator
-from .shard_server import Steps
 from .shards import Shard
 from .signals import SIGNALS
+from .staleness import BY_STEPS
 from .weights import Role
 
 _FINISHING = "a use of .grad after no_sync (every rank must do it)"
 #: The sessions in which `.grad` may lack what earlier microbatches have added up.
-ACCUMULATING: weakref.WeakSet[Session] = weakref.WeakSet()
+#: Each use of `.grad` asks, for which a `WeakSet` is too slow.
+ACCUMULATING: set[weakref.ref[Session]] = set()
 #: The least time for which a read waits for a rank that may only be late.
 PATIENCE_SECONDS = 10.0
 _BYTES_PER_SECOND = 1e8
@@ -79,7 +80,7 @@ class Session(Negotiator):
             self.group.fetch_writes()
             SIGNALS.busy.add(self)
             if phase != "backward":  # which autograd runs in threads of its own
-                self.attendance.thread, Steps.is_running = threading.current_thread(), False
+                self.attendance.thread, BY_STEPS.is_running = threading.current_thread(), False
         self.depth += 1
 
     def begin_forward(self, engine: Engine, kind: str, timeout: float | None) -> None:
@@ -110,7 +111,7 @@ class Session(Negotiator):
         is_usual = read == _STEP or (site, read) in attendance.usual
         if attendance.has_no_collectives:
             operands, is_usual = (operands, group.position), read == _STEP
-        attendance.claim = Claim(self.server.progress(), is_usual, site, read, str(operands))
+        attendance.claim = Claim(self.server.log.progress(), is_usual, site, read, str(operands))
         group.timeout = timeout or group.timeout
         attendance.patience = group.timeout / 2
         if not is_usual:  # a rank that is late costs no more than it would to fetch all weights
@@ -182,7 +183,7 @@ class Session(Negotiator):
         """`.grad` is being read or set between microbatches, so what has been added up is due."""
         pending = [engine for engine in self.engines.values() if engine.gradients.is_pending]
         if not pending or self.group.failure:
-            ACCUMULATING.discard(self)
+            ACCUMULATING.discard(weakref.ref(self))
             return
         self.notice_failed_backward()
         for engine in pending:
@@ -266,7 +267,7 @@ class Session(Negotiator):
                 for engine in engines:
                     engine.gradients.end(succeeded)
                     if engine.gradients.is_pending:
-                        ACCUMULATING.add(self)
+                        ACCUMULATING.add(weakref.ref(self, ACCUMULATING.discard))
                 try:
                     self._run_deferred(succeeded and not self.group.failure)
                 finally:
@@ -299,7 +300,7 @@ class Session(Negotiator):
             SIGNALS.are_due |= outcome.is_signalled and not self.is_alone
             if outcome.note == WRITES_DIFFER:
                 self.group.writes = 0  # the error has been told
-                self.server.forget_writes()
+                self.server.log.forget_writes()
             if outcome.note and not error:
                 raise ShardpassError(f"This {self.group.phase} is void, since {outcome.note}")
             succeeded = error is None
@@ -308,8 +309,9 @@ class Session(Negotiator):
             raise
         finally:
             if not self.group.failure:
+                kept = [Role.KEPT] if succeeded else []
                 for engine in list(self.engines.values()):
-                    self.release(engine, *([Role.KEPT] if succeeded else []))
+                    self.release(engine, *kept)
                 self._hand_over(succeeded)
 
     def _hand_over(self, succeeded: bool) -> None:

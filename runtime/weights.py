@@ -16,16 +16,8 @@ from .compat import storage_id
 from .consensus.agreement import GATHER, Request
 from .consensus.group import Group
 from .shards import Shard, split_name
+from .staleness import WeightWatch
 from .waits import Waits, labelled
-
-
-class ShardWrites:
-    """Counts all that may have written to any shard. Each write outdates all gathered weights.
-
-    `Shard.version` cannot serve: like autograd, it has to overlook writes through `.data`.
-    """
-
-    count = 0
 
 
 class Role(Enum):
@@ -60,7 +52,7 @@ class UnshardedWeights:
         #: In the order of last use.
         self.roles: dict[Gather, Role] = {}
         self._outdated: set[Gather] = set()
-        self._writes = ShardWrites.count
+        self._watch = WeightWatch()
 
     def start(self, request: Request, shards: Sequence[Shard]) -> Gather:
         link, unit = self._group.link, request.unit
@@ -120,7 +112,7 @@ class UnshardedWeights:
         try:
             yield
         finally:
-            self._writes = ShardWrites.count
+            self._watch.saw_a_write()  # which was the body's
             for gather in self.roles:
                 if gather not in but and any(split_name(n)[0] in names for n in gather.wholes):
                     self._outdated.add(gather)
@@ -142,5 +134,5 @@ class UnshardedWeights:
                 self.release(gather)
 
     def _notice_writes(self) -> None:
-        if self._writes != ShardWrites.count:
-            self._writes, self._outdated = ShardWrites.count, set(self.roles)
+        if self._watch.saw_a_write():
+            self._outdated = set(self.roles)

@@ -30,6 +30,7 @@ from shardpass.runtime.shards import Shard
 from shardpass.sharding.boxes import local_box, local_part
 from shardpass.torch_patches.deferred_steps import after_backward
 from shardpass.torch_patches.shard_tensor import mark
+from shardpass.torch_patches.twins import twin_of
 from shardpass.torch_patches.whole_steps import stock_step_of
 from shardpass.torch_patches.whole_values import whole_of
 
@@ -80,9 +81,7 @@ def _step_shard(optimizer: Any, stock_step: Any, group: dict[str, Any], shard: S
             moments[key] = packed(None, is_signed)
     count = state.setdefault("step", torch.tensor(0.0, device="cpu"))
     local.grad = local_part(param.grad)
-    twin = object.__new__(type(optimizer))
-    own = {local: {"step": count, **moments}}
-    vars(twin).update(vars(optimizer), param_groups=[{**group, "params": [local]}], state=own)
+    twin = twin_of(optimizer, [{**group, "params": [local]}], {local: {"step": count, **moments}})
     has_replicas = any(placement.is_replicate() for placement in param.placements)
     is_random = optimizer.bf16_stochastic_round and has_replicas
     with _drawing_as_replicas_do(shard, int(count)) if is_random else nullcontext():

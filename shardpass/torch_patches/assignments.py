@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass import compat
 from shardpass.errors import ShardpassError
-from shardpass.runtime.weights import ShardWrites
+from shardpass.runtime.staleness import TO_WEIGHTS, announce
 from shardpass.sharding.boxes import local_part
 
 from . import digests
@@ -35,7 +35,7 @@ def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
 def set_data(func: Any, tensor: DTensor, value: Tensor) -> None:
     if not isinstance(tensor, DTensor):
         return func(tensor, value)  # which `refuse_as_data` has made raise
-    ShardWrites.count += 1
+    announce(TO_WEIGHTS)
     # No copy into the old memory: users keep `param.data` to put it back later.
     value = _laid_out_as(tensor, value)
     value = compat.dtensor_with(local_part(value).contiguous(), compat.spec_of(value))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass import compat
 from shardpass.runtime.compat import local_of
+from shardpass.sharding.tensor_parallel import own_part
 
 from . import digests
-from .owners import settle_all
+from .owners import as_a_step
 
 #: For the parameters of a pipeline's stage: the group that has a rank of every stage.
 PIPELINES = WeakIdKeyDictionary()
@@ -37,16 +39,16 @@ def clip_grad_norm_(
     total = total_norm(grads, float(norm_type))
     with compat.without_subclasses():
         digests.note_write(grads, digests.digest_of("clip", (max_norm, norm_type), {}))
-    for param in [param for param in params if param in PIPELINES][:1] if PIPELINES else ():
-        total = _over_stages(total, param, float(norm_type))
+    if PIPELINES and (of_stages := [param for param in params if param in PIPELINES]):
+        total = _over_stages(total, of_stages[0], float(norm_type))
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for grad in grads:
-        part = local_of(grad) if isinstance(grad, DTensor) else grad
+    for part in map(own_part, grads):
         by_device[part.device].append(part)
-    for device, parts in by_device.items():
-        compat.scale_all(parts, scale.to(device))
-    settle_all()
+    has_shards = any(isinstance(grad, DTensor) for grad in grads)
+    with as_a_step() if has_shards else nullcontext():
+        for device, parts in by_device.items():
+            compat.scale_all(parts, scale.to(device))
     return total
 
 

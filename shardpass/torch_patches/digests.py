@@ -26,7 +26,7 @@ from .compat import view_base
 from .functions import Kwargs, tensors_in
 from .owners import session_on
 from .rank_scalar import RankScalar
-from .whole_values import across_ranks, is_replicated
+from .whole_values import across_ranks, is_replicated, meshes_of
 
 #: 0 if nothing went in that may differ. It stays a tensor where reading it would stall a device.
 Digest = Any
@@ -154,8 +154,8 @@ def note_step(optimizer: Optimizer) -> list[Session]:
     with compat.without_subclasses():
         for group in optimizer.param_groups:
             digest = digest_of("step", map(group.get, optimizer.defaults), {}) + 1
-            shards = (param for param in group["params"] if isinstance(param, DTensor))
-            for mesh in {compat.spec_of(shard).mesh for shard in shards}:
+            shards = [param for param in group["params"] if isinstance(param, DTensor)]
+            for mesh in set(meshes_of(shards)):
                 note(mesh, digest)
                 sessions.add(session_on(mesh))
     return sorted(filter(None, sessions), key=lambda session: session.group.ranks)

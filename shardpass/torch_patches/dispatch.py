@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from shardpass import compat
 from shardpass.errors import ShardpassError
 from shardpass.runtime.compat import is_exposed, local_of
-from shardpass.runtime.weights import ShardWrites
+from shardpass.runtime.staleness import TO_WEIGHTS, announce
 from shardpass.sharding.tensor_parallel import own_part
 
 from . import addresses, digests
@@ -57,7 +57,7 @@ def dispatch(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
             "what changes."
         )
     if _may_write_a_weight(traits, args, kwargs):
-        ShardWrites.count += 1
+        announce(TO_WEIGHTS)
     if traits.is_collective:
         return run_collective(func, traits, args, kwargs)
     if args and not torch.is_grad_enabled():  # short cuts for optimizers and clipping

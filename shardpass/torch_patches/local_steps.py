@@ -1,9 +1,4 @@
-"""Lets PyTorch's elementwise optimizers step on plain local shards.
-
-A hook before the step may replace the step's arguments, and `self` is one of them. So the step runs
-on a twin of the optimizer, whose tensors share their memory with the shards and the state. The
-user's optimizer is never changed, and an exception leaves nothing to put back.
-"""
+"""Lets PyTorch's elementwise optimizers step on a twin that has the plain local shards."""
 
 from __future__ import annotations
 
@@ -15,10 +10,10 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from shardpass.runtime.compat import local_of, without_subclasses
-from shardpass.runtime.weights import ShardWrites
 
 from .compat import same_layout
 from .shard_tensor import ShardTensor
+from .twins import closure_in, twin_of
 
 #: By exact type. Each changes its state only in place, once that exists.
 ELEMENTWISE = frozenset(
@@ -62,9 +57,7 @@ def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer:
         return optimizer
     with without_subclasses():
         increment_version(written)
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=groups, state=state)
-    return twin
+    return twin_of(optimizer, groups, state)
 
 
 def _in_batches(group: dict[str, Any], parts: list[Tensor]) -> list[dict[str, Any]]:
@@ -79,36 +72,35 @@ def _in_batches(group: dict[str, Any], parts: list[Tensor]) -> list[dict[str, An
         return [{**group, "params": parts}]
     rest: list[Tensor] = []
     groups, room = [{**group, "params": rest}], 0
-    largest = max((part.numel() * part.itemsize for part in parts), default=0)
-    for part in parts:
-        is_plain = type(part) is Tensor and part.is_cpu and not part.requires_grad
-        if not is_plain or not 0 < part.nbytes <= _SMALL_BYTES:
+    sizes = [part.numel() * part.itemsize for part in parts]
+    largest = max(sizes, default=0)
+    for part, size in zip(parts, sizes, strict=True):
+        is_small = 0 < size <= _SMALL_BYTES
+        if not (is_small and type(part) is Tensor and part.is_cpu and not part.requires_grad):
             rest.append(part)
             continue
-        if part.nbytes > room:
+        if size > room:
             groups.append({**group, "params": [], "foreach": True})
             room = largest
         groups[-1]["params"].append(part)
-        room -= part.nbytes
+        room -= size
     return groups
 
 
 def _part(value: Any, param: Tensor) -> Tensor:
-    if isinstance(value, DTensor) and same_layout(value, param):
-        value = local_of(value)
-    elif type(value) is not Tensor or value.ndim:
+    if type(value) is Tensor and not value.ndim:
+        return value
+    is_alike = value is param or (isinstance(value, DTensor) and same_layout(value, param))
+    if not is_alike or type(rows := local_of(value)) is not Tensor:
         raise _NeedsDTensor
-    if type(value) is not Tensor:
-        raise _NeedsDTensor
-    return value
+    return rows
 
 
 def with_twin(optimizer: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     """The arguments for a step of an elementwise optimizer. Its closure runs first, as it would."""
-    closure = kwargs.get("closure", args[1] if args[1:] else None)
+    closure = closure_in(args, kwargs)
     if closure is None:
         return (local_twin(optimizer), *args[1:]), kwargs
     with torch.enable_grad():
         loss = closure()
-    ShardWrites.count += 1
     return (local_twin(optimizer), lambda: loss), {}

@@ -11,6 +11,7 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -27,20 +28,19 @@ from shardpass.runtime.compat import grad_of, local_of
 from shardpass.runtime.session import Alone, Session
 from shardpass.runtime.shard_server import (
     ShardServer,
-    Steps,
     StorageRecord,
     Unreadable,
     geometry_of,
     number_of,
     record_of,
-    rows_in,
 )
+from shardpass.runtime.staleness import BY_STEPS, announce, rows_in
 
 from .functions import Kwargs, Traits, tensors_in
 from .gathered_views import base_of, is_gathered_view, unsharded
-from .owners import session_on, settle_all
+from .owners import as_a_step, session_on
 from .unsharded_calls import call_unsharded
-from .whole_values import is_replicated, whole_of
+from .whole_values import is_replicated, meshes_of, whole_of
 
 _NO_READS = ("detach", "data.__get__", "__dlpack__")
 _ASSIGNMENTS = ("data.__set__", "grad.__set__")
@@ -80,9 +80,9 @@ class _Recipe(NamedTuple):
     state: Any
 
 
-def _value_of(server: ShardServer, tensor: DTensor) -> _Value:
+def _value_of(tensor: DTensor) -> _Value:
     record = record_of(rows := rows_in(tensor))
-    return _Value(record, geometry_of(rows), compat.spec_of(tensor), server.writes_to(record))
+    return _Value(record, geometry_of(rows), compat.spec_of(tensor), record.writes.count)
 
 
 def _has_rows(tensor: Any) -> bool:
@@ -95,9 +95,9 @@ def _sharded(tensors: Iterable[Any]) -> list[DTensor]:
 
 def _free_session(tensors: list[DTensor]) -> Session | None:
     """That of these tensors, if it has all their rows, and is in no call of all its ranks."""
-    if not tensors or Steps.is_running or compat.is_tracing():
+    if not tensors or BY_STEPS.is_running or compat.is_tracing():
         return None
-    mesh, *others = {id(m := compat.spec_of(tensor).mesh): m for tensor in tensors}.values()
+    mesh, *others = meshes_of(tensors)
     session = session_on(mesh)
     if not (session and session.group.sockets) or (session.depth and not session.is_alone):
         return None
@@ -122,7 +122,7 @@ def _claim(read: str, tensors: Iterable[Any]) -> Session | None:
     with compat.without_subclasses():
         session = _free_session(sharded := _sharded(tensors))
     if session and not session.is_alone:
-        values = [_value_of(session.server, tensor) for tensor in sharded]
+        values = [_value_of(tensor) for tensor in sharded]
         session.claim(read, _identity(session.server, values))
     return session
 
@@ -179,9 +179,7 @@ def _fetch(tensor: DTensor, device: Any = None) -> Tensor:
     session = session_on(tensor.device_mesh)
     assert session is not None
     with torch.no_grad(), compat.without_autocast():
-        whole = _whole(session.server, _value_of(session.server, tensor)).to(
-            device or tensor.device
-        )
+        whole = _whole(session.server, _value_of(tensor)).to(device or tensor.device)
     if torch.is_grad_enabled() and tensor.requires_grad:
         whole = _WithoutGradient.apply(whole.requires_grad_())
     return whole
@@ -198,7 +196,7 @@ def _whole(server: ShardServer, value: _Value) -> Tensor:
 
 
 def _is_current(server: ShardServer, recipe: _Recipe | None) -> bool:
-    return recipe is not None and recipe.state == server.state
+    return recipe is not None and recipe.state == server.log.state
 
 
 def _joined(parts: list[Tensor], spec: Any) -> Tensor:
@@ -233,7 +231,8 @@ def run(func: Any, traits: Traits, args: Any, kwargs: Kwargs, together: Callable
     if name in _NO_READS or traits.is_unknown or _changes_nothing(func, name, args, kwargs):
         return together()
     if _is_clipping():
-        return _as_in_a_step(together) if traits.is_in_place else together()
+        with as_a_step() if traits.is_in_place else nullcontext():
+            return together()
     operands = tensors_in(*args, *kwargs.values())[: 1 if name in LIKE_OTHER else None]
     if not (session := _free_session(sharded := _sharded(operands))):
         return together()
@@ -246,7 +245,7 @@ def run(func: Any, traits: Traits, args: Any, kwargs: Kwargs, together: Callable
         if session.attendance.has_gone_ahead and not session.depth:
             session.wait_for_readers()
         return _write(session.server, name, _sharded(targets), together)
-    values = [_value_of(session.server, tensor) for tensor in sharded]
+    values = [_value_of(tensor) for tensor in sharded]
     try:
         result, call = _read_together(session, traits, values, together)
     except Alone:
@@ -267,14 +266,6 @@ def _is_clipping() -> bool:
     return any(frame.f_code is _CLIPPING for frame, _ in frames)
 
 
-def _as_in_a_step(write: Callable[[], Any]) -> Any:
-    Steps.count += 1
-    result = write()
-    settle_all()
-    Steps.count += 1
-    return result
-
-
 def _changes_nothing(func: Any, name: str, args: Any, kwargs: Kwargs) -> bool:
     if name not in _CONVERSIONS or "memory_format" in kwargs or not isinstance(args[0], DTensor):
         return False
@@ -292,13 +283,16 @@ def _write(server: ShardServer, name: str, targets: list[DTensor], write: Callab
         found = map(grad_of, targets) if name == "grad.__set__" else targets
         return [record_of(rows_in(each)) for each in found if isinstance(each, DTensor)]
 
-    server.begin_write(written := records())
+    written = records()
+    announce(*(record.writes for record in written))
     try:
         return write()
     finally:
         if name in _ASSIGNMENTS:  # the count goes on in the new storage
-            at_least = max(map(server.writes_to, written), default=0)
-            server.begin_write(written := records(), at_least)
+            count, written = max((each.writes.count for each in written), default=0), records()
+            for record in written:
+                record.writes.count = max(record.writes.count, count)
+                announce(record.writes)
         server.end_write(written)
 
 
@@ -341,7 +335,7 @@ def _note_results(
     result: Any,
 ) -> None:
     results = enumerate(tensors_in(result))
-    made = {at: _value_of(server, tensor) for at, tensor in results if _has_rows(tensor)}
+    made = {at: _value_of(tensor) for at, tensor in results if _has_rows(tensor)}
     if not made:
         return
     options = [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float))]
@@ -355,7 +349,7 @@ def _note_results(
         return
     by_id = dict(zip(map(id, given), values, strict=True))
     again = partial(_run_again, func, *_replaced(Tensor, lambda t: by_id[id(t)], (args, kwargs)))
-    viewed, state = {each.record for each in values}, server.state
+    viewed, state = {each.record for each in values}, server.log.state
     for at, value in made.items():
         if value.record not in viewed:
             value.record.depth = depth

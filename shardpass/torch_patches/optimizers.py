@@ -20,14 +20,13 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardpass.errors import ShardpassError
-from shardpass.runtime.shard_server import Steps
 from shardpass.runtime.shards import Shard
-from shardpass.runtime.weights import ShardWrites
+from shardpass.runtime.staleness import BY_STEPS, TO_WEIGHTS, announce
 
 from .compat import is_last_step_hook
 from .digests import note_step
 from .local_steps import ELEMENTWISE, with_twin
-from .owners import OWNERS, settle_all
+from .owners import OWNERS, begin_step, end_step
 from .shard_tensor import ShardTensor, mark
 from .whole_steps import known_base, with_whole_steps
 from .whole_values import rows_of
@@ -67,16 +66,18 @@ def _watch_optimizer_steps() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    ShardWrites.count += 1
+    return _prepare_step(optimizer, args, kwargs, torch.compiler.is_compiling())
+
+
+@torch.compiler.disable  # Dynamo would guard on counts and messages, which change with each step
+def _prepare_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    for param in params if UNTRAINABLE else ():
-        if type(param) is not ShardTensor and param in UNTRAINABLE:
-            raise ShardpassError(UNTRAINABLE[param])
+    if UNTRAINABLE:
+        for param in params:
+            if type(param) is not ShardTensor and param in UNTRAINABLE:
+                raise ShardpassError(UNTRAINABLE[param])
     if not any(isinstance(param, ShardTensor) for param in params):
-        return None
-    if torch.compiler.is_compiling():
-        Steps.count += 1
-        Steps.unseen += 1
+        announce(TO_WEIGHTS)  # it may hold their rows
         return None
     if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         raise ShardpassError(
@@ -84,28 +85,29 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             "it. Use its optimizer_class directly: that state is already sharded."
         )
     _refuse_dropped_gradients(params)
-    sessions, is_outermost, arguments = note_step(optimizer), not Steps.is_running, None
+    sessions, is_outermost, arguments = note_step(optimizer), not BY_STEPS.is_running, None
     if sum(session.server.add_optimizer(optimizer) for session in sessions):
         _split_unsharded_state(optimizer)
+    # Dynamo would compile each twin anew, and a later hook could change what it has copied.
+    may_have_a_twin = not is_compiled and is_last_step_hook(_before_step, optimizer)
     if known_base(type(optimizer)):
         arguments = with_whole_steps(optimizer, args, kwargs)
-    # A later hook could change what the twin has already copied.
-    elif type(optimizer) in ELEMENTWISE and is_last_step_hook(_before_step, optimizer):
+    elif type(optimizer) in ELEMENTWISE and may_have_a_twin:
         arguments = with_twin(optimizer, args, kwargs)  # which runs the closure
     for session in sessions:
         if is_outermost and not session.depth:
             session.wait_for_readers()
-    Steps.count += 1
-    Steps.is_running = True
+    begin_step()
+    BY_STEPS.is_running = True
     return arguments
 
 
+@torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = (param for group in optimizer.param_groups for param in group["params"])
-    if not torch.compiler.is_compiling() and any(isinstance(p, ShardTensor) for p in params):
-        settle_all()
-        Steps.count += 1
-        Steps.is_running = False
+    if any(isinstance(param, ShardTensor) for param in params):
+        end_step()
+        BY_STEPS.is_running = False
 
 
 def _split_unsharded_state(optimizer: Optimizer) -> None:
@@ -119,10 +121,11 @@ def _split_unsharded_state(optimizer: Optimizer) -> None:
 
 
 def _refuse_dropped_gradients(params: list[Tensor]) -> None:
+    stepped = set(map(id, params))
     for session in OWNERS.values():
         for engine in session.engines.values():
             for name in engine.gradients.dropped:
-                if any(param is engine.shards[name].param for param in params):
+                if id(engine.shards[name].param) in stepped:
                     raise ShardpassError(
                         f"The gradient of {name!r} was made inside gathered(), which dropped it. "
                         "Use gathered(model, writeback=True), and step after its end."

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
+import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardpass.runtime.compat import graph_task_id
 from shardpass.runtime.session import Session
+from shardpass.runtime.staleness import BY_STEPS, TO_WEIGHTS, announce, renew_loans
 
 # Not by live models, which each rank collects at a time of its own. A mesh as the key would keep
 # its process groups alive.
@@ -18,10 +23,27 @@ def session_on(mesh: DeviceMesh) -> Session | None:
     return OWNERS.get(hash(mesh))
 
 
-def settle_all() -> None:
-    """After writes to local rows: on a device, a rank that reads alone has to wait for those."""
+@torch.compiler.disable  # Dynamo would guard on the counts, and so compile a clipping anew
+def begin_step() -> None:
+    """Before all ranks write to many shards, which are not counted one by one."""
+    announce(TO_WEIGHTS, BY_STEPS)
+
+
+@torch.compiler.disable
+def end_step() -> None:
+    """On a device, a rank that reads alone has to wait for the step's writes."""
     for session in OWNERS.values():
-        session.server.settle()
+        session.server.log.settle()
+    announce(BY_STEPS)
+    if graph_task_id() == -1:  # or else the end of backward does it, once for all hooks
+        renew_loans()
+
+
+@contextmanager
+def as_a_step() -> Iterator[None]:
+    begin_step()
+    yield
+    end_step()
 
 
 class Tracing:

@@ -16,8 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass.runtime.compat import without_subclasses
 from shardpass.runtime.session import ACCUMULATING
-from shardpass.runtime.shard_server import Steps, record_of, rows_in
-from shardpass.runtime.weights import ShardWrites
+from shardpass.runtime.staleness import BY_STEPS, TO_WEIGHTS, UNSEEN, announce, lend
 
 from . import digests, lone_reads
 from .addresses import refuse_as_data
@@ -31,6 +30,7 @@ from .owners import Tracing
 from .pickling import is_for_a_sharded_checkpoint, plain_copy
 
 _stock_grad: Any = Tensor.grad
+_read_grad, _write_grad = _stock_grad.__get__, _stock_grad.__set__
 #: These record the class, or run code that must still see other subclasses.
 _AS_STOCK = ("grad", "backward", "__deepcopy__", "__reduce_ex__")
 
@@ -47,15 +47,16 @@ def _augmented(name: str) -> Callable[[Tensor, Any], Tensor]:
 
 @torch.compiler.disable
 def _complete_gradient(tensor: Tensor) -> None:
-    for owner in list(ACCUMULATING):
-        owner.complete_gradient(tensor)
+    for reference in list(ACCUMULATING):
+        if session := reference():
+            session.complete_gradient(tensor)
 
 
 def _get_grad(tensor: Tensor) -> Tensor | None:
     if ACCUMULATING:
         _complete_gradient(tensor)
     with without_subclasses():
-        return mark(_stock_grad.__get__(tensor))
+        return mark(_read_grad(tensor))
 
 
 def _assign_grad(tensor: Tensor, value: Tensor | None) -> None:
@@ -63,9 +64,9 @@ def _assign_grad(tensor: Tensor, value: Tensor | None) -> None:
         _complete_gradient(tensor)
     if value is None:
         with without_subclasses():
-            _stock_grad.__set__(tensor, None)
+            _write_grad(tensor, None)
     else:
-        _stock_grad.__set__(tensor, value)
+        _write_grad(tensor, value)
 
 
 class ShardTensor(DTensor):
@@ -82,12 +83,10 @@ class ShardTensor(DTensor):
     def to_local(self, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling():
             return DTensor.to_local(self, **kwargs)
-        ShardWrites.count += 1
-        Steps.unseen += 1
+        announce(TO_WEIGHTS, UNSEEN)
         if is_gathered_view(self):
             return self.full_tensor().as_subclass(ReadOnly)
-        if type(rows := rows_in(self)) is Tensor and rows.layout == torch.strided:
-            record_of(rows).lend(rows)
+        lend(self)
         return DTensor.to_local(self, **kwargs)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
@@ -160,7 +159,7 @@ def _call(func: Any, args: Any, kwargs: Kwargs) -> Any:
     if traits.name in _AS_STOCK:
         return _call_as_stock(func, traits.name, args, kwargs)
     with without_subclasses():
-        if Steps.is_running or (traits.is_metadata and traits.name != "grad.__set__"):
+        if BY_STEPS.is_running or (traits.is_metadata and traits.name != "grad.__set__"):
             result = dispatch(func, traits, args, kwargs)
         else:
             together = partial(dispatch, func, traits, args, kwargs)

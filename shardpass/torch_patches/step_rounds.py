@@ -24,28 +24,18 @@ from shardpass.runtime.consensus.agreement import WRITE, Request
 from shardpass.runtime.consensus.group import Group
 from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard, own_slice
+from shardpass.runtime.staleness import TO_WEIGHTS, announce
 from shardpass.runtime.transport.backends import Message
-from shardpass.runtime.weights import ShardWrites
 from shardpass.sharding.boxes import local_box, local_part
 
 from .compat import same_layout
 from .shard_tensor import mark
+from .twins import groups_with, twin_of
 from .whole_values import whole_of
 
 _ROWS, _COPY, _VALUE = "rows", "copy", "value"
 # Optimizers keep this on the host, wherever the parameter is.
 _COUNTER = "step"
-
-
-def twin_with(optimizer: Optimizer, params: Mapping[int, Tensor], state: Any) -> Optimizer:
-    """Has `params` in place of those with these ids, and no gradient in all other places."""
-    twin, idle = object.__new__(type(optimizer)), torch.empty(0, 0)
-    groups = [
-        {**group, "params": [params.get(id(param), idle) for param in group["params"]]}
-        for group in optimizer.param_groups
-    ]
-    vars(twin).update(vars(optimizer), param_groups=groups, state=state)
-    return twin
 
 
 @dataclass
@@ -76,8 +66,8 @@ def step_in_rounds(
         report: dict[str, Any] = {}
         try:
             state = defaultdict(dict, {task.param: task.state for task in own})
-            twin = twin_with(optimizer, {id(task.shard.param): task.param for task in own}, state)
-            stock_step(twin)
+            groups = groups_with(optimizer, {id(task.shard.param): task.param for task in own})
+            stock_step(twin_of(optimizer, groups, state))
             report = {
                 str(at): _describe(task) for at, task in enumerate(tasks) if task.param is not None
             }
@@ -87,7 +77,7 @@ def step_in_rounds(
         if "error" in reports:
             raise ShardpassError(f"The step of {name} raised {reports['error']}")
         _hand_back(group, tasks, [reports[str(at)] for at in range(len(tasks))], optimizer.state)
-    ShardWrites.count += 1
+    announce(TO_WEIGHTS)
 
 
 def rounds(shards: Sequence[Shard], ranks: int) -> Iterator[list[_Task]]:

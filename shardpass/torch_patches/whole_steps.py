@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 
 from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
-from shardpass.runtime.weights import ShardWrites
+from shardpass.runtime.staleness import TO_WEIGHTS, announce
 
 from .deferred_steps import after_backward
 from .owners import session_on
 from .shard_tensor import ShardTensor
-from .step_rounds import step_in_rounds, twin_with
+from .step_rounds import step_in_rounds
+from .twins import closure_in, groups_with, twin_of
 
 
 def step_unsharded(optimizer: Optimizer, session: Session, shards: list[Shard]) -> None:
@@ -28,9 +29,10 @@ def step_unsharded(optimizer: Optimizer, session: Session, shards: list[Shard]) 
     elif shards:
         # The hook may go on to zero the gradients, and to step a scheduler.
         grads = {key: grad.clone() for key, grad in grads.items()}
-        twin = twin_with(optimizer, {id(s.param): s.param for s in shards}, optimizer.state)
-        for group in twin.param_groups:
+        groups = groups_with(optimizer, {id(shard.param): shard.param for shard in shards})
+        for group in groups:
             group.update({k: v.clone() for k, v in group.items() if isinstance(v, Tensor)})
+        twin = twin_of(optimizer, groups, optimizer.state)
         step = partial(step_in_rounds, twin, stock_step_of(optimizer), session, shards, grads)
         after_backward(session, shards[0], step, to_write=shards)
 
@@ -87,7 +89,7 @@ def with_whole_steps(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) ->
 
 def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """For a stock step that leaves the shards to its closure, which runs after all hooks."""
-    closure = kwargs.get("closure", args[1] if args[1:] else None)
+    closure = closure_in(args, kwargs)
     params = [param for group in optimizer.param_groups for param in group["params"]]
     by_session, step = _shards_of(params), _way_to_step(known_base(type(optimizer)))
     sharded = {id(shard.param) for shards in by_session.values() for shard in shards}
@@ -98,22 +100,21 @@ def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple
         with torch.no_grad():
             for session, shards in by_session.items():
                 step(optimizer, session, [s for s in shards if s.param.grad is not None])
-        ShardWrites.count += 1
+        announce(TO_WEIGHTS)
         # Hooks may have changed the groups.
-        twin.param_groups = twin_with(optimizer, rest, None).param_groups
+        twin.param_groups = groups_with(optimizer, rest)
         return loss
 
     rest = {id(param): param for param in params if id(param) not in sharded}
-    twin = twin_with(optimizer, rest, optimizer.state)
+    twin = twin_of(optimizer, groups_with(optimizer, rest), optimizer.state)
     return twin, step_shards
 
 
 def _shards_of(params: list[Tensor]) -> dict[Session, list[Shard]]:
-    meshes = dict.fromkeys(p.device_mesh for p in params if isinstance(p, ShardTensor))
-    found = {}
-    for session in dict.fromkeys(filter(None, map(session_on, meshes))):
-        known = {
-            id(s.param): s for engine in session.engines.values() for s in engine.shards.values()
-        }
-        found[session] = [known[id(param)] for param in params if id(param) in known]
+    found: dict[Session, list[Shard]] = {}
+    for param in params:
+        if isinstance(param, ShardTensor) and (session := session_on(param.device_mesh)):
+            shards = found.setdefault(session, [])
+            if shard := session.server.shard_of(param):
+                shards.append(shard)
     return found

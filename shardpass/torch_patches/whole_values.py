@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,11 @@ def is_replicated(tensor: DTensor) -> bool:
 
 def is_partial(tensor: DTensor) -> bool:
     return _has_partial(compat.spec_of(tensor).placements)
+
+
+def meshes_of(tensors: Iterable[DTensor]) -> list[DeviceMesh]:
+    """Each object once. To hash a mesh takes a call in Python."""
+    return list({id(spec.mesh): spec.mesh for spec in map(compat.spec_of, tensors)}.values())
 
 
 def is_offloaded(tensor: DTensor) -> bool:

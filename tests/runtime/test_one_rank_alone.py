@@ -445,3 +445,36 @@ def test_a_write_through_to_local_is_not_mixed_into_a_read():
         double()
         assert_close(weight.detach().sum(), 2 * reference.head.weight.sum(), "the sum")
     dist.barrier()
+
+
+@on_ranks(2)
+def test_nor_is_one_through_rows_that_were_taken_before_the_step():
+    job = Job(shardpass.shard_compile(Stack(depth=1), disable=["capture"]), True)
+    rows = job.model.head.weight.to_local()
+    job.step(0)
+    if not rank():
+        with pytest.raises(ShardpassError, match="another state"):
+            job.model.head.weight.full_tensor()
+    with torch.no_grad():
+        rows.mul_(2)
+    dist.barrier()
+    alone = None if rank() else job.model.head.weight.full_tensor()
+    dist.barrier()
+    together = job.model.head.weight.full_tensor()
+    assert rank() or torch.equal(alone, together)
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, shardpass.clip_grad_norm_])
+@on_ranks(2)
+def test_a_norm_from_before_clipping_is_never_computed_from_clipped_gradients(clip):
+    job = Job(shardpass.shard_compile(Stack(depth=1), disable=["capture"]), True)
+    job.backward(0)
+    for _ in range(2):  # the second time, the ranks do not ask each other
+        norm = job.model.head.weight.grad.norm()
+    clip(job.model.parameters(), 1e-6)
+    if rank():
+        del norm
+    else:
+        with pytest.raises(ShardpassError, match="does not have it"):
+            norm.item()
+    dist.barrier()

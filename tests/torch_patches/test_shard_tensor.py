@@ -292,8 +292,13 @@ def test_a_compiled_function_of_parameters():
 def test_a_compiled_optimizer_step():
     model, reference = with_gradients()
     optimizer = torch.optim.Adam(model[2].parameters(), foreach=True)
-    torch.compile(optimizer.step, backend="aot_eager")()
-    torch.optim.Adam(reference[2].parameters()).step()
+    plain = torch.optim.Adam(reference[2].parameters())
+    steps = [torch.compile(optimizer.step, backend="aot_eager")]
+    steps.append(torch.compile(plain.step, backend="eager"))
+    for stance in ("default", "default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            for step in steps:
+                step()
     assert_same_weights(model, reference)
 
 
