@@ -49,7 +49,7 @@ class Negotiator:
         #: How often another request has cut such a schedule short.
         self.interruptions = 0
         self.server = ShardServer(group, self.engines)
-        self.attendance = Attendance(group, self.server.progress)
+        self.attendance = Attendance(group, self.server.log.progress)
         #: Whether the latest round has granted a schedule.
         self._is_on_schedule = False
 

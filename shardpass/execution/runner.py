@@ -39,7 +39,8 @@ from shardpass.runtime.gradients import Mode
 from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
 from shardpass.runtime.signals import SIGNALS
-from shardpass.runtime.weights import Role, ShardWrites
+from shardpass.runtime.staleness import WeightWatch
+from shardpass.runtime.weights import Role
 from shardpass.sharding.slots import Slots
 from shardpass.sharding.tensor_parallel import own_part, refuse_double_backward
 from shardpass.torch_patches.owners import Tracing
@@ -83,7 +84,7 @@ class Runner:
         #: Forwards share one until a backward.
         self.link: tuple[list[int], Tensor] | None = None
         self.deliverers: WeakSet[Any] = WeakSet()
-        self._writes, self._forwards = ShardWrites.count, Forwards()
+        self._watch, self._forwards = WeightWatch(), Forwards()
         #: Whether a later forward might reuse weights that were left. The same on all ranks.
         self._has_left_weights = False
         #: How many graphs have got to send their tokens. The same on all ranks.
@@ -162,7 +163,7 @@ class Runner:
         for call in self.calls:
             call.leave()
         keeps = trained and trained[1] and trained[1].plan.carried  # as a pipeline does
-        is_current, self._writes = self._writes == ShardWrites.count, ShardWrites.count
+        is_current = not self._watch.saw_a_write()
         engine.weights.drop(Role.CARRIED, *([Role.KEPT] if keeps else []))
         may_carry = self.settings.memory_budget is not None or self.planner.plan.carried
         if may_carry and self._has_left_weights:
