@@ -180,7 +180,7 @@ def operation(
             yield coordinator
     finally:  # a load that fails on one rank says so itself, and may be tried again
         group.writes = writes
-        state.session.server.settle()
+        state.session.server.log.settle()
 
 
 def _meet(state: ShardedModel, caller: str, is_save: bool) -> bool:
