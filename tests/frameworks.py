@@ -109,7 +109,7 @@ def run_example(name, folder, arguments=(), switch=False):
     return variables, _losses(output.getvalue())
 
 
-def tiny_model_folder(folder):
+def tiny_model_folder(folder, **changes):
     """A Llama and its tokenizer, which knows numbers and a few words. Every rank calls this."""
     import transformers as hf
     from architectures import VOCABULARY, llama
@@ -123,7 +123,8 @@ def tiny_model_folder(folder):
         special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
         hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
         torch.manual_seed(0)
-        llama(hidden_size=64, intermediate_size=64, pad_token_id=0).save_pretrained(folder)
+        model = llama(hidden_size=64, intermediate_size=64, pad_token_id=0, **changes)
+        model.save_pretrained(folder)
     dist.barrier()
     return folder
 

@@ -10,7 +10,6 @@ import transformers as hf
 import trl
 from datasets import Dataset
 from frameworks import eagerly, on_two_ranks, run_example, switched_on, tiny_model_folder
-from ranks import slow
 from reference import assert_same_weights, capture, whole
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
@@ -35,18 +34,19 @@ def post_train(folder, output, *flags, sharded=True):
     return run_example("post_training.py", folder, flags, sharded)[0]["trainer"]
 
 
-JOBS = ["sft", "sft --lora", "sft --four-bit", "dpo", "dpo --lora", "grpo", "grpo --lora"]
-#: Traces take most of a job's time, so only these run captured too.
-CAPTURED = ["sft", "sft --lora", "sft --four-bit", "dpo"]
+#: Traces take most of a job's time, so only some run captured. All resume eagerly.
+MODES = {
+    **dict.fromkeys(["sft", "sft --lora", "sft --four-bit", "dpo"], "graph"),
+    **dict.fromkeys(["dpo --lora", "grpo", "grpo --lora"], "eager"),
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("job", "mode"), [*((job, "eager") for job in JOBS), *(slow(job, "graph") for job in CAPTURED)]
-)
+@pytest.mark.parametrize(("job", "mode"), MODES.items())
 @on_two_ranks
 def test_the_example_trains_saves_and_resumes_as_under_ddp(job, mode, tmp_path):
-    tiny_model_folder(tmp_path / "model")
+    is_slow_to_trace = job in ("sft --lora", "dpo")
+    tiny_model_folder(tmp_path / "model", num_hidden_layers=1 if is_slow_to_trace else 2)
     with capture(mode):
         ours = post_train(tmp_path, "ours", *job.split())
     theirs = post_train(tmp_path, "theirs", *job.split(), sharded=False)
