@@ -110,7 +110,8 @@ class Coordinator:
         self.decide(value, compare)
 
     def _round(self, message: dict[str, Any], decide: Callable[[list[Any]], Any]) -> Any:
-        message, cause = {**message, "caller": self._caller}, None
+        message = {**message, "caller": self._caller}
+        cause: Exception | None = None
 
         def judge(messages: list[Any]) -> Envelope:
             nonlocal cause
