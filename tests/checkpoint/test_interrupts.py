@@ -14,11 +14,13 @@ from saved import assert_same, build, raises, snapshot
 import shardpass
 from shardpass.runtime import signals
 
+UNTRACED = {"disable": ["capture"]}
+
 
 class Job:
-    def __init__(self, places, number=signal.SIGINT, times=1):
+    def __init__(self, places, number=signal.SIGINT, times=1, **options):
         """Each rank signals itself at its place in the second step."""
-        self.model, self.optimizer = build()
+        self.model, self.optimizer = build(**options)
         self.done, self._place, self._signals = 0, places[rank()], [number] * times
         self.model.block.register_forward_hook(self._in_forward)
         self.optimizer.register_step_pre_hook(lambda *_: self._pass("in the step"))
@@ -48,7 +50,7 @@ class Job:
 
 
 def assert_holds(path, steps):
-    resumed, expected = build(seed=1), Job([None, None])
+    resumed, expected = build(seed=1), Job([None, None], **UNTRACED)
     assert shardpass.load(path, *resumed) == steps
     expected.train(steps)
     assert_same(snapshot(*resumed), snapshot(expected.model, expected.optimizer), exactly=False)
@@ -91,7 +93,9 @@ def test_a_handler_may_save_and_training_goes_on(tmp_path):
 
 
 def stop_at_once(path, places, handler_saves=False, error=None):
-    job = Job(places, times=2)
+    # Only a signal within a call meets a graph.
+    is_in_a_call = {"in forward", "in backward"} & {*places}
+    job = Job(places, times=2, **({} if is_in_a_call else UNTRACED))
 
     def handler(*_):
         if handler_saves:
@@ -138,7 +142,7 @@ def test_shards_of_different_steps_are_not_saved(own_ranks, tmp_path, other):
 
 def wait_for_a_held_signal():
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    Job([None, None]).train(1)
+    Job([None, None], **UNTRACED).train(1)
     dist.barrier()
     signals.PATIENCE_SECONDS = 1
     with pytest.raises(KeyboardInterrupt):

@@ -38,7 +38,7 @@ from torch.distributed.tensor import DTensor
 
 import shardpass
 from shardpass import ShardpassError
-from shardpass.runtime import session
+from shardpass.runtime import session, shard_server
 from shardpass.runtime.transport import sockets
 
 
@@ -478,3 +478,16 @@ def test_a_norm_from_before_clipping_is_never_computed_from_clipped_gradients(cl
         with pytest.raises(ShardpassError, match="does not have it"):
             norm.item()
     dist.barrier()
+
+
+@on_ranks(2)
+def test_the_search_for_a_name_is_linear_with_an_optimizer_for_each_parameter():
+    job = Job(shardpass.shard_compile(Stack(depth=2), disable=["capture"]), True)
+    optimizers = [torch.optim.Adam([param]) for param in job.model.parameters()]
+    job.backward(0)
+    for optimizer in optimizers:
+        optimizer.step()
+    state = optimizers[-1].state[job.model.head.bias]["exp_avg"]
+    with mock.patch.object(shard_server, "_state_of", wraps=shard_server._state_of) as look:
+        state.full_tensor()
+    assert [call.args[1] is job.model.head.bias for call in look.call_args_list].count(True) == 1

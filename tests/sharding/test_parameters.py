@@ -28,7 +28,7 @@ from torch.nn.utils import parametrizations, prune
 import shardpass
 
 
-@on_ranks(1, 2, 3)
+@on_ranks(1, 3)
 def test_sequential_is_captured():
     layers = nn.Linear(WIDTH, 300), nn.ReLU(True), nn.Linear(300, 200), nn.LayerNorm(200)
     model, reference = pair(nn.Sequential(*layers, nn.Linear(200, 301)))

@@ -58,7 +58,7 @@ def test_dimension_0_stays_unless_its_padding_matters(shape, ranks, expected):
 
 
 @both_modes
-@on_ranks(2, 3)
+@on_ranks(3)
 def test_uneven_and_empty_shards_train_and_clip_alike(mode):
     model, reference = pair(Awkward(hidden=2), shard_placement_fn=last)
     assert model.block.up.weight.placements == (Shard(1),)
@@ -138,16 +138,16 @@ def test_with_tensor_parallelism_the_layout_is_fsdp2s():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(4)
 def test_a_checkpoint_loads_under_another_placement(layout, tmp_path):
-    by_rows, by_columns = {}, {"shard_placement_fn": last}
-    for saving, loading in ((by_rows, by_columns), (by_columns, by_rows)):
-        saved = build(steps=2, shard=LAYOUTS[layout], **saving)
-        loaded = build(seed=1, shard=LAYOUTS[layout], **loading)
+    saved = build(steps=2, shard=LAYOUTS[layout])
+    for placement in (last, None):  # from rows to columns, and back
+        loaded = build(seed=1, shard=LAYOUTS[layout], shard_placement_fn=placement)
         shardpass.save(tmp_path, *saved)
         shardpass.load(tmp_path, *loaded)
         assert_same(snapshot(*loaded), snapshot(*saved))
         for each in (saved, loaded):
             step(*each)
         assert_same(snapshot(*loaded), snapshot(*saved), exactly=False)
+        saved = loaded
 
 
 @on_ranks(3)

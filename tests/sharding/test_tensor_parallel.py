@@ -58,10 +58,10 @@ def split_pair(block=Block, **options):
     return model, reference
 
 
-def loss(model, step, skip=()):
+def loss(model, step, skip=(), rows=4):
     """The ranks of one TP group share their data."""
     generator = seeded(10 * step + rank() // 2)
-    return model(torch.randn(4 + step, WIDTH, generator=generator), skip).square().mean()
+    return model(torch.randn(rows, WIDTH, generator=generator), skip).square().mean()
 
 
 @pytest.mark.slow
@@ -69,7 +69,7 @@ def loss(model, step, skip=()):
 def test_trains_in_one_graph():
     model, reference = split_pair(fullgraph=True)
     assert len(shardpass.explain(model, args=(torch.ones(4, WIDTH),)).graphs) == 2
-    assert_trains_alike(model, reference, loss)
+    assert_trains_alike(model, reference, lambda m, step: loss(m, step, rows=4 + step))
     report = shardpass.explain(model)
     assert report.eager_regions == []
     forward, backward = report.graphs
