@@ -115,9 +115,12 @@ class ShardServer:
         engine = self._engines.get(model)
         if engine and (shard := engine.shards.get(name)) and shard.param is param:
             return shard
+        self._find_places()
+        return self.shard_of(param) if id(param) in self._places else None
+
+    def _find_places(self) -> None:
         engines = self._engines.items()
         self._places = {id(s.param): (m, s.name) for m, e in engines for s in e.shards.values()}
-        return self.shard_of(param) if id(param) in self._places else None
 
     def add_optimizer(self, optimizer: Any) -> bool:
         """Returns whether its state is new, as after `load_state_dict`."""
@@ -164,16 +167,15 @@ class ShardServer:
         return record.name
 
     def _roles(self) -> Iterator[tuple[Name, Tensor]]:
-        places: dict[int, tuple[str, str]] = {}
         for model, engine in list(self._engines.items()):
             for shard in engine.shards.values():
-                places.setdefault(id(shard.param), (model, shard.name))
                 yield (_WEIGHT, model, shard.name), shard.param
                 if isinstance(grad := compat.grad_of(shard.param), DTensor):
                     yield (_GRADIENT, model, shard.name), grad
+        self._find_places()
         for number, kept in list(self._states.items()):
             for param in list(kept.state or ()):
-                if place := places.get(id(param)):
+                if place := self._places.get(id(param)):
                     for key, value in _state_of(kept, param).items():
                         if isinstance(value, DTensor):
                             yield (_STATE, *place, number, str(key)), value

@@ -21,9 +21,9 @@ def check(model: nn.Module, plan: Plan) -> None:
     params = dict(model.named_parameters())
     for unit in plan.units:
         cast = getattr(unit.options.mixed_precision, "param_dtype", None)
-        for name in unit.params if cast else ():
+        for name in unit.params:
             stored = params[name].dtype
-            if is_four_bit(params[name]) and stored.is_floating_point and stored != cast:
+            if cast and is_four_bit(params[name]) and stored.is_floating_point and stored != cast:
                 raise ShardpassError(
                     f"{name!r} keeps its 4-bit codes as {stored}, and mixed_precision would round "
                     f"those to {cast}. Leave out bnb_4bit_quant_storage: any dtype can be sharded."

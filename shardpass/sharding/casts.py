@@ -104,7 +104,8 @@ def remove_casts(module: nn.Module) -> None:
     casts = vars(module).pop(_CASTS, None)
     if isinstance(casts, CastingForward) and casts == vars(module).get("forward"):
         del vars(module)["forward"]
-        vars(module).update({"forward": casts.shadowed} if casts.shadowed else {})
+        if casts.shadowed:
+            vars(module)["forward"] = casts.shadowed
 
 
 def call_from_outside(

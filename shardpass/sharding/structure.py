@@ -34,12 +34,13 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 def ignored_tensors(model: nn.Module, ignore: Any) -> list[torch.Tensor]:
     """The parameters and buffers that `ignore` names, itself or through their modules."""
-    is_single = isinstance(ignore, (nn.Module, torch.Tensor, str)) or not isinstance(
-        ignore, Iterable
-    )
+    if ignore is None:
+        return []
+    if isinstance(ignore, (nn.Module, torch.Tensor, str)) or not isinstance(ignore, Iterable):
+        ignore = [ignore]
     members = {id(member) for member in (*model.modules(), *model.parameters())}
     found: list[torch.Tensor] = []
-    for item in () if ignore is None else [ignore] if is_single else ignore:
+    for item in ignore:
         if id(item) not in members:
             raise ShardpassError(
                 f"ignore holds a {type(item).__name__} that is no part of the model. Pass its "

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardpass.errors import ShardpassError
-from shardpass.runtime.compat import local_of, without_subclasses
+from shardpass.runtime.compat import local_of, storage_id, without_subclasses
 
 from . import digests
-from .compat import storage_id, takes_as_data
+from .compat import takes_as_data
 from .gathered_views import base_of, unsharded
 from .whole_values import is_replicated
 

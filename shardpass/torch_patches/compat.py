@@ -73,11 +73,6 @@ def same_layout(first: Any, second: Any) -> bool:
     )
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    """Unlike an address, it also tells empty tensors apart."""
-    return tensor.untyped_storage()._cdata
-
-
 def is_coalescing() -> bool:
     """Whether c10d is putting off collectives, to launch them together."""
     return bool(c10d._world.pg_coalesce_state)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import inspect
 import traceback
 from functools import cache
-from types import CodeType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo import eval_frame
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.nn.utils import parametrize
 
 from shardpass.compat import parameter_table
 
-from .compat import to_replace
+from .compat import never_compile, to_replace
 from .function_state import is_library_code
 
 
@@ -48,12 +47,12 @@ def _stop_capturing_the_caller() -> None:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_locals.get("self")
         if isinstance(module, nn.Module) and not is_library_code(type(module)):
-            if code := getattr(type(module).forward, "__code__", None):
-                _run_eagerly(code)
+            if hasattr(type(module).forward, "__code__"):
+                _run_eagerly(type(module).forward)
             return
 
 
 @cache
-def _run_eagerly(code: CodeType) -> None:
-    eval_frame.reset_code(code)  # or what Dynamo has decided for it would come first
-    eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+def _run_eagerly(forward: Any) -> None:
+    eval_frame.reset_code(forward.__code__)  # or what Dynamo has decided for it would come first
+    never_compile(forward)
