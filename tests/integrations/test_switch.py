@@ -22,8 +22,6 @@ import shardpass
 from shardpass import ShardpassError
 from shardpass.integrations.transformers import ShardpassTrainer
 
-pytestmark = pytest.mark.usefixtures("new_ranks")
-
 
 def tied():
     torch.manual_seed(0)
