@@ -62,9 +62,3 @@ def _rank_processes():
 def empty_device():
     """New simulated ranks, without the tensors and the segments that earlier tests have left."""
     close_pools(SIMULATED)
-
-
-@pytest.fixture(scope="module")
-def new_ranks():
-    """Reads of an optimizer's state get slow beside all the models that earlier tests have left."""
-    close_pools(DEVICE)
