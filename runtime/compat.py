@@ -112,6 +112,14 @@ def set_grad(param: torch.Tensor, grad: torch.Tensor | None) -> None:
         _stock_grad.__set__(param, grad)
 
 
+def grad_or_set(param: torch.Tensor, grad: torch.Tensor) -> Any:
+    """Its gradient. If it has none, it gets this one."""
+    with without_subclasses():
+        if (earlier := _stock_grad.__get__(param)) is None:
+            _stock_grad.__set__(param, grad)
+    return earlier
+
+
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     """The live table that `register_hook` fills, or an empty one."""
     return {} if tensor._backward_hooks is None else tensor._backward_hooks
@@ -121,9 +129,10 @@ def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
-def has_hooks(tensor: torch.Tensor) -> bool:
+def with_hooks(shards: Iterable[Any]) -> list[Any]:
+    """Those whose parameter has hooks of either kind."""
     with without_subclasses():
-        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+        return [s for s in shards if s.param._backward_hooks or s.param._post_accumulate_grad_hooks]
 
 
 def is_plain_backward() -> bool:

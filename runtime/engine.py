@@ -83,7 +83,7 @@ class Engine:
             shards = [shard.as_stored() for shard in shards]
         return self.weights.start(request, shards)
 
-    def reduce(self, request: Request, grads: Mapping[str, Tensor]) -> None:
+    def reduce(self, request: Request, grads: dict[str, Tensor]) -> None:
         self.gradients.reduce(request, self._travelling(request), grads)
 
     def fetch_rows(self, request: Request, indices: Tensor | None = None) -> Any:

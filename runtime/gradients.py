@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -116,17 +117,15 @@ class GradientAccumulator:
                 self.sums.unsharded[name] = request, total.copy_(grad)
 
     @torch.no_grad()
-    def reduce(
-        self, request: Request, shards: Sequence[Shard], grads: Mapping[str, Tensor]
-    ) -> None:
-        """Start a reduce-scatter, with what earlier microbatches have added up."""
+    def reduce(self, request: Request, shards: Sequence[Shard], grads: dict[str, Tensor]) -> None:
+        """Start a reduce-scatter, with what earlier microbatches have added up. Empties `grads`."""
         if self.expected:
             self.expected.subtract(grads.keys() & self.expected.keys())
-        grads = dict(grads)
         for name in self.sums.unsharded.keys() & request.names:
-            total = self.sums.unsharded.pop(name)[1]
-            grads[name] = total.add_(grads[name]) if name in grads else total
-        start = partial(Reduce, self._group.link, request.unit, shards, grads, request.dtype)
+            if name in grads:
+                self.sums.unsharded[name][1].add_(grads[name])
+            grads[name] = self.sums.unsharded.pop(name)[1]
+        start = partial(Reduce, self._group.link, shards, grads, request.dtype)
         self.start_reduce(request, start, grads)
 
     def start_reduce(self, request: Request, start: Callable[[], Any], own: Iterable[str]) -> None:
@@ -146,7 +145,7 @@ class GradientAccumulator:
         parts = {s: self.sums.of_replica.pop(s)[1] for s in shards if s in self.sums.of_replica}
         label = labelled("all_reduce", request.unit)
         with label, self._group.awaiting(request, self._group.replica_ranks):
-            started = AllReduce(self._group.replicas, request.unit, parts)
+            started = AllReduce(self._group.replicas, parts)
         self._in_flight[AllReduce] = request, started
 
     def awaits_all_reduce(self, shards: Collection[Shard]) -> bool:
@@ -181,7 +180,7 @@ class GradientAccumulator:
             if self._to_host.has_temporaries:  # the device has the next unit to work on meanwhile
                 due = self.due(self._wait_for_host())
                 if self.fills_grad:
-                    self.accumulate([shard for shard in due if not compat.has_hooks(shard.param)])
+                    self.accumulate_unhooked(due)
             self._to_host.send(leaving)
 
     def wait_all(self) -> None:
@@ -246,21 +245,26 @@ class GradientAccumulator:
         return grad
 
     @torch.no_grad()
-    def accumulate(self, shards: Iterable[Shard]) -> None:
-        """Add averages to `.grad`, and run the parameters' hooks as autograd would."""
-        for shard in shards:
-            param, hooked = shard.param, compat.has_hooks(shard.param)
-            grad: Any = self.take(shard)
-            if hooked:
-                grad = _through_hooks(param, grad)
-            if (earlier := compat.grad_of(param)) is None:
-                compat.set_grad(param, grad)
-                self._created.append(shard)
-            else:
-                compat.local_of(earlier).add_(compat.local_of(grad))
-            if hooked:
-                for hook in list(compat.accumulation_hooks(param).values()):
-                    hook(param)
+    def accumulate_unhooked(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Add averages to `.grad`. Returns the parameters that have hooks, which are left out."""
+        hooked = compat.with_hooks(shards)
+        for shard in filterfalse(set(hooked).__contains__, shards):
+            self._add_to_grad(shard, self.take(shard))
+        return hooked
+
+    @torch.no_grad()
+    def accumulate(self, shards: Sequence[Shard]) -> None:
+        """The same for all, with the parameters' hooks run as autograd would."""
+        for shard in self.accumulate_unhooked(shards):
+            self._add_to_grad(shard, _through_hooks(shard.param, self.take(shard)))
+            for hook in list(compat.accumulation_hooks(shard.param).values()):
+                hook(shard.param)
+
+    def _add_to_grad(self, shard: Shard, grad: Tensor) -> None:
+        if (earlier := compat.grad_or_set(shard.param, grad)) is None:
+            self._created.append(shard)
+        else:
+            compat.local_of(earlier).add_(compat.local_of(grad))
 
     def run_hooks_early(self, shards: Sequence[Shard]) -> None:
         self.hooked_early += shards

@@ -26,8 +26,6 @@ class Traffic(NamedTuple):
     buffers: tuple[int, ...]
     #: Unsharded gradients that are sent from where they lie, and so live until the wait.
     sent_in_place: tuple[str, ...] = ()
-    #: The bytes of gradient shards that share a message, and are copied apart when it arrives.
-    unpacked: int = 0
     #: The buffers that a gather holds only until its wait, and one that it takes there.
     wire: tuple[int, ...] = ()
     late: int = 0
@@ -113,7 +111,6 @@ def of_reduce(
         received,
         (_bytes(layout.reduce_pieces(in_place)), scratch, parts),
         tuple(plain[table.columns[0].position].name for table in tables),
-        sum(table.width * table.dtype.itemsize for table in layout.tables if table.is_shared),
     )
 
 

@@ -13,7 +13,6 @@ from shardpass.passes.estimates.memory import Ledger
 from shardpass.passes.estimates.timeline import Clock, Span
 from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.collectives import gather_reduce
-from shardpass.runtime.compat import has_hooks
 from shardpass.runtime.consensus.agreement import ALL_REDUCE, REDUCE, VOTE, Request
 from shardpass.runtime.executor import Executor
 from shardpass.runtime.gradients import Mode
@@ -64,7 +63,8 @@ class ReduceScatter(Collective):
         sent = self._traffic(node, ledger.plan, strided, ledger.conditions.device_type)
         ledger.borrow(node, sent.buffers)
         ledger.now["gradients"] += sent.chunk
-        ledger.observe()
+        if any(weight.parts > 1 for weight in self.unit(node).weights):
+            ledger.observe()  # experts' gradients are copied straight into their sums
         in_place = sum(made[name][0] for name in sent.sent_in_place)
         self._release(node, ledger, sum(nbytes for nbytes, _ in made.values()) - in_place)
         ledger.notes[node] = sent, in_place
@@ -72,7 +72,6 @@ class ReduceScatter(Collective):
     def finish_memory(self, node: fx.Node, ledger: Ledger) -> None:
         sent, in_place = ledger.notes.pop(node)
         ledger.give_back(node)
-        ledger.observe(gradients=sent.unpacked)
         self._release(node, ledger, in_place)
         ledger.notes.setdefault(self.weights(node), []).append(sent.chunk)
 
@@ -156,12 +155,11 @@ class AccumulateGrad(OnWeights):
         gradients = engine.gradients
         if not gradients.fills_grad:
             return
-        due = gradients.due(map(engine.shard_of, names))
-        gradients.accumulate([shard for shard in due if not has_hooks(shard.param)])
+        hooked = gradients.accumulate_unhooked(gradients.due(map(engine.shard_of, names)))
         if gradients.hooked_everywhere.isdisjoint(names):
             return
         gradients.hooked_everywhere.difference_update(names)
-        complete = [shard for shard in gradients.due(due) if gradients.is_complete(shard)]
+        complete = list(filter(gradients.is_complete, hooked))
         claim = " ".join(shard.name for shard in complete)
         (request,) = self.requests(node, executor)
         if executor.session.objection(request, claim) is None and complete:

@@ -13,6 +13,8 @@ from shardpass.passes.ir.plan import Plan, Unit, UnitOptions, Weight
 
 # Below this share of its largest sibling, a layer is not worth a collective of its own.
 _NEGLIGIBLE_SHARE = 0.02
+# What stays in the root is alive beside every block, so it must be this many times smaller.
+_TIMES_SMALLER = 8
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,12 @@ class ModuleTree:
 def find_units(tree: ModuleTree, options: UnitOptions) -> dict[str, UnitChoice]:
     """With no policy: the repeated blocks, and the large layers around them."""
     blocks = dict(_blocks(tree, ""))
-    typical = statistics.median(tree.size[b] for b in blocks) if blocks else tree.size[""] / 8
+    typical = statistics.median(tree.size[b] for b in blocks) if blocks else tree.size[""] / 2
     large = {
         name: "large layer outside the blocks"
         for name, module in tree.modules.items()
         if name
-        and sum(w.numel for w in module.weights) > typical / 2
+        and sum(w.numel for w in module.weights) > typical / _TIMES_SMALLER
         and not units_around(name, blocks)
     }
     return {name: UnitChoice(options, reason) for name, reason in {**blocks, **large}.items()}

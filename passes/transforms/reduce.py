@@ -56,6 +56,7 @@ def insert_accumulates(graph: fx.Graph, context: Context) -> None:
     """Hand gradients over when they have arrived. A hook may then change the weights.
 
     So this also waits for the last reader of those in the piece that made the gradients.
+    The next reduce starts first: it frees its gradients, and runs beside the hooks.
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
     last_readers = {
@@ -68,5 +69,6 @@ def insert_accumulates(graph: fx.Graph, context: Context) -> None:
         unit, names = ops.unit_of(reduce), ops.weights_of(reduce)
         piece = ops.stop_of(reduce.all_input_nodes[-1]).piece
         readers = filter(None, (last_readers.get((name, piece)) for name in names))
-        with graph.inserting_after(max([*last.users, *readers], key=position.__getitem__)):
+        place = max([*last.users, *readers], key=position.__getitem__)
+        with graph.inserting_after(place.next if place.next.target is last.target else place):
             ops.insert(graph, ops.accumulate_grad, unit, unit, names)

@@ -86,8 +86,8 @@ class Table(NamedTuple):
     columns: tuple[Column, ...]
     #: Whether its rows, one after the other, are an unsharded weight and its padding.
     is_the_weight: bool
-    #: Whether a contiguous gradient can itself serve as this table, with no copy.
-    is_the_gradient: bool
+    #: Whether each weight divides among the ranks on its first dimension, with no padding.
+    is_even: bool
 
     @property
     def is_shared(self) -> bool:
@@ -111,7 +111,7 @@ class WeightViews(NamedTuple):
 
 class BufferLayout:
     def __init__(self, forms: Sequence[Form], ranks: int) -> None:
-        self._ranks, self._count = ranks, len(forms)
+        self.forms, self._ranks, self._count = forms, ranks, len(forms)
         large, small = [], defaultdict(list)
         for position, form in enumerate(forms):
             chunk = math.prod(padded_shape(form.shape, form.dim, ranks)) * form.wire.itemsize
@@ -134,7 +134,13 @@ class BufferLayout:
 
     def sent_in_place(self, are_contiguous: Sequence[bool]) -> list[bool]:
         """For each table of a reduce: whether it is a gradient, read where that lies."""
-        return [t.is_the_gradient and are_contiguous[t.columns[0].position] for t in self.tables]
+        return [
+            table.is_the_weight
+            and table.is_even
+            and are_contiguous[table.columns[0].position]
+            and divisors(self._ranks, table.dtype)[0] == 1  # or it is divided before its sum
+            for table in self.tables
+        ]
 
     def reduce_pieces(self, in_place: Sequence[bool]) -> list[Piece]:
         """The memory in which the other tables are staged."""
@@ -180,5 +186,5 @@ def _table(forms: Sequence[Form], positions: list[int], ranks: int) -> Table:
         columns.append(Column(position, start, width, form, padded, strides))
         start += width
     is_the_weight = len(columns) == 1 and not form.dim and form.wire == form.dtype
-    is_as_sent = math.prod(form.shape) == ranks * start and divisors(ranks, form.wire)[0] == 1
-    return Table(form.wire, start, tuple(columns), is_the_weight, is_the_weight and is_as_sent)
+    is_even = all(not c.form.dim and math.prod(c.form.shape) == ranks * c.width for c in columns)
+    return Table(form.wire, start, tuple(columns), is_the_weight, is_even)

@@ -22,7 +22,7 @@ from shardpass import compat
 from shardpass.capture.stand_in import Source, StandIn, Uses
 from shardpass.errors import ShardpassError
 from shardpass.runtime.collectives.gather_reduce import Gather
-from shardpass.runtime.compat import has_hooks
+from shardpass.runtime.compat import with_hooks
 from shardpass.runtime.consensus.agreement import SETTLE, Request
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.tensor_parallel import as_module_sees, distribute
@@ -195,21 +195,21 @@ def _last_gradients(runner: Runner, shards: list[Shard]) -> dict[Shard, Tensor]:
         parts = {shard: gradients.sums.averages.pop(shard) for shard in due}
         return _differentiable(runner, parts, call.differentiable)
     if gradients.fills_grad:
-        gradients.accumulate([shard for shard in due if not has_hooks(shard.param)])
-    return {shard: gradients.take(shard) for shard in gradients.due(due)}
+        due = gradients.accumulate_unhooked(due)
+    return {shard: gradients.take(shard) for shard in due}
 
 
 def _mute_hooks(runner: Runner, shards: list[Shard]) -> None:
     """Autograd would call these parameters' hooks without a gradient, or a second time."""
-    undo, early = ExitStack(), set(runner.engine.gradients.hooked_early)
-    for shard in shards:
+    undo = ExitStack()
+    for shard in with_hooks(shards):
         for hooks in (compat.tensor_hooks(shard.param), compat.accumulation_hooks(shard.param)):
             if hooks:
                 undo.callback(hooks.update, dict(hooks))
                 hooks.clear()
-        if shard in early:
-            node = compat.accumulator_of(shard.param)
-            undo.enter_context(node.register_prehook(partial(_refuse_more, shard.name)))
+    for shard in set(runner.engine.gradients.hooked_early).intersection(shards):
+        node = compat.accumulator_of(shard.param)
+        undo.enter_context(node.register_prehook(partial(_refuse_more, shard.name)))
     assert runner.session.backward is not None
     runner.session.backward.enter_context(undo)
     compat.after_backward(torch.compiler.disable(undo.close))  # this pass may be an inner one

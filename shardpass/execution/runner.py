@@ -32,7 +32,7 @@ from shardpass.passes.ir.recording import (
 )
 from shardpass.passes.ir.region import Region
 from shardpass.passes.planning.planner import Planner
-from shardpass.runtime.compat import grad_of, has_hooks, is_exposed
+from shardpass.runtime.compat import grad_of, is_exposed, with_hooks
 from shardpass.runtime.consensus.agreement import GATHER, SETTLE, WRITE, Request
 from shardpass.runtime.engine import Engine
 from shardpass.runtime.gradients import Mode
@@ -360,7 +360,7 @@ class Runner:
 
     def _begin_gradients(self) -> None:
         gradients = self.engine.gradients
-        hooked = {name for name, shard in self.engine.shards.items() if has_hooks(shard.param)}
+        hooked = {shard.name for shard in with_hooks(self.engine.shards.values())}
         SIGNALS.has_hooks |= bool(hooked)
         may_add_up = self.settings.memory_budget is not None or self.planner.plan.accumulates
         if not self.engine.is_deferring:
