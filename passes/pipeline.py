@@ -131,51 +131,51 @@ class Bound(NamedTuple):
     program: Program
     half: Half
     regions: list[BoundRegion]
+    #: What its compute nodes do, in their order.
+    computes: list[Compute]
     #: If it sends tokens: the vote that comes first, and all that the ranks must have in common.
-    vote: Compute | None = None
-    claim: str = ""
-
-    @property
-    def computes(self) -> list[Compute]:
-        return [*filter(None, [self.vote]), *(region.compute for region in self.regions)]
+    vote: Compute | None
+    claim: str
 
 
 def bind(call: GraphCall, plan: Plan) -> Bound:
-    if call not in plan.bound:
-        program, names = _program(call, plan), call.site.names
-        half = program.backward if call.is_backward else program.forward
-        assert half is not None
-        regions = []
-        for region in half.regions:
-            reads = tuple(names[at] for at in sorted(region.reads))
-            gradients = tuple(names[at] for at in region.gradients if names[at] not in call.shared)
-            compute = Compute(REGION, reads, gradients)
-            if region.exchange and "table" in region.exchange.meta:
-                compute = compute._replace(kind=LOOKUP, table=names[region.exchange.meta["table"]])
-            elif region.exchange:
-                experts = plan.home[names[region.exchange.meta["experts"]]].agreed_as
-                compute = compute._replace(kind=EXCHANGE, experts=experts)
-            regions.append(BoundRegion(region, compute))
-        bound = Bound(program, half, regions, *_vote_on(regions, call.site, plan))
-        plan.bound[replace(call, sizes=())] = bound
-    return plan.bound[call]
+    if (bound := plan.bound.get(call)) is None:
+        bound = plan.bound[replace(call, sizes=())] = _bind(call, plan)
+    return bound
 
 
-def _vote_on(regions: Sequence[BoundRegion], site: Site, plan: Plan) -> tuple[Any, ...]:
+def _bind(call: GraphCall, plan: Plan) -> Bound:
+    program, names = _program(call, plan), call.site.names
+    half = program.backward if call.is_backward else program.forward
+    assert half is not None
+    regions = []
+    for region in half.regions:
+        reads = tuple(names[at] for at in sorted(region.reads))
+        gradients = tuple(names[at] for at in region.gradients if names[at] not in call.shared)
+        compute = Compute(REGION, reads, gradients)
+        if region.exchange and "table" in region.exchange.meta:
+            compute = compute._replace(kind=LOOKUP, table=names[region.exchange.meta["table"]])
+        elif region.exchange:
+            experts = plan.home[names[region.exchange.meta["experts"]]].agreed_as
+            compute = compute._replace(kind=EXCHANGE, experts=experts)
+        regions.append(BoundRegion(region, compute))
+    vote, claim = _vote_on(regions, call.site, plan)
+    computes = [*filter(None, [vote]), *(region.compute for region in regions)]
+    return Bound(program, half, regions, computes, vote, claim)
+
+
+def _vote_on(regions: Sequence[BoundRegion], site: Site, plan: Plan) -> tuple[Compute | None, str]:
     exchanges = [
         (r.compute.experts, r.region.exchange)
         for r in regions
         if r.region.exchange and not r.compute.table
     ]
     if not exchanges and site.captured.ranks == 1:
-        return ()
-    names, first = (
-        site.names,
-        exchanges[0][0] if exchanges else plan.home[site.weights[0]].agreed_as,
-    )
+        return None, ""
+    first = exchanges[0][0] if exchanges else plan.home[site.weights[0]].agreed_as
     sent = [(unit, name_of(node.target), node.meta["work"]) for unit, node in exchanges]
     # A rank works for the others' tokens too, so it must not have pruned what they need.
-    made = sorted(names[at] for each in regions for at in each.region.gradients)
+    made = sorted(site.names[at] for each in regions for at in each.region.gradients)
     return Compute(VOTE, experts=first), str(crc32(repr((sent, made)).encode()))
 
 

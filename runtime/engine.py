@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -121,21 +121,19 @@ class Engine:
 
     def by_unit(self, names: Iterable[str]) -> dict[str, list[str]]:
         units: dict[str, list[str]] = {}
-        for name in sorted(names, key=self._place):
+        for name in self._in_order(names):
             units.setdefault(self.shards[name].unit, []).append(name)
         return units
 
     def shards_in(self, request: Request) -> list[Shard]:
         """By their names alone, since this rank may not know another's bucket."""
-        return [self.shard_of(name) for name in self._in_order(request.names)]
+        return list(map(self.shard_of, self._in_order(request.names)))
 
     def _travelling(self, request: Request) -> list[Shard]:
-        return [self.as_it_travels(name) for name in self._in_order(request.names)]
+        return list(map(self.as_it_travels, self._in_order(request.names)))
 
-    @cached_property
-    def _in_order(self) -> Callable[[tuple[str, ...]], list[str]]:
-        places = self._places  # and not `self`, which a cycle would keep alive
-        return lru_cache(1024)(partial(sorted, key=lambda name: places[split_name(name)[0]]))
+    def _in_order(self, names: Iterable[str]) -> list[str]:
+        return sorted(names, key=self._place)
 
     def _place(self, name: str) -> tuple[int, int]:
         return self._places.get(name) or self._places[split_name(name)[0]]

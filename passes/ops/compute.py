@@ -57,15 +57,18 @@ class Frame:
                 self._shared[at] = values[node]
             else:
                 gradients[names[at]] = values[node]
-        for node in region.dead:
-            values.pop(node, None)
+        for node in region.dead.intersection(values):
+            del values[node]
         return gradients
 
     def outputs(self) -> list[Any]:
         """With the gradients that autograd is to sum before their reduce."""
-        outputs = fx.map_arg(self._half.outputs, self._values.__getitem__)
+        outputs: list[Any] = list(fx.map_arg(self._half.outputs, self._values.__getitem__))
         self._values.clear()
-        return [self._shared.pop(at, value) for at, value in enumerate(outputs)]
+        for at, gradient in self._shared.items():
+            outputs[at] = gradient
+        self._shared.clear()
+        return outputs
 
 
 class ComputeKind(NodeKind):

@@ -45,7 +45,8 @@ class Graph(NamedTuple):
     """One of Dynamo's graphs that reads weights."""
 
     module: fx.GraphModule
-    weight_shapes: list[torch.Size]
+    #: By the weights' positions among its inputs.
+    weight_shapes: dict[int, torch.Size]
     #: `None` if it has to run eagerly, for the reason in `obstacle`.
     trace: Trace | None
     obstacle: str
@@ -176,7 +177,7 @@ class Compiler:
             obstacle = str(error)
         except Exception as error:  # eager code can do whatever failed, or raises the real error
             obstacle = f"tracing it raised {type(error).__name__}: {error}"
-        shapes = [value.shape for value in inputs if isinstance(value, StandIn)]
+        shapes = {at: v.shape for at, v in enumerate(inputs) if isinstance(v, StandIn)}
         self._runners.append(self._runner(Graph(module, shapes, traced, obstacle, then)))
         runner: Any = weakref.ref(self._runners[-1])
         return lambda *inputs: runner()(*inputs)

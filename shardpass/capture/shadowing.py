@@ -16,18 +16,18 @@ Change = tuple[nn.Module, str, Any]
 
 @contextmanager
 def shadowed(changes: Iterable[Change]) -> Iterator[None]:
-    changes = list(changes)
-    undo = [(module, name, vars(module).get(name)) for module, name, _ in changes]
-    _assign(changes)
+    undo = _assign(changes)
     try:
         yield
     finally:
-        _assign(undo)
+        _assign(reversed(undo))
 
 
-def _assign(changes: Iterable[Change]) -> None:
-    for module, name, value in changes:
-        if value is None:
-            vars(module).pop(name, None)
-        else:
-            vars(module)[name] = value
+def _assign(changes: Iterable[Change]) -> list[Change]:
+    """Returns the changes that undo these."""
+    undo = []
+    for module, name, value in list(changes):
+        undo.append((module, name, (table := module.__dict__).pop(name, None)))
+        if value is not None:
+            table[name] = value
+    return undo

@@ -108,16 +108,13 @@ class StandIn(Tensor):
     def make(
         like: Tensor, anchor: Tensor, source: Source | None, steps: tuple[ViewOp, ...] = ()
     ) -> StandIn:
-        stand_in = _wrapper(anchor, like.shape, like.stride(), like.storage_offset(), like.dtype)
-        vars(stand_in).update(source=source, steps=steps)
-        return stand_in
+        geometry = like.shape, like.stride(), like.storage_offset()
+        return _wrapper(anchor, like.dtype, geometry, source, steps)
 
     @staticmethod
     def of(source: Source, anchor: Tensor) -> StandIn:
         """For the parameter itself."""
-        stand_in = _wrapper(anchor, source.shard.shape, None, None, source.shard.dtype)
-        vars(stand_in)["source"] = source
-        return stand_in
+        return _wrapper(anchor, source.shard.dtype, (source.shard.shape,), source)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["anchor"], (self.dtype, self.storage_offset())
@@ -125,7 +122,7 @@ class StandIn(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Any:
         dtype, offset = context
-        return _wrapper(inner["anchor"], size, stride, offset, dtype)
+        return _wrapper(inner["anchor"], dtype, (size, stride, offset))
 
     @classmethod
     @torch.compiler.disable
@@ -276,12 +273,16 @@ def _parameter_behind(stand_in: StandIn) -> Source | None:
     return None if stand_in.steps or source is None or source.is_dry else source
 
 
-def _wrapper(anchor: Tensor, size: Any, stride: Any, offset: Any, dtype: torch.dtype) -> StandIn:
-    stand_in = compat.make_wrapper_subclass(
-        StandIn, size, stride, offset, dtype=dtype, device=anchor.device
-    )
+def _wrapper(
+    anchor: Tensor,
+    dtype: torch.dtype,
+    geometry: tuple[Any, ...],
+    source: Source | None = None,
+    steps: tuple[ViewOp, ...] = (),
+) -> StandIn:
+    stand_in = compat.make_wrapper_subclass(StandIn, *geometry, dtype=dtype, device=anchor.device)
     forbid_address(stand_in)
-    vars(stand_in).update(anchor=anchor, source=None, steps=())
+    stand_in.__dict__.update(anchor=anchor, source=source, steps=steps)
     return stand_in
 
 

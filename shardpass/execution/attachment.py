@@ -24,7 +24,7 @@ from shardpass.errors import ShardpassError
 from shardpass.runtime.collectives.gather_reduce import Gather
 from shardpass.runtime.compat import with_hooks
 from shardpass.runtime.consensus.agreement import SETTLE, Request
-from shardpass.runtime.shards import Shard
+from shardpass.runtime.shards import Shard, versions
 from shardpass.sharding.tensor_parallel import as_module_sees, distribute
 from shardpass.torch_patches.anomaly import allow_nan_checks
 from shardpass.torch_patches.owners import Tracing
@@ -48,9 +48,11 @@ class Attacher:
         runner.slots.rescan()
         shards, stand_ins = runner.engine.shards, dict[Shard, Tensor]()
 
+        anchor, set_trainable = self._anchor, self._set_trainable
+        seen = dict(zip(shards.values(), versions(shards.values()), strict=True))
+
         def make(shard: Shard) -> StandIn:
-            source = Source(runner, shard, uses, shard.version, self._set_trainable)
-            return StandIn.of(source, self._anchor)
+            return StandIn.of(Source(runner, shard, uses, seen[shard], set_trainable), anchor)
 
         # Also under no_grad: the model may switch gradients on, as reentrant checkpointing does.
         with torch.inference_mode(False), torch.enable_grad():
@@ -62,12 +64,11 @@ class Attacher:
                     made = _Collect.apply(link, runner, unit, members, make)
                     compat.run_as_soon_as_ready(made[0].grad_fn)
                     stand_ins.update(zip(members, made, strict=True))
-            stand_ins.update({s: make(s) for s in shards.values() if s not in stand_ins})
-            stand_ins = {shard: as_module_sees(shard, each) for shard, each in stand_ins.items()}
-        for shard, stand_in in stand_ins.items():
-            # What users attached, and the mark that makes `isinstance(_, nn.Parameter)` true.
-            for key, value in vars(shard.param).items():
-                vars(stand_in).setdefault(key, value)
+            for shard in shards.values():
+                stand_in = stand_ins[shard] if shard in trainable else make(shard)
+                stand_ins[shard] = stand_in = as_module_sees(shard, stand_in)
+                # What users attached, and the mark that makes `isinstance(_, nn.Parameter)` true.
+                stand_in.__dict__.update(shard.param.__dict__ | stand_in.__dict__)
         runner.slots.install(stand_ins)
 
     def _set_trainable(self, shard: Shard, is_trainable: bool) -> Tensor:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 from zlib import crc32
 
 import torch
@@ -14,22 +14,20 @@ from torch import Tensor, fx
 
 from shardpass import compat
 from shardpass.capture.compat import checkpoint_region
-from shardpass.capture.compiler import Compiler, Graph, not_one_graph
-from shardpass.capture.stand_in import Source, StandIn
+from shardpass.capture.stand_in import Source
+from shardpass.capture.state import Numerics
 from shardpass.capture.trace import Trace
 from shardpass.errors import ShardpassError
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.recording import GraphCall, Site
-from shardpass.passes.ir.region import Region
 from shardpass.passes.ir.rng import get_rng_state
 from shardpass.passes.ops.compute import Frame
-from shardpass.passes.pipeline import bind
-from shardpass.passes.transforms.lookups import note_outgrown
+from shardpass.passes.pipeline import Bound, bind
 from shardpass.runtime.activations import HostCopy
-from shardpass.runtime.compat import version_of
-from shardpass.runtime.shards import part_name, versions
+from shardpass.runtime.shards import versions
 
 from .attachment import own_backward
+from .interior import InteriorResults
 from .positions import Ballot
 from .replay import Replay, Snapshot
 from .runner import Runner
@@ -39,76 +37,7 @@ from .tracker import Tracker
 _VOTES: weakref.WeakKeyDictionary[Any, dict[Site, bool]] = weakref.WeakKeyDictionary()
 
 
-class GraphRunner:
-    """What Dynamo calls in place of one graph, for any block whose guards pass."""
-
-    def __init__(self, graph: Graph, compiler: Compiler) -> None:
-        self._graph, self._compiler = graph, compiler
-        self._sites: dict[tuple[str, ...], Site] = {}
-
-    def __call__(self, *inputs: Any) -> Any:
-        graph, trace = self._graph, self._graph.trace
-        weights = {i: value for i, value in enumerate(inputs) if isinstance(value, StandIn)}
-        sources = {i: weight.source for i, weight in weights.items() if weight.source}
-        runner = cast(Runner, next(iter(sources.values())).runner)
-        names = {i: source.shard.name for i, source in sources.items()}
-
-        def eagerly(obstacle: str) -> Any:
-            if runner.settings.fullgraph:
-                raise not_one_graph(obstacle)
-            runner.note_eager(names.values(), f"its graph runs eagerly, since {obstacle}")
-            return graph.module.forward(*inputs)
-
-        if (obstacle := self._obstacle(list(weights.values()))) or trace is None:
-            return eagerly(obstacle)
-        if (key := tuple(names.values())) not in self._sites:
-            parts = {at: part_name(names[at], count) for at, count in trace.parts.items()}
-            if not runner.planner.plan.home.keys() >= set(parts.values()):
-                return eagerly("it was traced for experts that can be divided")
-            self._sites[key] = Site(trace.captured, names | parts)
-        sizes = tuple((at, int(inputs[at])) for at in trace.size_inputs)
-        with runner.scope():
-            piece = GraphCall(
-                self._sites[key],
-                is_checkpointed=runner.join() or checkpoint_region()[0] is not None,
-                outgrown=note_outgrown(trace.captured, sizes, runner.planner.plan.world_size),
-                sizes=sizes,
-                then=self._compiler.why_python_runs(after=graph),
-            )
-            call = _Run(runner, trace, piece, sources, graph.module)
-            if trace.captured.halves.backward is not None:
-                call.prepare_backward(inputs)
-            if not call.begin(inputs):
-                return eagerly(
-                    "other ranks are not there to take its tokens"
-                    if trace.parts
-                    else "the other ranks of its group are not at the same graph"
-                )
-            if trace.captured.halves.backward is None:
-                with torch.no_grad():
-                    results = call.forward(inputs)
-            else:
-                results = list(_Graph.apply(call, *inputs))
-                if any(trace.upstream.values()):
-                    call.expose(results)
-            return trace.layout.assemble(inputs, results)
-
-    def _obstacle(self, weights: list[StandIn]) -> str:
-        if self._compiler.is_under_inner_checkpoint():
-            return "a hook has put it under a checkpoint"
-        sources = [weight.source for weight in weights if weight.source]
-        if any(weight.steps for weight in weights):
-            return "it takes a view of a weight from eager code"
-        if [weight.shape for weight in weights] != self._graph.weight_shapes:
-            return "it was traced for weights of other shapes"
-        if any(source.uses is not sources[0].uses for source in sources):
-            return "it takes weights of another call or another model"
-        if len({source.shard for source in sources}) < len(sources):
-            return "it takes one weight under two names"
-        return self._graph.obstacle
-
-
-class _Run:
+class GraphRun:
     """One run of a captured graph, from its forward to its last backward."""
 
     def __init__(
@@ -126,15 +55,20 @@ class _Run:
         self._uses = next(iter(sources.values())).uses
         self._snapshot: Snapshot | None = None
         self._collectors: dict[int, Any] = {}
-        self._exposed: dict[int, tuple[weakref.ref[Tensor], int, dict[int, Any]]] = {}
-        self._watch: tuple[int, Replay | None] = (-1, None)
-        self._replayed: dict[int, Tensor] = {}
+        self._interior: InteriorResults | None = None
         #: The saved values that wait on the host, by index.
         self.moved: dict[int, None] = {}
         self.host_copy: HostCopy | None = None
 
     def begin(self, inputs: Sequence[Any]) -> bool:
         """Returns whether the graph may run. One that sends tokens needs all ranks."""
+        if self.trace.captured.halves.backward is not None:
+            self._snapshot = Snapshot(self._module, self.trace, inputs)
+            self._numerics = self._snapshot.numerics
+            self._collectors = {
+                i: inputs[i].grad_fn for i in self._sources if inputs[i].requires_grad
+            }
+            self._uses.graphs.update({self._sources[at].shard.unit for at in self._collectors})
         with torch.no_grad():
             self._plan = self._runner.call.begin(self._piece, inputs)
         if not self._has_votes:
@@ -157,10 +91,21 @@ class _Run:
             self._snapshot.rng = get_rng_state(self.trace.device)
         return is_granted
 
+    def results(self, inputs: Sequence[Any]) -> list[Any]:
+        """Run forward, as a node of autograd if it has a backward."""
+        if self.trace.captured.halves.backward is None:
+            with torch.no_grad():
+                return self.forward(inputs)
+        results = list(_Graph.apply(self, *inputs))
+        if any(self.trace.upstream.values()):
+            self._interior = InteriorResults(self.trace.upstream)
+            self._interior.expose(results, self._replay)
+        return results
+
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        half = bind(self._piece, self._plan).half
-        values = {node: inputs[node.meta["input"]] for node in half.inputs}
-        outputs, call = self._run(self._piece, values), self._runner.call
+        bound = bind(self._piece, self._plan)
+        values = {node: inputs[node.meta["input"]] for node in bound.half.inputs}
+        outputs, call = self._run(self._piece, bound, values), self._runner.call
         if call.tracker:
             call.tracker.note(outputs[: self.trace.result_count])
             if self._snapshot and call.may_offload and self._piece.is_offloaded_by(self._plan):
@@ -177,17 +122,13 @@ class _Run:
         is_made = any(getattr(value, "grad_fn", None) for value in given)
         return bool(self._piece.then) and is_made and not may_replay
 
-    def _run(self, piece: GraphCall, values: dict[fx.Node, Any]) -> list[Any]:
-        program, half, *_ = bind(piece, self._plan)
-        is_repeating = piece.is_backward and program.repeats
-
-        def run_region(region: Region, arguments: list[Any]) -> Any:
-            with self._numerics.restored() if is_repeating else nullcontext():
-                return self._runner.run_region(piece, region, arguments)
-
-        frame = Frame(piece, half, values, run_region)
+    def _run(self, piece: GraphCall, bound: Bound, values: dict[fx.Node, Any]) -> list[Any]:
+        run_region = partial(self._runner.run_region, piece)
+        if piece.is_backward and bound.program.repeats:
+            run_region = partial(_as_in_forward, self._numerics, run_region)
+        frame = Frame(piece, bound.half, values, run_region)
         with compat.without_autocast():
-            self._runner.call.run(len(half.regions), frame)
+            self._runner.call.run(len(bound.regions), frame)
         return frame.outputs()
 
     def _vote(
@@ -229,21 +170,15 @@ class _Run:
             self.host_copy = self._runner.engine.activations.add(self._piece.site.module, tensors)
             self._snapshot = None
 
-    def prepare_backward(self, inputs: Sequence[Any]) -> None:
-        self._snapshot = Snapshot(self._module, self.trace, inputs)
-        self._numerics = self._snapshot.numerics
-        self._collectors = {i: inputs[i].grad_fn for i in self._sources if inputs[i].requires_grad}
-        self._uses.graphs.update({self._sources[i].shard.unit for i in self._collectors})
-
     def backward(self, ctx: Any, tangents: dict[int, Tensor]) -> dict[int, Tensor]:
         """The gradients of the inputs. Those of weights are here only if they are not reduced."""
         self._runner.join_backward()
-        grads, self._replayed, self._watch = self._replayed, {}, (-1, None)
+        grads = self._interior.take_gradients() if self._interior else {}
         absent = frozenset(self.trace.upstream.keys() - tangents.keys())
         if torch.is_grad_enabled():  # a later backward also reaches the weights through this one
             self._uses.eager.update(self._sources[at].shard.unit for at in self._collectors)
         if tangents and (torch.is_grad_enabled() or not self.trace.is_exact_without(absent)):
-            grads = Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
+            grads = self._replay({}).gradients(tangents)[0]
         elif tangents:
             grads = self._run_backward(ctx, tangents, absent)
         if not compat.retains_graph():
@@ -253,16 +188,17 @@ class _Run:
     def _run_backward(
         self, ctx: Any, tangents: dict[int, Tensor], absent: frozenset[int]
     ) -> dict[int, Tensor]:
-        shards = (self._sources[index].shard for index in self._collectors)
+        shards = [self._sources[at].shard for at in self._collectors]
+        shared = set(filter(self._uses.is_shared, {shard.unit for shard in shards}))
         piece = replace(
             self._piece,
             is_backward=True,
             absent=absent,
             unwanted=self._unwanted(),
-            shared=frozenset(shard.name for shard in shards if self._uses.is_shared(shard.unit)),
+            shared=frozenset([shard.name for shard in shards if shard.unit in shared]),
         )
-        half = bind(piece, self._plan).half
-        read = [self._sources[index] for region in half.regions for index in region.reads]
+        bound = bind(piece, self._plan)
+        read = [self._sources[at] for region in bound.half.regions for at in region.reads]
         if [source.version for source in read] != versions(source.shard for source in read):
             for source in read:
                 source.check_unchanged()
@@ -270,13 +206,13 @@ class _Run:
             self._live_snapshot()  # raises: this is a second backward
         moved = self._runner.engine.activations.take(self.host_copy) if self.host_copy else []
         values = _backward_arguments(
-            ctx, half.inputs, tangents, dict(zip(self.moved, moved, strict=True))
+            ctx, bound.half.inputs, tangents, dict(zip(self.moved, moved, strict=True))
         )
         del moved
         self._runner.call.begin(piece, (), self._plan)
         if self._has_votes and not self._vote(piece, tangents.values(), undoing=self._number):
-            return Replay(self._live_snapshot(), {}).gradients(tangents, self._unwanted())[0]
-        returned = self._run(piece, values)
+            return self._replay({}).gradients(tangents)[0]
+        returned = self._run(piece, bound, values)
         self._runner.call.end_piece()
         return {index: grad for index, grad in enumerate(returned) if grad is not None}
 
@@ -289,6 +225,10 @@ class _Run:
         if not compat.is_plain_backward():
             found += [at for at, node in self._collectors.items() if not compat.will_execute(node)]
         return frozenset(found)
+
+    def _replay(self, cuts: Mapping[int, Tensor | None]) -> Replay:
+        self._runner.join_backward()
+        return Replay(self._live_snapshot(), cuts, self._unwanted())
 
     def _live_snapshot(self) -> Snapshot:
         if self._keeps_only_shares:
@@ -309,63 +249,16 @@ class _Run:
             )
         return self._snapshot
 
-    def expose(self, results: list[Any]) -> None:
-        """Let autograd see that some results, say a loss, come from others, say logits."""
-        upstream = self.trace.upstream
-        interior = {position for positions in upstream.values() for position in positions}
-        for position, before in upstream.items():
-            exposed = _Exposed.apply(
-                self, position, results[position], *(results[p] for p in before)
-            )
-            results[position] = exposed
-            if position in interior:
-                # This creates the table of hooks, which outlives the tensor if the user drops it.
-                exposed.register_hook(_unchanged).remove()
-                hooks = compat.tensor_hooks(exposed)
-                self._exposed[position] = (weakref.ref(exposed), version_of(exposed), hooks)
 
-    def through_replay(self, position: int, grad: Tensor) -> dict[int, Tensor] | None:
-        """If the user watches an interior result: the gradients of those upstream of this one."""
-        if self._watch[0] != compat.graph_task_id():
-            cuts = self._watched()
-            self._runner.join_backward()
-            self._replayed = {}
-            self._watch = (
-                compat.graph_task_id(),
-                Replay(self._live_snapshot(), cuts) if cuts else None,
-            )
-        if self._watch[1] is None:
-            return None
-        of_inputs, of_cuts = self._watch[1].gradients({position: grad}, self._unwanted())
-        for index, part in of_inputs.items():
-            self._replayed[index] = (
-                self._replayed[index] + part if index in self._replayed else part
-            )
-        return of_cuts
-
-    def _watched(self) -> dict[int, Tensor | None]:
-        # `autograd.grad` does not tell which tensors it was asked about: any that are alive may be.
-        may_be_asked = not compat.is_plain_backward()
-        watched = {}
-        for position, (reference, version, hooks) in self._exposed.items():
-            tensor = reference()
-            if hooks or (tensor is not None and (may_be_asked or tensor.retains_grad)):
-                is_intact = tensor is not None and version_of(tensor) == version
-                watched[position] = tensor if is_intact else None
-        return watched
-
-
-def _unchanged(grad: Tensor) -> None:
-    """A hook that does nothing."""
+def _as_in_forward(numerics: Numerics, run: Callable[..., Any], *args: Any) -> Any:
+    with numerics.restored():
+        return run(*args)
 
 
 def _backward_arguments(
     ctx: Any, inputs: list[fx.Node], tangents: dict[int, Tensor], moved: dict[int, Tensor]
 ) -> dict[fx.Node, Any]:
-    tensors = iter(ctx.saved_tensors)
-    saved = {
-        at: next(tensors) if v is Tensor else v for at, v in enumerate(ctx.saved_values)
-    } | moved
+    saved = dict(enumerate(ctx.saved_tensors)) | ctx.saved_numbers | moved
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
 
     def tangent(position: int) -> Tensor:
@@ -382,17 +275,16 @@ def _backward_arguments(
 
 class _Graph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Run, *inputs: Any) -> tuple[Any, ...]:
-        trace = call.trace
-        values = call.forward(inputs)
-        saved = [
-            None if at in call.moved else v for at, v in enumerate(values[trace.result_count :])
-        ]
+    def forward(ctx: Any, run: GraphRun, *inputs: Any) -> tuple[Any, ...]:
+        trace, values = run.trace, run.forward(inputs)
+        saved = values[trace.result_count :]
+        ctx.saved_numbers = {at: v for at, v in enumerate(saved) if not isinstance(v, Tensor)}
+        for at in (*ctx.saved_numbers, *run.moved):
+            saved[at] = None
+        ctx.save_for_backward(*saved)
         # Autograd forbids writes to views that a Function returns. Shared ones are made outside.
         results = [v.detach() if isinstance(v, Tensor) else v for v in values[: trace.result_count]]
-        ctx.call, ctx.input_count = call, len(inputs)
-        ctx.save_for_backward(*(value for value in saved if isinstance(value, Tensor)))
-        ctx.saved_values = [Tensor if isinstance(value, Tensor) else value for value in saved]
+        ctx.run, ctx.input_count = run, len(inputs)
         ctx.result_types = {
             p: (results[p].shape, results[p].dtype, results[p].device) for p in trace.upstream
         }
@@ -405,24 +297,5 @@ class _Graph(torch.autograd.Function):
     @staticmethod
     @own_backward
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = ctx.call.backward(ctx, {p: t for p, t in enumerate(tangents) if t is not None})
-        return None, *(grads.get(index) for index in range(ctx.input_count))
-
-
-class _Exposed(torch.autograd.Function):
-    """A result, with edges to the results that it came from. They are idle unless watched."""
-
-    @staticmethod
-    def forward(ctx: Any, call: _Run, position: int, result: Tensor, *upstream: Tensor) -> Tensor:
-        ctx.call, ctx.position = call, position
-        ctx.set_materialize_grads(False)
-        return result.detach()
-
-    @staticmethod
-    @own_backward
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = ctx.call.trace.upstream[ctx.position]
-        routed = None if grad is None else ctx.call.through_replay(ctx.position, grad)
-        if routed is None:
-            return None, None, grad, *(None for _ in upstream)
-        return None, None, None, *(routed.get(position) for position in upstream)
+        grads = ctx.run.backward(ctx, {p: t for p, t in enumerate(tangents) if t is not None})
+        return None, *map(grads.get, range(ctx.input_count))

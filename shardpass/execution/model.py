@@ -34,13 +34,13 @@ from shardpass.torch_patches.owners import OWNERS
 from shardpass.torch_patches.pipelining import notice_pipelines
 
 from .attachment import Attacher
-from .boundary import GraphRunner
 from .calibration import hardware_of
 from .call import Call, Phase
 from .copies import Copier
 from .decoding import DecodingWeights, has_room_for_decoding
 from .entries import CALLS, DECODING_METHODS, Entry, add_entries, lifted
 from .experts import require_tokens_travel
+from .graph_runner import GraphRunner
 from .outputs import nodes_of, shapes_in, tensors_in
 from .runner import Runner
 

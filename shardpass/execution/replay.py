@@ -23,7 +23,7 @@ from shardpass.capture.trace import Trace
 from shardpass.compat import tree_leaves
 from shardpass.errors import ShardpassError
 from shardpass.passes.ir.rng import get_rng_state, set_rng_state
-from shardpass.runtime.compat import version_of
+from shardpass.runtime.compat import versions_of
 
 
 class Snapshot:
@@ -31,15 +31,20 @@ class Snapshot:
 
     def __init__(self, module: fx.GraphModule, trace: Trace, inputs: Sequence[Any]) -> None:
         self.module, self.trace = module, trace
-        self.inputs = [v.clone() if i in trace.copied else v for i, v in enumerate(inputs)]
+        self.inputs = list(inputs)
+        for at in trace.copied:
+            self.inputs[at] = inputs[at].clone()
         self.numerics = Numerics.current()
-        self._versions = [version_of(v) for v in self.inputs if type(v) is Tensor]
+        self._versions = self._versions_now()
         self.rng = get_rng_state(trace.device) if trace.is_random else None
         kind = trace.device.type
         self.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 
+    def _versions_now(self) -> list[int]:
+        return versions_of([value for value in self.inputs if type(value) is Tensor])
+
     def check_unchanged(self) -> None:
-        if self._versions != [version_of(v) for v in self.inputs if type(v) is Tensor]:
+        if self._versions != self._versions_now():
             raise ShardpassError(
                 "This backward has to run forward again, but one of its inputs has been modified "
                 "by an inplace operation. Change a clone of it instead."
@@ -47,9 +52,15 @@ class Snapshot:
 
 
 class Replay(fx.Interpreter):
-    def __init__(self, snapshot: Snapshot, cuts: Mapping[int, Tensor | None]) -> None:
-        """Gradients stop at the results in `cuts`, given as the user holds them, if they do."""
+    def __init__(
+        self, snapshot: Snapshot, cuts: Mapping[int, Tensor | None], skipped: frozenset[int]
+    ) -> None:
+        """Gradients stop at the results in `cuts`, given as the user holds them, if they do.
+
+        The inputs in `skipped` get none.
+        """
         super().__init__(snapshot.module)
+        self._skipped = skipped
         self.extra_traceback = False
         snapshot.check_unchanged()
         trace = snapshot.trace
@@ -98,11 +109,11 @@ class Replay(fx.Interpreter):
                 node.register_hook(partial(_require_linear, weakref.ref(node)))
         return result
 
-    def gradients(
-        self, tangents: Mapping[int, Tensor], skipped: frozenset[int]
-    ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-        """The gradients of the inputs, but for `skipped`, and of the cut results."""
-        inputs = {i: v for i, v in enumerate(self._inputs) if _needs_grad(v) and i not in skipped}
+    def gradients(self, tangents: Mapping[int, Tensor]) -> tuple[dict[int, Tensor], ...]:
+        """The gradients of the inputs, and those of the cut results."""
+        inputs = {
+            at: v for at, v in enumerate(self._inputs) if _needs_grad(v) and at not in self._skipped
+        }
         sources = [*inputs.values(), *self._stops.values()]
         if not sources:
             return {}, {}

@@ -47,7 +47,7 @@ class Tracker(TorchDispatchMode):
 
     def __init__(self, outside: Outside, device: torch.device, is_training: bool) -> None:
         super().__init__()
-        self._outside, self._device, self._is_training = outside, device, is_training
+        self._outside, self._device_type, self._is_training = outside, device.type, is_training
         self._alive: dict[int, _Allocation] = {}
         self._moved: list[_Allocation] = []
         self._bytes = self._at_begin = self._largest = self._made_again = self._in_function = 0
@@ -83,8 +83,11 @@ class Tracker(TorchDispatchMode):
 
     def note(self, values: Iterable[Any], is_lasting: bool = False) -> list[int]:
         """Returns the sizes of the allocations that are new."""
+        return self._note(self._tensors(values), is_lasting)
+
+    def _note(self, tensors: list[Tensor], is_lasting: bool) -> list[int]:
         new = []
-        for tensor in self._tensors(values):
+        for tensor in tensors:
             if (key := storage_id(tensor)) not in self._alive:
                 storage, moment = tensor.untyped_storage(), len(self._outside.peaks) - 1
                 watcher = weakref.ref(storage, partial(self._forget, key))
@@ -97,7 +100,7 @@ class Tracker(TorchDispatchMode):
         """A piece begins, or the code after one."""
         tensors = self._tensors(inputs)
         # Had eager code made them, a mode would have seen it.
-        self.note(tensors, is_lasting=self._outside.has_eager)
+        self._note(tensors, is_lasting=self._outside.has_eager)
         for tensor in tensors:
             if tensor.requires_grad:
                 allocation = self._alive[storage_id(tensor)]
@@ -147,10 +150,13 @@ class Tracker(TorchDispatchMode):
 
     def _tensors(self, values: Iterable[Any]) -> list[Tensor]:
         found: list[Tensor] = []
-        for value in (own_part(each) for each in values if type(each) is not StandIn):
-            if isinstance(value, Deferred):
+        for value in values:
+            if type(value) is StandIn:
+                continue
+            value = value if type(value) is Tensor else own_part(value)
+            if type(value) in (Tensor, torch.nn.Parameter, FakeTensor):
+                if compat.has_storage(value) and value.device.type == self._device_type:
+                    found.append(value)
+            elif isinstance(value, Deferred):
                 found += value.memory.origin.counted
-            elif type(value) in (Tensor, torch.nn.Parameter, FakeTensor):
-                is_here = compat.has_storage(value) and value.device.type == self._device.type
-                found += [value] * is_here
         return found

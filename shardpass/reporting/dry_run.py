@@ -19,9 +19,9 @@ from shardpass.capture.compiler import Compiler
 from shardpass.capture.shadowing import CALL
 from shardpass.capture.stand_in import Source, StandIn, Uses
 from shardpass.errors import ShardpassError
-from shardpass.execution.boundary import GraphRunner
 from shardpass.execution.call import Call, Phase
 from shardpass.execution.entries import lifted
+from shardpass.execution.graph_runner import GraphRunner
 from shardpass.execution.model import ShardedModel, kind_of
 from shardpass.execution.neighbours import EVERYONE
 from shardpass.execution.outputs import shapes_in
