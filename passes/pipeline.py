@@ -32,6 +32,7 @@ from .transforms.reduce import insert_accumulates, insert_all_reduces, insert_re
 from .transforms.schedule import delay_reduce_waits, prefetch_gathers
 from .transforms.simplify import simplify
 from .transforms.stretches import tile_stretches
+from .transforms.zero_rows import last_block, skip_zero_rows
 
 StepPass = Callable[[fx.Graph, Context], Any]
 Observer = Callable[[str, fx.Graph], None]
@@ -54,6 +55,7 @@ REGION_PASSES = [
     look_up_rows,
     tile_stretches,
     simplify,
+    skip_zero_rows,
     copy_escaping_weights,
     cut_regions,
     group_for_fusion,
@@ -75,7 +77,7 @@ STEP_PASSES = [
 #: The passes that only save memory or time, and so may be turned off by name. A graph cannot run
 #: without the others.
 OPTIONAL = (
-    *(skip_ignored_rows, look_up_rows, simplify),
+    *(skip_ignored_rows, skip_zero_rows, look_up_rows, simplify),
     *(chunk_loss, remake_attention_scores, recompute, tile_attention, tile_stretches),
     *(group_for_fusion, prefetch_gathers, delay_reduce_waits, move_activations),
 )
@@ -196,11 +198,11 @@ def recompute_options(site: Site, plan: Plan, only_the_users: bool = False) -> d
     return {**inner, "": None if around is None else options[around]}
 
 
-def _tiled_units(site: Site, plan: Plan) -> tuple[str, ...]:
-    tiled = [unit.name for unit in plan.near(site.module) if unit.options.in_tiles]
-    if any(is_within(site.module, name) for name in tiled):
+def _seen_from(site: Site, modules: Sequence[str]) -> tuple[str, ...]:
+    """Those that meet the traced module, by their names from it. "" stands for all of it."""
+    if any(is_within(site.module, name) for name in modules):
         return ("",)
-    return tuple(n[len(site.module) :].lstrip(".") for n in tiled if is_within(n, site.module))
+    return tuple(n[len(site.module) :].lstrip(".") for n in modules if is_within(n, site.module))
 
 
 def _resending_units(site: Site, plan: Plan) -> tuple[str, ...]:
@@ -228,7 +230,7 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         Chunking(captured.likely_absent, plan.defers_above)
         if plan.chunks_loss and not call.is_checkpointed
         else None,
-        _tiled_units(call.site, plan),
+        _seen_from(call.site, [u.name for u in plan.near(call.site.module) if u.options.in_tiles]),
         _resending_units(call.site, plan),
         plan.remakes_scores and not call.is_checkpointed,
         plan.tiles_attention and not call.is_checkpointed,
@@ -236,6 +238,7 @@ def _program(call: GraphCall, plan: Plan) -> Program:
         frozenset(at for at, name in call.site.names.items() if may_travel_by_rows(name, plan))
         - call.outgrown,
         plan.world_size,
+        _seen_from(call.site, last_block(plan)) if plan.skips_rows else (),
     )
     key = context, plan.disabled
     program = captured.programs.get(key)

@@ -18,6 +18,7 @@ from shardpass.passes.ir.attention import attention_backward
 from shardpass.passes.ir.partition import Halves
 from shardpass.passes.ir.region import Program, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
+from shardpass.passes.ir.zero_rows import mm_of_rows, mm_over_rows
 
 from .hardware import Hardware
 
@@ -86,6 +87,8 @@ def _operands(matmul: fx.Node) -> list[Tensor]:
 def _flops(node: fx.Node, inputs: list[Tensor], sizes: Sizes) -> int:
     """By PyTorch's own formulas, which lack grouped matmuls, CPU attention and causal masks."""
     name = str(node.target)
+    if node.target in (mm_of_rows, mm_over_rows):  # as if no row were zero
+        return 2 * sizes.numel(inputs[0]) * sizes.shape(inputs[1])[-1]
     if "grouped_mm" in name:  # each row meets one expert's matrix; a fused backward does two
         matmuls = 2 if "backward" in name else 1
         return 2 * matmuls * sizes.numel(inputs[0]) * sizes.shape(inputs[1])[-1]

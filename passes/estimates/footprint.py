@@ -17,6 +17,7 @@ from shardpass.passes.ir.lookups import LOOKUPS
 from shardpass.passes.ir.region import Half, Program
 from shardpass.passes.ir.sizes import Sizes, example, tensors_of
 from shardpass.passes.ir.tiles import sum_dtype
+from shardpass.passes.ir.zero_rows import MOST_KEPT, mm_of_rows, mm_over_rows
 from shardpass.runtime.tokens import FIRST_ROUND, LATER_ROUND
 
 aten = torch.ops.aten
@@ -153,6 +154,10 @@ def _workspace(node: fx.Node, sizes: Sizes) -> int:
         sums = (inner for inner in node.meta["inner"] if inner.meta["is_sum"])
         in_a_tile = ceil(_peak_within(node, sizes) * share)
         return in_a_tile + sum(_beside_sum(each, sizes) for each in sums)
+    if node.target in (mm_of_rows, mm_over_rows):  # copies of the rows that are not zero
+        left, right = node.args[:2]
+        copied = _tensors([left, node if node.target is mm_of_rows else right])
+        return ceil(MOST_KEPT * sum(sizes.numel(each) * each.itemsize for each in copied))
     if node.target in LOOKUPS:  # all ranks' rows, which may be cast
         return 2 * node.meta["ranks"] * sizes.numel(example(node.args[0])) * node.meta["bytes"]
     if is_exchange(node):  # rows travel in the order of the ranks, and are then sorted by expert

@@ -58,6 +58,8 @@ class RegionContext(NamedTuple):
     #: The weights that may be looked up without a gather, and the ranks that share each.
     tables: frozenset[int] = frozenset()
     world_size: int = 1
+    #: If rows without a label are skipped, and the trace has the model's last block: its name.
+    last_block: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)

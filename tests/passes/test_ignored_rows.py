@@ -13,6 +13,8 @@ from torch.nn import functional as F
 import shardpass
 from shardpass.passes.transforms.ignored_rows import skip_ignored_rows
 from shardpass.passes.transforms.prune import prune_backward
+from shardpass.passes.transforms.simplify import simplify
+from shardpass.passes.transforms.zero_rows import skip_zero_rows
 
 CLASSES = 40
 
@@ -77,3 +79,65 @@ def test_a_budget_skips_them_unless_told_not_to():
         work[disable] = sum(e.flops for e in profiler.events() if e.name == "aten::addmm")
     assert 0 < work[None] <= work["skip_ignored_rows"] / 4
     assert "label is ignored" in str(shardpass.explain(model))
+
+
+class Block(nn.Module):
+    """Its first layer has its weight as in GPT-2, and feeds a sum over the positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Parameter(torch.randn(8, 8) / 8)
+        self.up, self.down = nn.Linear(8, 24), nn.Linear(24, 8)
+
+    def forward(self, x):
+        x = x + (x @ self.mix).cumsum(1) / 8
+        return x + self.down(self.up(x).tanh())
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=2):
+        super().__init__()
+        self.body, self.head = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES)
+        self.blocks = nn.ModuleList(Block() for _ in range(depth))
+
+    def forward(self, ids, labels):
+        x = self.body(ids)
+        for block in self.blocks:
+            x = block(x)
+        return plain(self.head(x), labels), x
+
+
+def flops_of(function):
+    with torch.profiler.profile(with_flops=True) as profiler:
+        function()
+    return sum(e.flops for e in profiler.events() if e.name == "aten::mm")
+
+
+def test_the_last_blocks_backward_leaves_out_just_the_rows_that_are_zero():
+    model = Stack()
+    reference, ids = copy.deepcopy(model), torch.randint(CLASSES, (2, 32))
+    ours = Rewritten(model, [prune_backward, simplify, skip_zero_rows], last_block=("blocks.1",))
+    # For each row that is left out, two matmuls of each of two layers.
+    for prompts, reads_all, rows in [([24, 20], 0, 44), ([8, 0], 0, 0), ([24, 20], 1, 0)]:
+        found, work = [], []
+        for call, each in ((ours, model), (reference, reference)):
+            loss, hidden = call(ids, labelled(ids, prompts))
+            total = loss + reads_all * hidden.square().mean()
+            each.zero_grad()
+            work.append(flops_of(total.backward))
+            found.append([param.grad for param in each.parameters()])
+        torch.testing.assert_close(*found)
+        assert work[1] - work[0] == rows * 4 * 2 * 8 * 24
+
+
+@on_ranks(2)
+def test_a_budget_finds_the_last_block_of_a_deep_model():
+    def loss(model, step):
+        ids = tokens(CLASSES, 1, 64, step=step)
+        return model(ids, labelled(ids, [48 * rank() + 8]))[0]
+
+    torch.manual_seed(0)
+    model, reference = pair(Stack(17), memory_budget="1GiB")
+    assert_trains_alike(model, reference, loss, steps=2)
+    lines = [line for line in str(shardpass.explain(model)).splitlines() if "mm_of_rows" in line]
+    assert len(lines) == 1 and "blocks.16" in lines[0]
