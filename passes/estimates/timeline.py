@@ -17,6 +17,8 @@ from .hardware import Hardware
 COMPUTE, WAIT = "compute", "wait"
 ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = "all_gather", "reduce_scatter", "all_reduce"
 ALL_TO_ALL = "all_to_all"
+# What it takes the host to issue a collective. Unlike the link's latency, no prefetch hides that.
+_SECONDS_PER_COLLECTIVE = 1e-4
 
 
 class Span(NamedTuple):
@@ -91,7 +93,8 @@ class Clock:
     def transfer(self, kind: str, unit: str, received: int, copied: int = 0) -> Span:
         """Start a collective that receives these bytes, after a copy of `copied` bytes for it."""
         hardware = self.hardware
-        self.spend(COMPUTE, unit, 2 * copied / hardware.memory_bytes_per_second, extends=True)
+        copying = 2 * copied / hardware.memory_bytes_per_second
+        self.spend(COMPUTE, unit, _SECONDS_PER_COLLECTIVE + copying, extends=True)
         start = max(self.now, self._link_idle)
         self._link_idle = start + received / hardware.link_bytes_per_second
         self._link_idle += hardware.link_latency if received else 0.0

@@ -89,10 +89,11 @@ class Planner:
         self._in_effect, self.may_bucket = self.lean, True
         #: For training and for evaluation, whose graphs a pass of the user's may each fail on.
         self._has_tried_passes: set[bool] = set()
-        self._histories: LRUCache[Hashable, _History] = LRUCache(_MOST_REMEMBERED)
-        self._backwards: LRUCache[Hashable, _Backward] = LRUCache(_MOST_REMEMBERED)
-        self._planned: LRUCache[Hashable, _Planned] = LRUCache(_MOST_REMEMBERED)
-        self._plan_for_path: LRUCache[Hashable, Plan] = LRUCache(_MOST_REMEMBERED)
+        most = _MOST_REMEMBERED + len(plan.units)  # a loop may call each block itself
+        self._histories: LRUCache[Hashable, _History] = LRUCache(most)
+        self._backwards: LRUCache[Hashable, _Backward] = LRUCache(most)
+        self._planned: LRUCache[Hashable, _Planned] = LRUCache(most)
+        self._plan_for_path: LRUCache[Hashable, Plan] = LRUCache(most)
         self._piece_graphs: LRUCache[Hashable, tuple[Plan, Executable]] = LRUCache(_MOST_PIECES)
         self._one_graph: set[Hashable] = set()
         self._needs: LRUCache[Hashable, _Need] = LRUCache(_MOST_CALLS)

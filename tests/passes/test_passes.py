@@ -82,7 +82,7 @@ def test_a_reduce_is_waited_for_when_the_next_is_ready():
     ]
     assert [n.target for n in nodes] == [ops.reduce_scatter, ops.wait] * 4
     for wait, start in zip(nodes[1::2], nodes[2::2], strict=False):
-        assert wait.next.target is ops.accumulate_grad and wait.next.next is start
+        assert wait.next is start and start.next.target is ops.accumulate_grad
 
 
 def test_frozen_units_are_freed_but_not_reduced():
