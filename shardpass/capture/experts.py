@@ -8,6 +8,7 @@ makes a copy of the graph in which an all-to-all stands before and after each su
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -275,7 +276,9 @@ def _may_have_effect(node: fx.Node) -> bool:
     name = called_name(node)
     is_write = name.endswith("_") or bool(_ASSIGNMENTS.fullmatch(name))
     is_idle = not node.users and not isinstance(value_of(node), (Tensor, torch.SymInt))
-    return is_write or is_idle or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
+    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else {}
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return is_write or is_idle or "out" in node.kwargs or bool(given.get("inplace"))
 
 
 def _holder(weights: Mapping[fx.Node, Stacked]) -> str:

@@ -3,11 +3,13 @@
 Capture has to refuse a program, or else give what each rank would compute with all the experts.
 """
 
+import operator
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Barrier
 
+import pytest
 import torch
 import torch.nn.functional as F
 from grammar import Writer, assert_alike, assert_same_gradients, module_with, seeds
@@ -235,17 +237,16 @@ def test_tokens_travel_only_where_that_changes_nothing():
     assert sum(travelled) >= len(travelled) // 4, "the grammar hardly reaches the pass"
 
 
-def with_a_late_write(self, x, choice, scores):
-    ends = choice.float().histc(bins=4, min=0, max=3).cumsum(0).int()
-    shift = scores[:, None] * 2
-    hidden = F.grouped_mm(x, self.up, offs=ends) + shift
-    shift **= 2
-    return F.grouped_mm(hidden, self.down, offs=ends).sum()
+@pytest.mark.parametrize("write", [lambda x: operator.ipow(x, 2), nn.ELU(inplace=True)])
+def test_rows_that_change_between_the_matmuls_do_not_travel(write, capsys):
+    def forward(self, x, choice, scores):
+        ends = choice.float().histc(bins=4, min=0, max=3).cumsum(0).int()
+        shift = scores[:, None] - 1
+        hidden = F.grouped_mm(x, self.up, offs=ends) + shift
+        write(shift)
+        return F.grouped_mm(hidden, self.down, offs=ends).sum()
 
-
-def test_rows_that_change_between_the_matmuls_do_not_travel(capsys):
     shapes = {"up": (4, WIDTH, 16), "down": (4, 16, WIDTH)}
-    weights = {name: nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()}
-    model = module_with(with_a_late_write, **weights)
+    model = module_with(forward, **{k: nn.Parameter(torch.randn(s)) for k, s in shapes.items()})
     assert not traces_of(model, [batch(random.Random(0), 6, 4, torch.float32)], is_dynamic=False)
-    assert "ipow changes something" in capsys.readouterr().out
+    assert "changes something between" in capsys.readouterr().out
