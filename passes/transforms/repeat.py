@@ -159,13 +159,9 @@ class _Rewrite:
         is_copied = node in self._lineage.from_weights and node.op != "placeholder"
         if is_copied or node.op == "get_attr" or self._group_of(node) is not None:
             return True
-        if (
-            self._lineage.may_change(node)
-            and not written_by(node)
-            and (base := aliased_input(node))
-        ):
-            return traced_bytes(base) < traced_bytes(node)  # as after `expand`
-        return False
+        base = aliased_input(node) if self._lineage.may_change(node) else None
+        # Its base is less to keep a copy of, as after `expand`.
+        return base is not None and not written_by(node) and traced_bytes(base) < traced_bytes(node)
 
     def _repeat(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
         statistics = running_statistics(node)  # forward has updated them, and they are not read
