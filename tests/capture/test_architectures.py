@@ -1,7 +1,7 @@
 import pytest
 import torch
 from architectures import ARCHITECTURES
-from ranks import on_ranks, slow
+from ranks import pool, slow
 from reference import assert_trains_alike, pair
 
 import shardpass
@@ -9,8 +9,12 @@ from shardpass.passes import ops
 
 
 @pytest.mark.parametrize("name", [n if n == "llama" else slow(n) for n in ARCHITECTURES])
-@on_ranks(3)
 def test_matches_the_reference_with_all_weights_in_graphs(name):
+    # Graphs do not depend on the ranks, so one model is enough for three uneven shards.
+    pool(3 if name == "llama" else 2).run(train_in_graphs, name=name)
+
+
+def train_in_graphs(name):
     build, batch, policy = ARCHITECTURES[name]
     model, reference = pair(build(), policy=policy)
     assert_trains_alike(model, reference, lambda m, step: m(**batch(step)).loss)

@@ -4,7 +4,7 @@ import os
 
 import module_sweep
 import pytest
-from ranks import Pool, slow
+from ranks import Pool
 
 SAMPLES = int(os.environ.get("SHARDPASS_SAMPLES", 1))
 #: Without that variable, the sweeps take every fourth entry.
@@ -12,11 +12,11 @@ STRIDE = 1 if "SHARDPASS_SAMPLES" in os.environ else 4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [["nn.GRU", "nn.BatchNorm2d", "nn.Bilinear"], slow(None)])
-def test_modules_match_the_reference(names):
+def test_modules_match_the_reference():
     # Ranks of their own, since importing the database changes PyTorch's global settings.
     ranks, counts, failures = Pool(3), {}, {}
-    for name in names or ranks.run(module_sweep.names)[0][::STRIDE]:
+    names = ranks.run(module_sweep.names)[0][::STRIDE]
+    for name in dict.fromkeys(["nn.GRU", "nn.BatchNorm2d", "nn.Bilinear", *names]):
         try:
             counts[name] = ranks.run(module_sweep.check, name=name, most_samples=SAMPLES)[0]
         except pytest.fail.Exception as failure:
