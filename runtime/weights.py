@@ -89,9 +89,10 @@ class UnshardedWeights:
     ) -> Gather | None:
         """A gather that has these weights as they now are, and that no graph is using."""
         self._notice_writes()
-        for gather, role in self.roles.items():
-            is_free = role is not Role.IN_USE and gather not in self._outdated and gather not in but
-            if is_free and gather.cast_to == cast_to and all(n in gather.wholes for n in names):
+        wanted = set(names)
+        for gather in [each for each in self.roles if each.wholes.keys() >= wanted]:
+            is_free = self.roles[gather] is not Role.IN_USE and gather not in but
+            if is_free and gather.cast_to == cast_to and gather not in self._outdated:
                 return gather
         return None
 

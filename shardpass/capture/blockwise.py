@@ -68,8 +68,8 @@ class Loops:
         self._children = {loop: list(_children_with_weights(loop)) for loop in sizes}
         #: The modules that the loops call. Each is captured when it is called.
         self.children = {child for children in self._children.values() for child in children}
-        #: The loops that are running, the innermost last.
-        self.running: list[Break] = []
+        #: Why Python runs in each loop that is running, the innermost last.
+        self.running: list[str] = []
         #: For each eager checkpoint under which a route was taken, all routes as they were.
         self._routes_in: WeakKeyDictionary[Any, dict[nn.Module, Any]] = WeakKeyDictionary()
 
@@ -112,8 +112,8 @@ class Loops:
             self._routes_in[region] = {module: vars(module)[CALL] for module in routed}
 
     def _run(self, loop: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
-        self.running.append(_break_at(loop, self.sizes[loop]))
-        self._log.note(self.running[-1])
+        self._log.note(place := _break_at(loop, self.sizes[loop]))
+        self.running.append(str(place))
         try:
             with _routed(self._children[loop], partial(MethodType, self._captured)):
                 return getattr(loop, name)(*args, **kwargs)

@@ -93,7 +93,7 @@ class Compiler:
         """After a graph, or with `None` before the first."""
         if after is None:
             return str(next(iter(self.log.breaks.values()), "code that Dynamo did not capture"))
-        return after.then or (str(self._loops.running[-1]) if self._loops.running else "")
+        return after.then or (self._loops.running[-1] if self._loops.running else "")
 
     def is_under_inner_checkpoint(self) -> bool:
         """Whether a hook has begun one within compiled code. Its recompute will be eager."""

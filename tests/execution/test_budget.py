@@ -111,7 +111,7 @@ def train_split(shape, splitting):
 
 @on_ranks(2)
 def test_room_for_some_units_keeps_those_that_backward_needs_first():
-    ample = shardpass.shard_compile(build(), policy=Block, memory_budget="1GiB")
+    ample = shardpass.shard_compile(build(), policy=Block, memory_budget="1GiB", prefetch=0)
     everything = shardpass.explain(ample, args=(data(8, WIDTH),))
     budget = everything.peak_bytes - everything.units[1].nbytes // 2
     del ample  # or it would count against the budget
