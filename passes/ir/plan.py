@@ -197,6 +197,13 @@ class Plan:
         return found
 
     @cached_property
+    def offloading_activations(self) -> frozenset[str]:
+        """The units whose graphs move what they save to the host."""
+        if "move_activations" in self.disabled:
+            return frozenset()
+        return frozenset(unit.name for unit in self.units if unit.options.offload_activations)
+
+    @cached_property
     def buckets(self) -> dict[str, list[Unit]]:
         """The units in each bucket."""
         members: dict[str, list[Unit]] = {}

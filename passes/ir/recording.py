@@ -77,10 +77,9 @@ class GraphCall:
 
     def is_offloaded_by(self, plan: Plan) -> bool:
         """A graph that is the whole call has nothing to hide the copies behind."""
-        units = (plan.by_name[name] for name in units_around(self.site.module, plan.by_name))
         is_able = self.then and self.site.captured.halves.backward and not self.is_checkpointed
-        is_able = is_able and "move_activations" not in plan.disabled
-        return bool(is_able) and any(unit.options.offload_activations for unit in units)
+        units = plan.offloading_activations
+        return bool(is_able and units and units_around(self.site.module, units))
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,12 @@ def note_outgrown(
     captured: Captured, sizes: Sequence[tuple[int, int]], ranks: int
 ) -> frozenset[int]:
     """The tables that some call has given too many indices. They are gathered from then on."""
+    if not sizes:
+        return captured.outgrown
     forward = captured.halves.forward
     for lookup in forward.find_nodes(op="call_function", target=aten.embedding.default):
         table, indices = lookup.all_input_nodes[0], example(lookup.args[1])
-        if sizes and "weight" in table.meta and table.meta["input"] not in captured.outgrown:
+        if "weight" in table.meta and table.meta["input"] not in captured.outgrown:
             count = Sizes(forward, dict(sizes)).numel(indices)
             if _TIMES_FEWER_LATER * ranks * count > as_traced(example(table).shape[0]):
                 captured.outgrown |= {table.meta["input"]}
