@@ -71,7 +71,7 @@ def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     return restore(optimizer, {**saved, "state": state})
 
 
-def point_at_shards(optimizer: Optimizer, shards: Mapping[nn.Parameter, nn.Parameter]) -> None:
+def point_at_shards(optimizer: Optimizer, shards: Mapping[Any, nn.Parameter]) -> None:
     """Move an optimizer over to the shards, with its state: Adagrad has some from the start."""
     for group in optimizer.param_groups:
         group["params"][:] = [shards.get(param, param) for param in group["params"]]
