@@ -15,6 +15,9 @@ from shardpass.compat import tree_leaves
 
 from . import compat
 
+# Dynamo goes through `__dict__` where a module has a `__getattr__` of its own, as PEFT's have.
+_NO_MODULES = ("_modules", "__dict__", "__self__")
+
 
 class Labels:
     """Marks the nodes of the graph being traced with the module that they come from."""
@@ -54,6 +57,6 @@ def module_path(node: fx.Node) -> str:
         return ""
     source, _ = next(reversed(stack.values()))
     parts = re.findall(r"\w+", source)[2:]
-    path = "".join(f".{part}" for part in parts if part not in ("_modules", "__self__"))
+    path = "".join(f".{part}" for part in parts if part not in _NO_MODULES)
     # Under mixed precision, Dynamo reaches a module through the casts around its forward.
     return re.sub(r"\.forward\.module\b", "", path).lstrip(".")

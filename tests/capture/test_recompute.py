@@ -143,6 +143,29 @@ def test_applies_to_the_chosen_block_where_one_capture_serves_all():
 
 
 @on_ranks(2)
+def test_finds_its_units_inside_a_wrapper_that_passes_attributes_on():
+    class Wrapper(nn.Module):  # as PEFT's
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def __getattr__(self, name):
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                if name == "inner":
+                    raise
+                return getattr(self.inner, name)
+
+        def forward(self, x):
+            return self.inner(x)
+
+    model = shardpass.shard_compile(Wrapper(Stack(depth=1)), policy=recomputing)
+    report = shardpass.explain(model, (data(4, WIDTH),))
+    assert count(report.graphs[1], "aten.addmm") and "__dict__" not in str(report)
+
+
+@on_ranks(2)
 def test_an_inner_unit_can_decline():
     def policy(name, module):
         return {"blocks.0": {"recompute": True}, "blocks.0.up": {"recompute": False}}.get(name)
