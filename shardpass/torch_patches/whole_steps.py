@@ -87,6 +87,7 @@ def with_whole_steps(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) ->
     return (twin, *args[1:]), kwargs
 
 
+@torch.compiler.disable
 def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """For a stock step that leaves the shards to its closure, which runs after all hooks."""
     closure = closure_in(args, kwargs)
@@ -97,13 +98,17 @@ def _arguments(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple
     def step_shards() -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        in_rounds()
+        return loss
+
+    @torch.compiler.disable  # in a compiled step, Dynamo would trace the messages between ranks
+    def in_rounds() -> None:
         with torch.no_grad():
             for session, shards in by_session.items():
                 step(optimizer, session, [s for s in shards if s.param.grad is not None])
         announce(TO_WEIGHTS)
         # Hooks may have changed the groups.
         twin.param_groups = groups_with(optimizer, rest)
-        return loss
 
     rest = {id(param): param for param in params if id(param) not in sharded}
     twin = twin_of(optimizer, groups_with(optimizer, rest), optimizer.state)

@@ -302,6 +302,16 @@ def test_a_compiled_optimizer_step():
     assert_same_weights(model, reference)
 
 
+@on_ranks(2)
+def test_a_compiled_step_that_needs_unsharded_weights():
+    model, reference = with_gradients()
+    optimizers = [torch.optim.Adafactor(each.parameters()) for each in (model, reference)]
+    steps = torch.compile(optimizers[0].step, backend="eager"), optimizers[1].step
+    for step in 2 * steps:
+        step()
+    assert_same_weights(model, reference)
+
+
 @on_ranks(3)
 def test_pytorchs_checkpoints_take_the_state_dict(tmp_path):
     model, reference = pair(layers())
