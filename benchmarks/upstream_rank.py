@@ -40,8 +40,8 @@ def note_loss(backward: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> N
 def note_norm(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     grads = [param.grad for param in params if param.grad is not None]
-    wholes = [grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in grads]
-    LOG["norms"].append(torch.cat([whole.flatten() for whole in wholes]).norm().item())
+    unsharded = [grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in grads]
+    LOG["norms"].append(torch.cat([whole.flatten() for whole in unsharded]).norm().item())
     LOG["is_sharded"] = all(type(param).__name__ == "ShardTensor" for param in params)
 
 

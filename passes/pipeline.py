@@ -16,7 +16,7 @@ from . import verify
 from .ir.modules import is_within
 from .ir.plan import Context, Plan, Recompute
 from .ir.recording import EXCHANGE, LOOKUP, REGION, VOTE, Compute, GraphCall, Site
-from .ir.region import Chunking, Half, Program, Region, RegionContext
+from .ir.region import Chunking, CutGraph, Program, Region, RegionContext
 from .transforms.activations import move_activations
 from .transforms.attention import remake_attention_scores, tile_attention
 from .transforms.cut import cut_regions
@@ -131,7 +131,7 @@ class Bound(NamedTuple):
     """A captured call under a plan: its regions, with the weights named."""
 
     program: Program
-    half: Half
+    cut: CutGraph
     regions: list[BoundRegion]
     #: What its compute nodes do, in their order.
     computes: list[Compute]
@@ -148,10 +148,10 @@ def bind(call: GraphCall, plan: Plan) -> Bound:
 
 def _bind(call: GraphCall, plan: Plan) -> Bound:
     program, names = _program(call, plan), call.site.names
-    half = program.backward if call.is_backward else program.forward
-    assert half is not None
+    cut = program.backward if call.is_backward else program.forward
+    assert cut is not None
     regions = []
-    for region in half.regions:
+    for region in cut.regions:
         reads = tuple(names[at] for at in sorted(region.reads))
         gradients = tuple(names[at] for at in region.gradients if names[at] not in call.shared)
         compute = Compute(REGION, reads, gradients)
@@ -163,7 +163,7 @@ def _bind(call: GraphCall, plan: Plan) -> Bound:
         regions.append(BoundRegion(region, compute))
     vote, claim = _vote_on(regions, call.site, plan)
     computes = [*filter(None, [vote]), *(region.compute for region in regions)]
-    return Bound(program, half, regions, computes, vote, claim)
+    return Bound(program, cut, regions, computes, vote, claim)
 
 
 def _vote_on(regions: Sequence[BoundRegion], site: Site, plan: Plan) -> tuple[Compute | None, str]:
@@ -243,9 +243,9 @@ def _program(call: GraphCall, plan: Plan) -> Program:
     key = context, plan.disabled
     program = captured.programs.get(key)
     if program is None:
-        halves = captured.halves.copy()
+        graphs = captured.graphs.copy()
         for run in REGION_PASSES:
             if name_of(run) not in plan.disabled:
-                run(halves, context)
-        program = captured.programs[key] = Program(halves, call.site.names)
+                run(graphs, context)
+        program = captured.programs[key] = Program(graphs, call.site.names)
     return program

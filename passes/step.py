@@ -23,13 +23,13 @@ from .ir.recording import (
     BETWEEN,
     COLLECT,
     EAGER,
-    Collect,
     Compute,
     EagerRead,
     GraphCall,
     Piece,
     Recording,
     Stop,
+    SummedGradients,
     undone_pieces,
 )
 from .pipeline import bind, name_of, step_passes
@@ -140,7 +140,7 @@ def executable(graph: fx.Graph, is_planned: bool) -> Executable:
 def computes_of(piece: Piece, plan: Plan) -> list[Compute]:
     if isinstance(piece, GraphCall):
         return bind(piece, plan).computes
-    if isinstance(piece, Collect):
+    if isinstance(piece, SummedGradients):
         return [Compute(COLLECT, gradients=piece.weights)]
     return [Compute(EAGER, reads=piece.weights)]
 
@@ -164,7 +164,7 @@ def _graph(pieces: Sequence[Piece], plan: Plan, reasons: Sequence[str]) -> fx.Gr
             _add_regions(graph, piece, index, plan)
         elif piece is not None:
             unit = plan.home[piece.weights[0]].agreed_as
-            if isinstance(piece, Collect):
+            if isinstance(piece, SummedGradients):
                 node = ops.insert(graph, ops.sum_gradients, unit, unit)
             else:
                 node = ops.insert(graph, ops.eager, unit, piece.reason)
@@ -205,7 +205,7 @@ def _reversed(recording: Recording, plan: Plan) -> Iterator[Piece]:
         piece
         for piece in recording.pieces
         if (
-            piece.site.captured.halves.backward
+            piece.site.captured.graphs.backward
             if isinstance(piece, GraphCall)
             else recording.is_training
         )
@@ -218,7 +218,8 @@ def _reversed(recording: Recording, plan: Plan) -> Iterator[Piece]:
     shared = {unit for unit, count in uses.items() if count > 1} | eager
     for piece, units in zip(reversed(pieces), reversed(trained), strict=True):
         if isinstance(piece, GraphCall):
-            yield from [piece] * piece.is_checkpointed
+            if piece.is_checkpointed:
+                yield piece
             names = frozenset(name for unit in shared & units.keys() for name in units[unit])
             absent = piece.site.captured.likely_absent
             yield replace(piece, is_backward=True, absent=absent, shared=names)
@@ -227,4 +228,6 @@ def _reversed(recording: Recording, plan: Plan) -> Iterator[Piece]:
         uses.subtract(units.keys())
         for unit in units:
             if unit in shared and not uses[unit]:
-                yield Collect(unit, tuple(n for n in plan.by_name[unit].params if n in trainable))
+                yield SummedGradients(
+                    unit, tuple(n for n in plan.by_name[unit].params if n in trainable)
+                )

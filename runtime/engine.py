@@ -105,17 +105,17 @@ class Engine:
     def all_reduce(self, request: Request) -> None:
         self.gradients.all_reduce(request, self.shards_in(request))
 
-    def write(self, request: Request, wholes: Mapping[str, Tensor]) -> None:
+    def write(self, request: Request, unsharded: Mapping[str, Tensor]) -> None:
         """Carry changes to unsharded weights over to the shards. All other copies are outdated."""
         sources = {
             name: gather
             for gather in self.weights.roles
-            for name, whole in wholes.items()
-            if gather.wholes.get(name) is whole
+            for name, full in unsharded.items()
+            if gather.unsharded.get(name) is full
         }
-        written = {name: Written(whole, whole.dtype) for name, whole in wholes.items()}
+        written = {name: Written(full, full.dtype) for name, full in unsharded.items()}
         for name, gather in sources.items():
-            written[name] = Written(wholes[name], self.shards[name].on_the_wire(gather.cast_to))
+            written[name] = Written(unsharded[name], self.shards[name].on_the_wire(gather.cast_to))
         with self.weights.writing(request.names, but=list(sources.values())):
             write_back(self.group, request, self.shards_in(request), written)
 

@@ -164,7 +164,7 @@ class Negotiator:
             sums = {model: engine.gradients.unasked for model, engine in self.engines.items()}
             unasked = {model: sorted(names) for model, names in sums.items() if names}
         if (heard := self.attendance.propose(request, unasked)) is None:
-            self.group.fetch = self.server.whole_of_shard
+            self.group.fetch = self.server.fetch_unsharded
             return []
         proposals, everyones = zip(*heard, strict=True)
         if len(proposals) > 1:

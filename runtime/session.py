@@ -94,7 +94,7 @@ class Session(Negotiator):
             # The host keeps the weights if it easily can, or each token would fetch them again.
             is_on_host = self.group.link.pool.device.type == "cpu"
             keeps = not is_on_host and engine.nbytes < psutil.virtual_memory().available / 4
-            fetch = self.server.whole_of_shard
+            fetch = self.server.fetch_unsharded
             self.group.fetch = cache(fetch) if keeps else fetch
 
     def rejoin(self) -> None:

@@ -142,7 +142,7 @@ class ShardServer:
     ) -> None:
         """All ranks have made this call. The hashes are of its tensors, and of all the rest."""
         self._calls[call] = count = self._calls.get(call, 0) + 1
-        number, event = (call, self.log.round, count), self._streams.mark()
+        number, event = (call, self.log.round, count), self._streams.record_event()
         for index, (record, geometry) in enumerate(results):
             if record.name is None:
                 record.geometry, record.writes.event = geometry, event
@@ -251,7 +251,7 @@ class ShardServer:
             parts.append(part)
         return parts
 
-    def whole_of_shard(self, shard: Shard) -> Tensor:
+    def fetch_unsharded(self, shard: Shard) -> Tensor:
         record = record_of(rows := rows_in(shard.param))
         if not shard.shape:
             return rows.detach().clone()

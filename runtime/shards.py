@@ -1,4 +1,4 @@
-"""A parameter as the runtime sees it: this rank's part, and how parts lie in the whole."""
+"""A parameter as the runtime sees it: this rank's part, and how the parts lie together."""
 
 from __future__ import annotations
 
@@ -46,12 +46,12 @@ def holders(parts: int, world_size: int) -> tuple[int, ...]:
     return tuple(rank * parts // world_size for rank in range(world_size))
 
 
-def own_slice(whole: Tensor, dim: int, rank: int, world_size: int) -> Tensor:
-    """A view of the part of a whole tensor that a rank keeps."""
-    if whole.ndim == 0:
-        return whole
-    size = padded_shape(whole.shape, dim, world_size)[dim]
-    return whole[(slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)]
+def own_slice(full: Tensor, dim: int, rank: int, world_size: int) -> Tensor:
+    """A view of the part of an unsharded tensor that a rank keeps."""
+    if full.ndim == 0:
+        return full
+    size = padded_shape(full.shape, dim, world_size)[dim]
+    return full[(slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)]
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class Shard:
     param: torch.nn.Parameter
     world_size: int
     #: Under tensor parallelism: the layout that the parameter had, and the shape of this rank's
-    #: part in it. That part is what the runtime calls the whole.
+    #: part in it. To the runtime, that part is the unsharded weight.
     split_spec: Any = None
     part_shape: tuple[int, ...] | None = None
     precision: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
@@ -71,7 +71,7 @@ class Shard:
     #: The dimension that is split over the ranks.
     dim: int = 0
     #: If each rank computes with only some experts: which part of dimension 0 each has. That part
-    #: is then the whole.
+    #: is then the unsharded weight.
     holders: tuple[int, ...] = ()
     #: What the average of the ranks' gradients is multiplied by.
     gradient_scale: float = 1.0
@@ -88,7 +88,7 @@ class Shard:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of the whole weight."""
+        """The dtype of the unsharded weight."""
         return after_cast(local_of(self.param).dtype, self.precision.param_dtype)
 
     def on_the_wire(self, dtype: torch.dtype | None) -> torch.dtype:
@@ -113,7 +113,7 @@ class Shard:
         return replace(self, precision=MixedPrecisionPolicy(), holder=None)
 
     def with_all_experts(self) -> Shard:
-        """Where the user has placed the experts: the same shard, with all of them as its whole."""
+        """Where the user has placed the experts: the same shard, gathered with all of them."""
         return replace(self, holders=(), part_shape=None, split_spec=None) if self.holders else self
 
     def as_part(self, parts: int) -> Shard:
@@ -125,8 +125,8 @@ class Shard:
             holders=holders(parts, self.world_size),
         )
 
-    def whole_in(self, padded: Tensor) -> Tensor:
-        """The whole weight as a view of a flat buffer that holds every rank's rows."""
+    def unsharded_in(self, padded: Tensor) -> Tensor:
+        """The unsharded weight as a view of a flat buffer that holds every rank's rows."""
         return padded[: self.numel].view(self.shape)
 
 

@@ -134,11 +134,11 @@ class WriteLog:
 
     def settle(self) -> None:
         """All writes so far are on their way, and no collective that a reader lacks is ahead."""
-        self._settled, self._unseen = self._streams.mark(), UNSEEN.count
+        self._settled, self._unseen = self._streams.record_event(), UNSEEN.count
         self._compute = self._streams.current()
 
     def end_write(self, storages: Iterable[StorageWrites]) -> None:
-        event = self._streams.mark()
+        event = self._streams.record_event()
         for writes in storages:
             writes.event = event
             self._written.add(writes)
@@ -152,5 +152,5 @@ class WriteLog:
     def events_before_reading(self, writes: StorageWrites) -> list[Any]:
         events = [self._settled, writes.event]
         if self._unseen != UNSEEN.count:
-            events.append(self._streams.mark(self._compute))
+            events.append(self._streams.record_event(self._compute))
         return events

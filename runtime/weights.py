@@ -35,7 +35,7 @@ class _Fetched(Gather):
     ) -> None:
         self.unit, self.cast_to, self.has_arrived = unit, cast_to, True
         with torch.inference_mode(False):
-            self.wholes = {
+            self.unsharded = {
                 shard.name: fetch(shard)
                 .to(shard.on_the_wire(cast_to))
                 .to(link.pool.device, shard.dtype)
@@ -43,7 +43,7 @@ class _Fetched(Gather):
             }
 
     def release(self) -> None:
-        self.wholes = {}
+        self.unsharded = {}
 
 
 class UnshardedWeights:
@@ -90,7 +90,7 @@ class UnshardedWeights:
         """A gather that has these weights as they now are, and that no graph is using."""
         self._notice_writes()
         wanted = set(names)
-        for gather in [each for each in self.roles if each.wholes.keys() >= wanted]:
+        for gather in [each for each in self.roles if each.unsharded.keys() >= wanted]:
             is_free = self.roles[gather] is not Role.IN_USE and gather not in but
             if is_free and gather.cast_to == cast_to and gather not in self._outdated:
                 return gather
@@ -103,8 +103,10 @@ class UnshardedWeights:
 
     def is_used_in_place(self, shard: Shard) -> bool:
         """Whether a gather has the shard itself, as for experts that stay where they are."""
-        wholes = (g.wholes[n] for g in self.roles for n in g.wholes if split_name(n)[1] > 1)
-        return any(storage_id(whole) == storage_id(shard.local) for whole in wholes)
+        unsharded = (
+            g.unsharded[n] for g in self.roles for n in g.unsharded if split_name(n)[1] > 1
+        )
+        return any(storage_id(full) == storage_id(shard.local) for full in unsharded)
 
     @contextmanager
     def writing(self, names: Collection[str], but: Collection[Gather] = ()) -> Iterator[None]:
@@ -115,7 +117,7 @@ class UnshardedWeights:
         finally:
             self._watch.saw_a_write()  # which was the body's
             for gather in self.roles:
-                if gather not in but and any(split_name(n)[0] in names for n in gather.wholes):
+                if gather not in but and any(split_name(n)[0] in names for n in gather.unsharded):
                     self._outdated.add(gather)
 
     def set_aside(self, gathers: Iterable[Gather]) -> None:
@@ -124,7 +126,7 @@ class UnshardedWeights:
     def make_room(self, needed: Collection[str], spare: int) -> None:
         """Release the recent gathers that have none of these weights, but for the last `spare`."""
         recent = (gather for gather, role in self.roles.items() if role is Role.RECENT)
-        idle = [g for g in recent if g in self._outdated or g.wholes.keys().isdisjoint(needed)]
+        idle = [g for g in recent if g in self._outdated or g.unsharded.keys().isdisjoint(needed)]
         for gather in idle[: max(len(idle) - spare, 0)]:
             self.release(gather)
 

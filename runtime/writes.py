@@ -1,4 +1,4 @@
-"""Carries changes to whole weights over to their shards.
+"""Carries changes to unsharded weights over to their shards.
 
 Each element takes the value of the first rank that changed it. A rank that wrote sends each owner
 only that owner's rows, so no rank sends or receives more than a weight's size.
@@ -24,7 +24,7 @@ _DTYPES = [None, *sorted({v for v in vars(torch).values() if isinstance(v, torch
 
 
 class Written(NamedTuple):
-    whole: Tensor
+    full: Tensor
     #: The dtype in which it was gathered. What only that has rounded is no change.
     wire: torch.dtype
 
@@ -33,18 +33,18 @@ class Written(NamedTuple):
 def write_back(
     group: Group, request: Request, shards: Sequence[Shard], written: Mapping[str, Written]
 ) -> None:
-    link, wholes = group.link, {name: each.whole for name, each in written.items()}
+    link, unsharded = group.link, {name: each.full for name, each in written.items()}
     kinds = torch.zeros(link.size, 2 * len(shards), dtype=torch.uint8, device=link.pool.device)
     kinds[link.rank] = kinds.new_tensor([n for s in shards for n in _kind(written.get(s.name))])
     with group.awaiting(request) as timeout:
         link.transport.all_gather([kinds])(timeout)
     by_shard = kinds.view(link.size, -1, 2).transpose(0, 1).tolist()
     for shard, by_rank in zip(shards, by_shard, strict=True):
-        # Through `.data`: the write has already counted as one, on the whole weight.
+        # Through `.data`: the write has already counted as one, on the unsharded weight.
         local = torch.atleast_1d(shard.local.data)
         before = local.to(link.pool.device, copy=True, memory_format=torch.contiguous_format)
         with group.awaiting(request) as timeout:
-            changes = _changes(link, shard, wholes.get(shard.name), by_rank, before, timeout)
+            changes = _changes(link, shard, unsharded.get(shard.name), by_rank, before, timeout)
         after = _merged(before, changes)
         if replicas := group.replicas:
             table = after.new_empty(replicas.size, after.numel())
@@ -57,13 +57,13 @@ def write_back(
 
 
 def _kind(written: Written | None) -> list[int]:
-    return [_DTYPES.index(written.whole.dtype), _DTYPES.index(written.wire)] if written else [0, 0]
+    return [_DTYPES.index(written.full.dtype), _DTYPES.index(written.wire)] if written else [0, 0]
 
 
 def _changes(
     link: Link,
     shard: Shard,
-    whole: Tensor | None,
+    full: Tensor | None,
     kinds: list[list[int]],
     like: Tensor,
     timeout: float,
@@ -72,9 +72,9 @@ def _changes(
     everyone = [Overlap(peer, slice(None), (slice(None),), 1) for peer in range(link.size)]
     overlaps = overlaps_of(shard, link.rank) if shard.shape else Overlaps(everyone, everyone, 1)
     sends: list[Message] = [
-        (each.peer, torch.atleast_1d(whole)[each.in_whole].contiguous())
+        (each.peer, torch.atleast_1d(full)[each.in_unsharded].contiguous())
         for each in overlaps.as_holder
-        if whole is not None
+        if full is not None
     ]
     written = [each for each in overlaps.as_owner if any(kinds[each.peer])]
     receives = [

@@ -9,7 +9,7 @@ from .checkpoint.initialize import materialize
 from .checkpoint.loading import load
 from .checkpoint.saving import async_save, save
 from .errors import ShardpassError
-from .execution.whole import gathered, unshard
+from .execution.unsharded import gathered, unshard
 from .integrations import unswitched  # noqa: F401
 from .integrations.fsdp2 import fully_shard
 from .reporting.check import check

@@ -39,7 +39,7 @@ from .sharding.structure import check_splits, ignored_tensors, plan_with_casts
 from .torch_patches.digests import label
 from .torch_patches.optimizers import retire
 from .torch_patches.process_groups import named_group
-from .torch_patches.shard_tensor import mark
+from .torch_patches.shard_tensor import as_shard_tensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -166,7 +166,7 @@ def shard_compile(
     for adapt in AFTER_SHARDING:
         adapt()
     for shard in shards.values():
-        label(mark(shard.param), shard.name)
+        label(as_shard_tensor(shard.param), shard.name)
     return model
 
 

@@ -61,17 +61,17 @@ class Rewritten:
         likely = traced.captured.likely_absent
 
         @cache
-        def halves_without(absent):
-            halves = traced.captured.halves.copy()
+        def graphs_without(absent):
+            graphs = traced.captured.graphs.copy()
             chunking = Chunking(likely, self._defers_above)
             context = RegionContext((), (), absent, frozenset(), OPERATORS, False, chunking)
             for run in self._passes:
-                run(halves, context._replace(**self._context))
-            self.nodes += [*halves.forward.nodes, *halves.backward.nodes]
-            return halves
+                run(graphs, context._replace(**self._context))
+            self.nodes += [*graphs.forward.nodes, *graphs.backward.nodes]
+            return graphs
 
         def run(*inputs):
-            return traced.layout.assemble(inputs, Halves.apply(traced, halves_without, *inputs))
+            return traced.layout.assemble(inputs, RunGraphs.apply(traced, graphs_without, *inputs))
 
         return run
 
@@ -82,18 +82,18 @@ def run_graph(traced, graph, value_of, interpreter=fx.Interpreter):
     return interpreter(traced.captured.constants, graph=graph).run(initial_env=values)
 
 
-class Halves(torch.autograd.Function):
+class RunGraphs(torch.autograd.Function):
     """As in a real step, backward is made for the results that turn out to have a gradient."""
 
     @staticmethod
-    def forward(ctx, traced, halves_without, *inputs):
-        halves = halves_without(traced.captured.likely_absent)
-        values = run_graph(traced, halves.forward, lambda meta: inputs[meta["input"]])
+    def forward(ctx, traced, graphs_without, *inputs):
+        graphs = graphs_without(traced.captured.likely_absent)
+        values = run_graph(traced, graphs.forward, lambda meta: inputs[meta["input"]])
         results, saved = values[: traced.result_count], values[traced.result_count :]
         results = [each.detach() if isinstance(each, Tensor) else each for each in results]
         ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in saved))
         ctx.numbers = [None if isinstance(each, Tensor) else each for each in saved]
-        ctx.traced, ctx.halves_without, ctx.inputs = traced, halves_without, inputs
+        ctx.traced, ctx.graphs_without, ctx.inputs = traced, graphs_without, inputs
         ctx.likes = {at: (results[at].shape, results[at].dtype) for at in traced.upstream}
         plain = (each for at, each in enumerate(results) if at not in traced.upstream)
         ctx.mark_non_differentiable(*(each for each in plain if isinstance(each, Tensor)))
@@ -116,4 +116,4 @@ class Halves(torch.autograd.Function):
             (shape, dtype), tangent = ctx.likes[meta["tangent"]], tangents[meta["tangent"]]
             return torch.zeros(shape, dtype=dtype) if tangent is None else tangent.contiguous()
 
-        return None, None, *run_graph(ctx.traced, ctx.halves_without(absent).backward, value_of)
+        return None, None, *run_graph(ctx.traced, ctx.graphs_without(absent).backward, value_of)

@@ -15,7 +15,7 @@ from shardpass.passes.ir.aliasing import (
     written_by,
 )
 from shardpass.passes.ir.attention import attention_backward
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.region import Program, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 from shardpass.passes.ir.zero_rows import mm_of_rows, mm_over_rows
@@ -30,19 +30,19 @@ def region_seconds(
     program: Program, numbers: tuple[tuple[int, int], ...], hardware: Hardware
 ) -> dict[Region, float]:
     if (numbers, hardware) not in program.estimates:
-        sizes = Sizes(program.halves.forward, dict(numbers))
+        sizes = Sizes(program.graphs.forward, dict(numbers))
         program.estimates[numbers, hardware] = {
             region: sum(operator_seconds(node, sizes, hardware) for node in region.nodes)
-            for half in (program.forward, program.backward)
-            for region in (half.regions if half else ())
+            for cut in filter(None, (program.forward, program.backward))
+            for region in cut.regions
         }
     return program.estimates[numbers, hardware]
 
 
-def model_flops(halves: Halves, numbers: tuple[tuple[int, int], ...]) -> int:
+def model_flops(graphs: GraphPair, numbers: tuple[tuple[int, int], ...]) -> int:
     """The arithmetic of a trace before any pass, as utilization counts it."""
-    sizes = Sizes(halves.forward, dict(numbers))
-    nodes = (node for graph in (halves.forward, halves.backward) if graph for node in graph.nodes)
+    sizes = Sizes(graphs.forward, dict(numbers))
+    nodes = (node for graph in (graphs.forward, graphs.backward) if graph for node in graph.nodes)
     return sum(_flops(node, _inputs(node), sizes) for node in nodes if node.op == "call_function")
 
 

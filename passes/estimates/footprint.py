@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from shardpass.passes.compat import storage_id
 from shardpass.passes.ir.experts import is_exchange
 from shardpass.passes.ir.lookups import LOOKUPS
-from shardpass.passes.ir.region import Half, Program
+from shardpass.passes.ir.region import CutGraph, Program
 from shardpass.passes.ir.sizes import Sizes, example, tensors_of
 from shardpass.passes.ir.tiles import sum_dtype
 from shardpass.passes.ir.zero_rows import MOST_KEPT, mm_of_rows, mm_over_rows
@@ -29,7 +29,7 @@ class RegionBytes(NamedTuple):
     gradients: int
     #: The activations that are left at its end.
     left: int
-    #: The whole gradients that it hands on, by position: their bytes, and if they are contiguous.
+    #: By position, the unsharded gradients that it hands on: their bytes, and if contiguous.
     handed_on: dict[int, tuple[int, bool]]
     #: The node that runs at its peak.
     busiest: fx.Node | None
@@ -47,9 +47,9 @@ class Footprint(NamedTuple):
 
 def footprint_of(program: Program, numbers: tuple[tuple[int, int], ...]) -> Footprint:
     if numbers not in program.estimates:
-        halves, sizes = program.halves, sizes_of(program, numbers)
-        inputs = _by_storage(halves.forward.find_nodes(op="placeholder")).keys()
-        results, saved = _by_storage(halves.results), _by_storage(halves.saved)
+        graphs, sizes = program.graphs, sizes_of(program, numbers)
+        inputs = _by_storage(graphs.forward.find_nodes(op="placeholder")).keys()
+        results, saved = _by_storage(graphs.results), _by_storage(graphs.saved)
         lasting = inputs | results.keys()
         program.estimates[numbers] = Footprint(
             list(_walk(program.forward, sizes, inputs)),
@@ -62,42 +62,42 @@ def footprint_of(program: Program, numbers: tuple[tuple[int, int], ...]) -> Foot
 
 
 def sizes_of(program: Program, numbers: tuple[tuple[int, int], ...]) -> Sizes:
-    forward = program.halves.forward
+    forward = program.graphs.forward
     in_rounds = any("rounds" in node.meta for node in forward.nodes)
     return Sizes(forward, dict(numbers), FIRST_ROUND if in_rounds else 1)
 
 
 def saved_alone(program: Program) -> list[fx.Node]:
     """The values that only backward keeps alive."""
-    halves = program.halves
-    lasting = _by_storage([*halves.forward.find_nodes(op="placeholder"), *halves.results])
-    return [node for node in halves.saved if lasting.keys().isdisjoint(_by_storage([node]))]
+    graphs = program.graphs
+    lasting = _by_storage([*graphs.forward.find_nodes(op="placeholder"), *graphs.results])
+    return [node for node in graphs.saved if lasting.keys().isdisjoint(_by_storage([node]))]
 
 
 def alive_at_peak(
     program: Program, numbers: tuple[tuple[int, int], ...], is_backward: bool, number: int
 ) -> list[fx.Node]:
     """The values behind the `activations` of a region."""
-    halves, footprint = program.halves, footprint_of(program, numbers)
-    half = program.backward if is_backward and program.backward else program.forward
+    graphs, footprint = program.graphs, footprint_of(program, numbers)
+    cut = program.backward if is_backward and program.backward else program.forward
     busiest = (footprint.backward if is_backward else footprint.forward)[number].busiest
     others = [
-        *halves.forward.find_nodes(op="placeholder"),
-        *(halves.results if is_backward else ()),
+        *graphs.forward.find_nodes(op="placeholder"),
+        *(graphs.results if is_backward else ()),
     ]
-    others += (node for region in half.regions for node in region.gradients.values())
-    ran = [node for region in half.regions[:number] for node in region.nodes]
+    others += (node for region in cut.regions for node in region.gradients.values())
+    ran = [node for region in cut.regions[:number] for node in region.nodes]
     if busiest:
-        ran += takewhile(lambda node: node is not busiest, half.regions[number].nodes)
-    uncounted, dying = _by_storage(others).keys(), _dying_after(half)
+        ran += takewhile(lambda node: node is not busiest, cut.regions[number].nodes)
+    uncounted, dying = _by_storage(others).keys(), _dying_after(cut)
     gone = {source for node in ran for source in dying[node] if "tangent" not in source.meta}
-    alive = (node for node in (*half.inputs, *ran, busiest) if node and node not in gone)
+    alive = (node for node in (*cut.inputs, *ran, busiest) if node and node not in gone)
     return [node for node in alive if uncounted.isdisjoint(_by_storage([node]))]
 
 
-def _walk(half: Half, sizes: Sizes, uncounted: Collection[int]) -> Iterator[RegionBytes]:
+def _walk(cut: CutGraph, sizes: Sizes, uncounted: Collection[int]) -> Iterator[RegionBytes]:
     """Memory lives while any name refers to it, and generated code drops a name at its last use."""
-    gradients = _by_storage(n for region in half.regions for n in region.gradients.values())
+    gradients = _by_storage(n for region in cut.regions for n in region.gradients.values())
     references, now = Counter[int](), Counter[str]()
 
     def count(nodes: Iterable[object], change: int) -> None:
@@ -108,10 +108,10 @@ def _walk(half: Half, sizes: Sizes, uncounted: Collection[int]) -> Iterator[Regi
                 kind = "gradients" if key in gradients else "activations"
                 now[kind] += change * sizes.allocated(tensor)
 
-    dying = _dying_after(half)
+    dying = _dying_after(cut)
     # Autograd has the tangents until the graph returns.
-    count([*half.inputs, *(node for node in half.inputs if "tangent" in node.meta)], 1)
-    for region in half.regions:
+    count([*cut.inputs, *(node for node in cut.inputs if "tangent" in node.meta)], 1)
+    for region in cut.regions:
         peak, busiest = now.copy(), None
         for node in region.nodes:
             count([node], 1)
@@ -127,9 +127,9 @@ def _walk(half: Half, sizes: Sizes, uncounted: Collection[int]) -> Iterator[Regi
         yield RegionBytes(peak["activations"], peak["gradients"], now.total(), handed_on, busiest)
 
 
-def _dying_after(half: Half) -> dict[object, list[fx.Node]]:
+def _dying_after(cut: CutGraph) -> dict[object, list[fx.Node]]:
     last_use: dict[fx.Node, object] = {}
-    for region in half.regions:
+    for region in cut.regions:
         # The region holds a compiled group's arguments until the whole group has run.
         ends = {node.meta["group"]: node for node in region.nodes if "group" in node.meta}
         for node in region.nodes:
@@ -138,7 +138,7 @@ def _dying_after(half: Half) -> dict[object, list[fx.Node]]:
                 is_argument = group is not None and source.meta.get("group") != group
                 last_use[source] = ends[group] if is_argument else node
         last_use.update(dict.fromkeys(region.gradients.values(), region))
-    returned = {value for value in half.outputs if isinstance(value, fx.Node)}
+    returned = {value for value in cut.outputs if isinstance(value, fx.Node)}
     dying: dict[object, list[fx.Node]] = defaultdict(list)
     for source, place in last_use.items():
         if source not in returned and "weight" not in source.meta:

@@ -13,12 +13,12 @@ from torch import fx
 
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import (
-    Collect,
     GraphCall,
     Piece,
     Recording,
     Site,
     Stop,
+    SummedGradients,
     undone_pieces,
 )
 from shardpass.runtime.shards import split_name
@@ -37,7 +37,7 @@ class Memory:
     """Bytes of tensors on one rank, by kind."""
 
     shards: int = 0
-    #: Shards of gradients, and whole ones that wait for their reduce.
+    #: Shards of gradients, and unsharded ones that wait for their reduce.
     gradients: int = 0
     optimizer: int = 0
     #: The pool that holds gathered weights and staged gradients. It stays allocated.
@@ -111,7 +111,7 @@ class Ledger:
             recording.is_training and self.conditions.may_have_gradients
         ):
             self.add_gradients(self._trainable)
-        if self.conditions.has_whole_gradients:
+        if self.conditions.has_unsharded_gradients:
             trainable = self.conditions.trainable
             self.unsharded_sums = sum(traffic.summed_bytes(name, plan) for name in trainable)
             self.now["gradients"] += self.unsharded_sums
@@ -133,7 +133,7 @@ class Ledger:
         is_deferred = deferring and not recording.is_one_graph
         self._deferred = recording.outside.deferrable if is_deferred else 0
         self._moments = [2 * at + 1 for at in undone_pieces(recording.pieces, backward)]
-        self._collected = {n for p in backward if isinstance(p, Collect) for n in p.weights}
+        self._collected = {n for p in backward if isinstance(p, SummedGradients) for n in p.weights}
         #: What each graph could move to the host, and what is there.
         self.movable: dict[Site, int] = {}
         self.on_host: dict[Site, int] = {}
@@ -229,7 +229,7 @@ class Ledger:
         self.now["activations"] = self._on_device + self._held(latest)
         if index < len(pieces) and not isinstance(pieces[index], GraphCall):
             for name in self._collected.intersection(pieces[index].weights):
-                self._hold_unreduced(name, traffic.whole_bytes(name, self.plan), True)
+                self._hold_unreduced(name, traffic.unsharded_bytes(name, self.plan), True)
         self.observe(activations=max(outside.temporary[earliest : latest + 1], default=0))
 
     def _held(self, moment: int) -> int:

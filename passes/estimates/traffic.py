@@ -37,7 +37,7 @@ def shard_bytes(weight: Weight, world_size: int) -> int:
     return weight.chunk(world_size) * weight.dtype.itemsize
 
 
-def whole_bytes(name: str, plan: Plan) -> int:
+def unsharded_bytes(name: str, plan: Plan) -> int:
     unit, weight = _find(name, plan)
     return weight.gathered_numel * unit.dtype_of(weight).itemsize
 

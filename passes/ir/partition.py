@@ -1,4 +1,4 @@
-"""Cut a trace of forward and backward in two, so that no whole weight is saved between them.
+"""Cut a trace of forward and backward in two, so that no unsharded weight is saved between them.
 
 What the nodes of the trace carry in `meta`:
 
@@ -30,7 +30,7 @@ _COPIES = (aten._to_copy.default, aten.clone.default)
 
 
 @dataclass
-class Halves:
+class GraphPair:
     """Forward returns its results, then what it saves. Backward takes weights, saved, tangents."""
 
     forward: fx.Graph
@@ -51,8 +51,8 @@ class Halves:
         inputs = self.backward.find_nodes(op="placeholder") if self.backward else ()
         return outputs[len(outputs) - sum("saved" in node.meta for node in inputs) :]
 
-    def copy(self) -> Halves:
-        return Halves(copy_of(self.forward), self.backward and copy_of(self.backward))
+    def copy(self) -> GraphPair:
+        return GraphPair(copy_of(self.forward), self.backward and copy_of(self.backward))
 
 
 def if_used(gradient: Any, blank: Any, results: tuple[int, ...]) -> None:
@@ -62,7 +62,7 @@ def if_used(gradient: Any, blank: Any, results: tuple[int, ...]) -> None:
     """
 
 
-def partition(joint: fx.Graph) -> Halves:
+def partition(joint: fx.Graph) -> GraphPair:
     _remove_detaches(joint)
     *nodes, output = joint.nodes
     results, gradients = output.args[0]
@@ -79,7 +79,7 @@ def partition(joint: fx.Graph) -> Halves:
     backward, saved = _backward(joint, early, late, gradients) if late else (None, [])
     forward = subgraph(early, (*results, *saved))
     remove_dead_nodes(forward)
-    return Halves(forward, backward)
+    return GraphPair(forward, backward)
 
 
 def _backward(

@@ -21,7 +21,7 @@ Recompute = bool | Literal["cheap"] | None
 
 @dataclass(frozen=True)
 class Weight:
-    """A whole parameter, under the first name that the model gives it."""
+    """An unsharded parameter, under the first name that the model gives it."""
 
     name: str
     shape: tuple[int, ...]
@@ -166,7 +166,7 @@ class Plan:
     #: Whether masks and written-out attention are made again in backward, and run in tiles.
     remakes_scores: bool = False
     tiles_attention: bool = False
-    #: Whether whole gradients add up under `no_sync`, for the last microbatch to reduce.
+    #: Whether unsharded gradients add up under `no_sync`, for the last microbatch to reduce.
     accumulates: bool = False
     #: How many ranks divide a layer's experts among them.
     expert_parallel: int | Literal["auto"] = 1

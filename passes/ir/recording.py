@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from .modules import traced_module, units_around
-from .partition import Halves
+from .partition import GraphPair
 from .plan import Plan
 from .region import Operators, Program, Region
 
@@ -22,7 +22,7 @@ _MOST_PROGRAMS = 24
 class Captured:
     """One of Dynamo's graphs, traced. It serves every block whose guards pass."""
 
-    halves: Halves
+    graphs: GraphPair
     #: Owns the constants that the graphs refer to.
     constants: Any
     operators: Operators
@@ -45,7 +45,7 @@ class Site:
 
     @cached_property
     def module(self) -> str:
-        return traced_module(self.captured.halves.forward, self.names)
+        return traced_module(self.captured.graphs.forward, self.names)
 
     @cached_property
     def weights(self) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ class GraphCall:
 
     def is_offloaded_by(self, plan: Plan) -> bool:
         """A graph that is the whole call has nothing to hide the copies behind."""
-        is_able = self.then and self.site.captured.halves.backward and not self.is_checkpointed
+        is_able = self.then and self.site.captured.graphs.backward and not self.is_checkpointed
         units = plan.offloading_activations
         return bool(is_able and units and units_around(self.site.module, units))
 
@@ -91,14 +91,14 @@ class EagerRead:
 
 
 @dataclass(frozen=True)
-class Collect:
+class SummedGradients:
     """Autograd has summed these gradients of a unit."""
 
     unit: str
     weights: tuple[str, ...]
 
 
-Piece = GraphCall | EagerRead | Collect
+Piece = GraphCall | EagerRead | SummedGradients
 
 
 def undone_pieces(forward: Sequence[Piece], backward: Sequence[Piece]) -> list[int]:
@@ -106,7 +106,7 @@ def undone_pieces(forward: Sequence[Piece], backward: Sequence[Piece]) -> list[i
     found, latest = [], len(forward) - 1
     for piece in backward:
         weights = set(piece.weights)
-        if not isinstance(piece, Collect):
+        if not isinstance(piece, SummedGradients):
             earlier = range(latest, -1, -1)
             latest = next(
                 (i for i in earlier if not weights.isdisjoint(forward[i].weights)), latest
@@ -187,8 +187,8 @@ class Conditions:
     optimizer_slots: int = 2
     #: Gradients of an earlier backward exist from the start, as in accumulation.
     has_gradients: bool = False
-    #: Whole gradients of earlier microbatches wait for their reduce.
-    has_whole_gradients: bool = False
+    #: Unsharded gradients of earlier microbatches wait for their reduce.
+    has_unsharded_gradients: bool = False
     device_type: str = "cpu"
     #: How many calls like this one hold their activations for one backward.
     forwards: float = 1

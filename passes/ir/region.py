@@ -15,7 +15,7 @@ from torch import fx
 
 from .experts import is_exchange
 from .graphs import inputs_of, returned_by
-from .partition import Halves
+from .partition import GraphPair
 from .plan import Recompute
 
 
@@ -25,7 +25,7 @@ class Operators(NamedTuple):
     #: `defer(make, inputs, shape, strides, dtype, device)` becomes `make(*inputs)` when it is read.
     defer: Callable[..., Any]
     #: What `make` calls in place of the head's matmul, so that a read may make just some rows.
-    lazy_product: Callable[..., Any]
+    lazy_matmul: Callable[..., Any]
 
 
 class Chunking(NamedTuple):
@@ -82,7 +82,7 @@ class Region:
         return next(filter(is_exchange, self.nodes[:1]), None)
 
 
-class Half:
+class CutGraph:
     """A forward or backward graph whose nodes `cut_regions` has numbered, as a row of regions."""
 
     def __init__(self, graph: fx.Graph, gradients_of: Collection[int] = ()) -> None:
@@ -113,11 +113,11 @@ class Half:
 class Program:
     """A trace after the region passes."""
 
-    def __init__(self, halves: Halves, weights: Collection[int]) -> None:
-        self.halves = halves
-        self.forward = Half(halves.forward)
-        self.backward = Half(halves.backward, weights) if halves.backward else None
-        self.defers = any("is_deferred" in node.meta for node in halves.forward.nodes)
+    def __init__(self, graphs: GraphPair, weights: Collection[int]) -> None:
+        self.graphs = graphs
+        self.forward = CutGraph(graphs.forward)
+        self.backward = CutGraph(graphs.backward, weights) if graphs.backward else None
+        self.defers = any("is_deferred" in node.meta for node in graphs.forward.nodes)
         #: Whether backward runs some of forward again.
         self.repeats = self.backward is not None and any(
             "is_repeated" in each.meta

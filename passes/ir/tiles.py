@@ -24,7 +24,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     else:
@@ -82,8 +82,8 @@ class Tile:
     def add(self, index: int, term: Tensor) -> None:
         self._results[index].add_(term)
 
-    def add_product(self, index: int, left: Tensor, right: Tensor) -> None:
-        add_product(self._results[index], left, right)
+    def add_matmul(self, index: int, left: Tensor, right: Tensor) -> None:
+        add_matmul(self._results[index], left, right)
 
     def _within(self, span: Span) -> tuple[int, int, int]:
         """Of a span's indices: how many lie before this tile, how many in it, and all."""

@@ -16,7 +16,7 @@ from shardpass.passes.ir.experts import Rounds, count_tokens
 from shardpass.passes.ir.listing import op_name, summary_of
 from shardpass.passes.ir.positions import trade
 from shardpass.passes.ir.recording import GraphCall
-from shardpass.passes.ir.region import Half, Region
+from shardpass.passes.ir.region import CutGraph, Region
 from shardpass.passes.ir.sizes import Sizes, tensors_of
 from shardpass.runtime import positions
 from shardpass.runtime.consensus.agreement import VOTE, Request
@@ -34,11 +34,11 @@ class Frame:
     """The values of one run of a captured graph, on their way from region to region."""
 
     def __init__(
-        self, call: GraphCall, half: Half, values: dict[fx.Node, Any], run: RegionRunner
+        self, call: GraphCall, cut: CutGraph, values: dict[fx.Node, Any], run: RegionRunner
     ) -> None:
         """This empties `values`, so that each dies when it can."""
-        self._call, self._half, self._values, self._run = call, half, values, run
-        self._regions = iter(half.regions)
+        self._call, self._half, self._values, self._run = call, cut, values, run
+        self._regions = iter(cut.regions)
         self._shared: dict[int, Tensor] = {}
 
     def run_next(self, weights: Tensors, run: RegionRunner | None = None) -> Tensors:
@@ -184,7 +184,7 @@ class AllToAll(RunRegion):
         stop = stop_of(node)
         assert stop.call and stop.program and stop.region and stop.region.exchange
         exchange = stop.region.exchange
-        sizes = Sizes(stop.program.halves.forward, dict(clock.sizes_of(stop.call)))
+        sizes = Sizes(stop.program.graphs.forward, dict(clock.sizes_of(stop.call)))
         results = tensors_of(exchange)[: 1 if exchange.target is count_tokens else None]
         if "rounds" in exchange.meta:
             del results[exchange.meta["rounds"].rows :]

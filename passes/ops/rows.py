@@ -73,7 +73,7 @@ class FetchRows(_OnRows):
             return [rows.view(*indices.shape, shard.shape[1])]
         gather = engine.gather(request._replace(kind=GATHER, wire=str(shard.dtype)))
         engine.weights.wait(gather)
-        rows = torch.embedding(gather.wholes[shard.name], indices)
+        rows = torch.embedding(gather.unsharded[shard.name], indices)
         engine.weights.release(gather)
         return [rows]
 

@@ -69,7 +69,7 @@ class Gather(Collective):
 
     def finish(self, node: fx.Node, executor: Executor) -> Any:
         executor.engine.weights.wait(gather := executor.values[node])
-        return gather.wholes
+        return gather.unsharded
 
 
 class AllGather(Gather):

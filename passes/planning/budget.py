@@ -57,7 +57,7 @@ def required(memory: Memory) -> int:
     return memory.total + int(memory.total * RESERVE)
 
 
-def leanest(plan: Plan, budget: int) -> Plan:
+def least_memory(plan: Plan, budget: int) -> Plan:
     """The plan for a step that is not known yet: all that saves memory, at any cost in time."""
     plan = with_savings(_decide(plan, 0, (), ()), all_savings(plan, budget))
     return split_units(plan) if plan.may_regroup else plan
@@ -148,7 +148,7 @@ class Search:
         for accumulates in (True, False):
             carrying = replace(plan, carried=self._build(plan).kept, accumulates=accumulates)
             later = replace(
-                self._recording.conditions, has_gradients=True, has_whole_gradients=accumulates
+                self._recording.conditions, has_gradients=True, has_unsharded_gradients=accumulates
             )
             peak = self._build(carrying).peak(replace(self._recording, conditions=later))
             if required(peak) <= self._budget:

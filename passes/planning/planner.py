@@ -32,7 +32,7 @@ from shardpass.passes.step import Schedule, Step, build_step, draft, likely_back
 from shardpass.runtime.executor import Executable
 
 from .buckets import default_buckets
-from .budget import BudgetTooSmall, Search, leanest, required
+from .budget import BudgetTooSmall, Search, least_memory, required
 from .savings import offloads, with_savings
 
 # Of paths and plans, for a model that takes ever new ones.
@@ -86,7 +86,7 @@ class Planner:
         self.budget, self.hardware = budget, hardware
         self._schedule, self._has_passes = schedule, has_passes
         self._set_plan(plan)
-        self._in_effect, self.may_bucket = self.lean, True
+        self._in_effect, self.may_bucket = self.fallback, True
         #: For training and for evaluation, whose graphs a pass of the user's may each fail on.
         self._has_tried_passes: set[bool] = set()
         most = _MOST_REMEMBERED + len(plan.units)  # a loop may call each block itself
@@ -110,7 +110,7 @@ class Planner:
     @property
     def latest_plan(self) -> Plan:
         """The one that the latest training call ran by."""
-        return self.trained[1].plan if self.trained and self.trained[1] else self.lean
+        return self.trained[1].plan if self.trained and self.trained[1] else self.fallback
 
     def start_over(self, plan: Plan) -> None:
         """Between calls, with other options for the same units. Traces stay."""
@@ -124,10 +124,10 @@ class Planner:
     def _set_plan(self, plan: Plan) -> None:
         self.plan = plan
         #: The decisions for a step that is not known yet, and the same with activations offloaded.
-        self.lean = self._offloading = plan
+        self.fallback = self._offloading = plan
         if self.budget is not None:
-            self.lean = leanest(plan, self.budget)
-            self._offloading = with_savings(self.lean, offloads(self.lean))
+            self.fallback = least_memory(plan, self.budget)
+            self._offloading = with_savings(self.fallback, offloads(self.fallback))
 
     @cached_property
     def _shard_bytes(self) -> Counter[str]:
@@ -141,17 +141,17 @@ class Planner:
         state = self._shard_bytes.total() + (1 + conditions.optimizer_slots) * trainable
         return (self.budget - state) // 2
 
-    def lean_for(self, conditions: Conditions, activations: int) -> Plan:
+    def fallback_for(self, conditions: Conditions, activations: int) -> Plan:
         """With activations moved to the host, once they take half of the room."""
         if self.budget is None or conditions.device_type == "cpu":
-            return self.lean
-        return self._offloading if activations > self.half_the_room(conditions) else self.lean
+            return self.fallback
+        return self._offloading if activations > self.half_the_room(conditions) else self.fallback
 
     def piece_graph(self, piece: Piece, plan: Plan, phase: str, may_keep: bool) -> Executable:
         """For a piece that no step graph expects. A captured one keeps the regions of `plan`."""
         key = piece, id(plan), phase, may_keep  # to compare plans would take longer than the piece
         if key not in self._piece_graphs:
-            used, kept = plan if plan is self._offloading else self.lean, []
+            used, kept = plan if plan is self._offloading else self.fallback, []
             if may_keep:
                 units = map(used.by_name.__getitem__, used.group(piece.weights))
                 kept = [unit.name for unit in units if unit.options.reshard_after_forward is False]
@@ -292,7 +292,7 @@ class Planner:
 
     def _as_run(self, call: Recording, step: Step | None) -> Step:
         """By a step's plan, or else unplanned. The step itself may be for other traces."""
-        return build_step(call, self._backward_of(call), step.plan if step else self.lean)
+        return build_step(call, self._backward_of(call), step.plan if step else self.fallback)
 
     def _backward_of(self, call: Recording) -> tuple[Piece, ...]:
         key = tuple(call.pieces)

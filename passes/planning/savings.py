@@ -52,7 +52,7 @@ def in_line(recording: Recording, plan: Plan, hardware: Hardware, budget: int) -
     # Among equals the earliest goes first: the last one is needed again at once, and saves nothing.
     recomputes = sorted(rates, key=lambda each: float(f"{rates[each]:.0e}"))
     calls = (piece for piece in recording.pieces if isinstance(piece, GraphCall))
-    graphs = {(call.site.captured.halves.forward, call.sizes) for call in calls}
+    graphs = {(call.site.captured.graphs.forward, call.sizes) for call in calls}
     squares = (largest_square(graph, Sizes(graph, dict(sizes))) for graph, sizes in graphs)
     savings = _ordered(plan, budget, recomputes, max(squares, default=0))
     return savings if recording.conditions.device_type == "cpu" else savings + offloads(plan)
@@ -125,19 +125,19 @@ def _gains(
     call: GraphCall, options: dict[str, Recompute], hardware: Hardware
 ) -> dict[str, tuple[float, int]]:
     """For each unit in a trace: the seconds that its recompute takes, and the bytes saved."""
-    halves = call.site.captured.halves
-    repeatable, sizes = Repeatable(halves, options), Sizes(halves.forward, dict(call.sizes))
-    units = {n: found.unit for n in halves.forward.nodes if (found := repeatable.call_of(n))}
+    graphs = call.site.captured.graphs
+    repeatable, sizes = Repeatable(graphs, options), Sizes(graphs.forward, dict(call.sizes))
+    units = {n: found.unit for n in graphs.forward.nodes if (found := repeatable.call_of(n))}
     seconds, saved = defaultdict[str, float](float), Counter[str]()
     for node, unit in units.items():
         seconds[unit] += operator_seconds(node, sizes, hardware)
     dropped = {
-        storage_id(t): (units[n], t) for n in halves.saved if n in units for t in tensors_of(n)
+        storage_id(t): (units[n], t) for n in graphs.saved if n in units for t in tensors_of(n)
     }
     for unit, tensor in dropped.values():
         saved[unit] += sizes.allocated(tensor)
     # What the unit itself makes, and only its recompute needs, is saved in their place.
-    counted = {storage_id(tensor) for node in halves.saved for tensor in tensors_of(node)}
+    counted = {storage_id(tensor) for node in graphs.saved for tensor in tensors_of(node)}
     for node, unit in units.items():
         for source in (each for each in node.all_input_nodes if repeatable.is_kept(each)):
             for tensor in (t for t in tensors_of(source) if storage_id(t) not in counted):

@@ -19,7 +19,7 @@ from shardpass.passes.ir.aliasing import aliased_input, is_random, remove_dead_n
 from shardpass.passes.ir.attention import attention, attention_backward
 from shardpass.passes.ir.axes import RESHAPES, Application
 from shardpass.passes.ir.graphs import maker_of, reachable
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import Sizes, as_traced, example, tensors_of
 from shardpass.passes.ir.tiles import Tiling
@@ -39,30 +39,30 @@ _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _ALIGNMENT = 16
 
 
-def remake_attention_scores(halves: Halves, context: RegionContext) -> None:
-    if not (context.remakes_scores and halves.backward):
+def remake_attention_scores(graphs: GraphPair, context: RegionContext) -> None:
+    if not (context.remakes_scores and graphs.backward):
         return
-    if not (shared := _squares(halves.forward)):
+    if not (shared := _squares(graphs.forward)):
         return
-    _give_each_reader_its_mask(halves.forward)
-    squares = shared.intersection(halves.forward.nodes) | _squares(halves.forward)
-    lineage = Lineage(halves.forward)
-    returned = {lineage.origin[each] for each in halves.results if isinstance(each, fx.Node)}
+    _give_each_reader_its_mask(graphs.forward)
+    squares = shared.intersection(graphs.forward.nodes) | _squares(graphs.forward)
+    lineage = Lineage(graphs.forward)
+    returned = {lineage.origin[each] for each in graphs.results if isinstance(each, fx.Node)}
     groups = {
         node: number
         for number, nodes in enumerate(_connected(_unchanged(squares, lineage)))
         if returned.isdisjoint(nodes)
         for node in nodes
     }
-    repeat_in_backward(halves, lineage, groups.get)
+    repeat_in_backward(graphs, lineage, groups.get)
 
 
-def tile_attention(halves: Halves, context: RegionContext) -> None:
-    if not (context.tiles_attention and any(map(_squares, halves.graphs))):
+def tile_attention(graphs: GraphPair, context: RegionContext) -> None:
+    if not (context.tiles_attention and any(map(_squares, graphs.graphs))):
         return
-    for graph in halves.graphs:
+    for graph in graphs.graphs:
         _give_each_reader_its_mask(graph)
-    trial = halves.copy()
+    trial = graphs.copy()
     with suppress(NotSeparable):
         if trial.backward:
             # Forward must be the same whichever results get a gradient, so no other value goes.
@@ -71,7 +71,7 @@ def tile_attention(halves: Halves, context: RegionContext) -> None:
             remove_dead_nodes(trial.backward)
             _stop_saving(trial, {node for node in read if not node.users})
         _tile_all(trial.forward)
-        halves.forward, halves.backward = trial.forward, trial.backward
+        graphs.forward, graphs.backward = trial.forward, trial.backward
 
 
 def tile_squares_around(start: fx.Node) -> None:
@@ -229,14 +229,14 @@ def _call_by_queries(kernel: fx.Node) -> None:
         graph.erase_node(part)
 
 
-def _stop_saving(halves: Halves, placeholders: set[fx.Node]) -> None:
-    assert halves.backward is not None
-    results, saved, kept = halves.results, halves.saved, list[fx.Node]()
-    for node in halves.backward.find_nodes(op="placeholder"):
+def _stop_saving(graphs: GraphPair, placeholders: set[fx.Node]) -> None:
+    assert graphs.backward is not None
+    results, saved, kept = graphs.results, graphs.saved, list[fx.Node]()
+    for node in graphs.backward.find_nodes(op="placeholder"):
         if "saved" in node.meta and node in placeholders:
-            halves.backward.erase_node(node)
+            graphs.backward.erase_node(node)
         elif "saved" in node.meta:
             kept.append(saved[node.meta["saved"]])
             node.meta["saved"] = len(kept) - 1
-    halves.forward.output_node().args = ((*results, *kept),)
-    remove_dead_nodes(halves.forward)
+    graphs.forward.output_node().args = ((*results, *kept),)
+    remove_dead_nodes(graphs.forward)

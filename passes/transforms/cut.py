@@ -10,20 +10,20 @@ from torch import fx
 from shardpass.passes.ir.aliasing import memory_roots, remove_dead_nodes, writers_of
 from shardpass.passes.ir.experts import is_exchange
 from shardpass.passes.ir.graphs import returned_by
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.region import RegionContext
 
 from .editing import remake_inputs
 
 
-def cut_regions(halves: Halves, context: RegionContext) -> None:
+def cut_regions(graphs: GraphPair, context: RegionContext) -> None:
     """Number the nodes. A region ends before a unit's first read, and after its last gradient.
 
     An exchange of tokens stands alone.
     """
-    _cut(halves.forward, dict(context.units), has_gradients=False)
-    if halves.backward:
-        _cut(halves.backward, dict(context.units), has_gradients=True)
+    _cut(graphs.forward, dict(context.units), has_gradients=False)
+    if graphs.backward:
+        _cut(graphs.backward, dict(context.units), has_gradients=True)
 
 
 def _cut(graph: fx.Graph, units: dict[int, int], has_gradients: bool) -> None:

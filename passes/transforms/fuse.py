@@ -22,7 +22,7 @@ from shardpass.passes.ir.aliasing import (
 )
 from shardpass.passes.ir.experts import is_grouped
 from shardpass.passes.ir.graphs import maker_of
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import is_number, tensors_of
 
@@ -30,9 +30,9 @@ from shardpass.passes.ir.sizes import is_number, tensors_of
 _FEWEST_OPERATORS = 2
 
 
-def group_for_fusion(halves: Halves, context: RegionContext) -> None:
+def group_for_fusion(graphs: GraphPair, context: RegionContext) -> None:
     """Give the nodes of each group its number. What the model compiles needs no backend."""
-    for graph in halves.graphs:
+    for graph in graphs.graphs:
         if context.is_compiled or any("is_compiled" in node.meta for node in graph.nodes):
             for number, nodes in enumerate(find_groups(graph, only_marked=not context.is_compiled)):
                 for node in nodes:

@@ -1,4 +1,4 @@
-"""Gather whole weights just before their first reader, and free them after their last."""
+"""Gather unsharded weights just before their first reader, and free them after their last."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ def insert_gathers(graph: fx.Graph, context: Context) -> None:
             if start is ops.reclaim and unit in context.kept_as:  # a pass may have changed it
                 keywords["cast_to"] = context.kept_as[unit].get("cast_to")
             handle = ops.insert(graph, start, unit, unit, names, **keywords)
-            wholes = ops.insert(graph, ops.wait, unit, handle)
+            unsharded = ops.insert(graph, ops.wait, unit, handle)
         for reader in readers:
-            reader.args = (*reader.args, wholes)
+            reader.args = (*reader.args, unsharded)
 
 
 def insert_frees(graph: fx.Graph, context: Context) -> None:
     to_carry = set(context.plan.carried if context.phase == "backward" else ())
     for handle in reversed(ops.find(graph, *ops.GATHERS)):
-        (wholes,), unit = handle.users, ops.unit_of(handle)
+        (unsharded,), unit = handle.users, ops.unit_of(handle)
         is_kept = unit in context.kept and context.phase == "forward"
-        reader = max(wholes.users)
+        reader = max(unsharded.users)
         with graph.inserting_after(reader):
             release = ops.insert(graph, ops.keep if is_kept else ops.free, unit, handle)
         if unit in to_carry:

@@ -13,7 +13,7 @@ from torch import fx
 from shardpass.passes.ir.aliasing import named_arguments, remove_dead_nodes
 from shardpass.passes.ir.graphs import returned_by
 from shardpass.passes.ir.lookups import fetch_rows, send_rows
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.plan import Plan, Weight
 from shardpass.passes.ir.recording import Captured
 from shardpass.passes.ir.region import RegionContext
@@ -43,7 +43,7 @@ def note_outgrown(
     """The tables that some call has given too many indices. They are gathered from then on."""
     if not sizes:
         return captured.outgrown
-    forward = captured.halves.forward
+    forward = captured.graphs.forward
     for lookup in forward.find_nodes(op="call_function", target=aten.embedding.default):
         table, indices = lookup.all_input_nodes[0], example(lookup.args[1])
         if "weight" in table.meta and table.meta["input"] not in captured.outgrown:
@@ -53,22 +53,22 @@ def note_outgrown(
     return captured.outgrown
 
 
-def look_up_rows(halves: Halves, context: RegionContext) -> None:
-    for table in halves.forward.find_nodes(op="placeholder"):
+def look_up_rows(graphs: GraphPair, context: RegionContext) -> None:
+    for table in graphs.forward.find_nodes(op="placeholder"):
         at, users = table.meta["input"], list(table.users)
         if at not in context.tables or [user.target for user in users] != [aten.embedding.default]:
             continue
         lookup, rows = users[0], example(table).shape[0]
         count = math.prod(map(as_traced, example(lookup.args[1]).shape))
         if 0 < _TIMES_FEWER * context.world_size * count <= as_traced(rows):
-            with halves.forward.inserting_before(lookup):
+            with graphs.forward.inserting_before(lookup):
                 fetched = _exchange(fetch_rows, (lookup.args[1],), lookup, at, context)
                 fetched.meta["val"] = (example(lookup),)
-                picked = halves.forward.call_function(operator.getitem, (fetched, 0))
+                picked = graphs.forward.call_function(operator.getitem, (fetched, 0))
             lookup.replace_all_uses_with(picked, propagate_meta=True)
-            halves.forward.erase_node(lookup)
-            if halves.backward:
-                _send_back(halves.backward, at, context)
+            graphs.forward.erase_node(lookup)
+            if graphs.backward:
+                _send_back(graphs.backward, at, context)
 
 
 def _send_back(graph: fx.Graph, at: int, context: RegionContext) -> None:

@@ -1,4 +1,4 @@
-"""Run a wide projection and its loss a few rows at a time, with no product repeated.
+"""Run a wide projection and its loss a few rows at a time, with no matmul repeated.
 
 Backward is linear in the gradient that it gets. So forward runs the loss's backward too, tile by
 tile and for a gradient of one, and backward only scales what that gave. The operators are those
@@ -34,7 +34,7 @@ from shardpass.passes.ir.graphs import (
     returned_by,
     subgraph,
 )
-from shardpass.passes.ir.partition import Halves, weights_and_their_copies
+from shardpass.passes.ir.partition import GraphPair, weights_and_their_copies
 from shardpass.passes.ir.positions import trade
 from shardpass.passes.ir.region import Operators, RegionContext
 from shardpass.passes.ir.sizes import as_traced, example, is_number, traced_bytes
@@ -43,7 +43,7 @@ from .editing import SizeNodes, emit
 from .following import NotSeparable
 from .prune import prune_backward
 from .repeat import Lineage, repeat_in_backward
-from .stretches import PRODUCTS, tile_rows, wide_around, widens
+from .stretches import MATMULS, tile_rows, wide_around, widens
 
 aten = torch.ops.aten
 TILES = 16
@@ -52,33 +52,33 @@ _NONE, _MEAN, _SUM = range(3)
 Tiler = Callable[[set[fx.Node], Collection[fx.Node]], None]
 
 
-def chunk_loss(halves: Halves, context: RegionContext) -> None:
+def chunk_loss(graphs: GraphPair, context: RegionContext) -> None:
     if context.chunking is not None:
-        chunk_with(lambda nodes, _: tile_rows(nodes, TILES), halves, context)
+        chunk_with(lambda nodes, _: tile_rows(nodes, TILES), graphs, context)
 
 
-def chunk_with(tile: Tiler, halves: Halves, context: RegionContext) -> None:
-    if halves.backward is None:
+def chunk_with(tile: Tiler, graphs: GraphPair, context: RegionContext) -> None:
+    if graphs.backward is None:
         return
-    for index, node in reversed(list(enumerate(halves.forward.nodes))):
+    for index, node in reversed(list(enumerate(graphs.forward.nodes))):
         # In float16, gradients for a loss scale of one would underflow.
         if widens(node) and example(node).dtype != torch.float16 and _rows_from(node):
-            trial = halves.copy()
+            trial = graphs.copy()
             try:
                 tile(*_chunk(trial, list(trial.forward.nodes)[index], context))
             except NotSeparable:
                 continue
-            halves.forward, halves.backward = trial.forward, trial.backward
+            graphs.forward, graphs.backward = trial.forward, trial.backward
             return
 
 
 def defer_wide_results(joint: fx.Graph, unused: Collection[int], operators: Operators) -> None:
-    """In a trace of both halves: have logits beside a loss be made only when they are read."""
+    """In a joint trace: have logits beside a loss be made only when they are read."""
     output, (results, gradients) = joint.output_node(), returned_by(joint)
     results, end = list(results), next((n for n in joint.nodes if "tangent" in n.meta), output)
     for at in unused:
-        products = [node for node in ancestors([results[at]]) if node.target in PRODUCTS]
-        if products and widens(head := max(products)):
+        matmuls = [node for node in ancestors([results[at]]) if node.target in MATMULS]
+        if matmuls and widens(head := max(matmuls)):
             with_rows = _with_rows(_rows_from(head))
             if results[at] in with_rows:
                 lazy = _deferred(results[at], results, with_rows, 0, operators, end)
@@ -86,14 +86,14 @@ def defer_wide_results(joint: fx.Graph, unused: Collection[int], operators: Oper
     output.args = ((results, gradients),)
 
 
-def _rows_from(product: fx.Node) -> list[fx.Node]:
-    """What follows from a product until only scalars are left. Empty if another product does."""
-    found, node = {product: None}, product
+def _rows_from(matmul: fx.Node) -> list[fx.Node]:
+    """What follows from a matmul until only scalars are left. Empty if another matmul does."""
+    found, node = {matmul: None}, matmul
     while (node := node.next).op != "output" and "tangent" not in node.meta:
         if node.target is trade:
             continue
         if any(s in found and getattr(example(s), "ndim", 1) for s in node.all_input_nodes):
-            if node.target in PRODUCTS:
+            if node.target in MATMULS:
                 return []
             if not is_number(node):
                 found[node] = None
@@ -105,33 +105,33 @@ def _with_rows(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _chunk(
-    halves: Halves, product: fx.Node, context: RegionContext
+    graphs: GraphPair, matmul: fx.Node, context: RegionContext
 ) -> tuple[set[fx.Node], list[fx.Node]]:
-    forward, backward, chunking = halves.forward, halves.backward, context.chunking
+    forward, backward, chunking = graphs.forward, graphs.backward, context.chunking
     assert backward is not None and chunking is not None
-    for node in _rows_from(product):
+    for node in _rows_from(matmul):
         if node.target is aten.nll_loss_forward.default:
             count_labels_first(node)
-    of_forward = _rows_from(product)
+    of_forward = _rows_from(matmul)
     with_rows = _with_rows(of_forward)
-    scale, moved, ends = _loss_backward(halves, product, with_rows, context)
-    copies = _run_in_forward(halves, scale, moved)
+    scale, moved, ends = _loss_backward(graphs, matmul, with_rows, context)
+    copies = _run_in_forward(graphs, scale, moved)
     operators = [copies[node] for node in moved if node.op != "placeholder"]
-    section = _row_wise(operators, with_rows, product).union(of_forward)
+    section = _row_wise(operators, with_rows, matmul).union(of_forward)
     if not {copies[end] for end in ends} <= section:
         raise NotSeparable("a gradient does not come from the rows")
 
-    saved = [_save(halves, copies[end]) for end in ends]
-    repeated = repeat_in_backward(halves, Lineage(forward), lambda node: node in with_rows or None)
+    saved = [_save(graphs, copies[end]) for end in ends]
+    repeated = repeat_in_backward(graphs, Lineage(forward), lambda node: node in with_rows or None)
     if context.absent >= chunking.expected_absent:
         for end, placeholder in zip(ends, saved, strict=True):
             end.replace_all_uses_with(_scaled(placeholder, scale, end))
         wide = (node for node in moved if copies[node] in section)
         remove_dead_nodes(backward, harmless={*repeated, *wide})
     if (limit := chunking.defers_above) is not None:
-        for result in with_rows.intersection(halves.results):
+        for result in with_rows.intersection(graphs.results):
             end = forward.output_node()
-            if lazy := _deferred(result, halves.results, with_rows, limit, context.operators, end):
+            if lazy := _deferred(result, graphs.results, with_rows, limit, context.operators, end):
                 end.replace_input_with(result, lazy)
     remove_dead_nodes(forward)
     return section.intersection(forward.nodes), of_forward
@@ -174,28 +174,28 @@ def count_labels_first(node: fx.Node) -> None:
 
 
 def _loss_backward(
-    halves: Halves, product: fx.Node, with_rows: set[fx.Node], context: RegionContext
+    graphs: GraphPair, matmul: fx.Node, with_rows: set[fx.Node], context: RegionContext
 ) -> tuple[fx.Node, list[fx.Node], list[fx.Node]]:
     """Of backward: the scalar that all else is linear in, what it leads to, and where that ends.
 
     Each of the second has in `meta["operands"]` its arguments if only the loss gets a gradient.
     """
-    assert halves.backward is not None and context.chunking is not None
-    for node in halves.backward.nodes:
+    assert graphs.backward is not None and context.chunking is not None
+    for node in graphs.backward.nodes:
         node.meta["original"] = node
-    pruned = Halves(halves.forward, copy_of(halves.backward))
+    pruned = GraphPair(graphs.forward, copy_of(graphs.backward))
     likely = context._replace(absent=context.chunking.expected_absent, unwanted=frozenset())
     prune_backward(pruned, likely)
     assert pruned.backward is not None
-    nodes, values = list(pruned.backward.nodes), halves.saved
+    nodes, values = list(pruned.backward.nodes), graphs.saved
     saved = {node: values[node.meta["saved"]] for node in nodes if "saved" in node.meta}
     readers = (user for node, value in saved.items() if value in with_rows for user in node.users)
-    wide = {n for reader in readers for n in wide_around(reader, product) if _is_wider(n, product)}
+    wide = {n for reader in readers for n in wide_around(reader, matmul) if _is_wider(n, matmul)}
     feeding = ancestors(wide)
     ends = [n for n in nodes if n not in feeding and not wide.isdisjoint(n.all_input_nodes)]
     tangents = {node for node in ancestors(ends) if "tangent" in node.meta}
     # Tiles cannot wait for their own sum, and a custom Function's backward need not be linear.
-    sums = reachable([product], lambda n: filterfalse(is_number, n.users)) - with_rows
+    sums = reachable([matmul], lambda n: filterfalse(is_number, n.users)) - with_rows
     barred = tangents | {n for n in nodes if n.meta.get("is_custom")}
     barred |= {node for node, value in saved.items() if value in sums}
     # The earliest, so that tiles divide by a count of labels where eager code does.
@@ -217,14 +217,16 @@ def _original(node: fx.Node) -> fx.Node:
     return node.meta["original"]
 
 
-def _is_wider(node: fx.Node, product: fx.Node) -> bool:
-    value, width = example(node), as_traced(example(product.args[-2]).shape[1])
+def _is_wider(node: fx.Node, matmul: fx.Node) -> bool:
+    value, width = example(node), as_traced(example(matmul.args[-2]).shape[1])
     is_tensor = isinstance(value, Tensor) and value.ndim > 1
     return is_tensor and (as_traced(value.shape[-1]) > width or node.target is aten.t.default)
 
 
-def _run_in_forward(halves: Halves, scale: fx.Node, moved: list[fx.Node]) -> dict[fx.Node, fx.Node]:
-    forward, saved, like = halves.forward, halves.saved, example(scale)
+def _run_in_forward(
+    graphs: GraphPair, scale: fx.Node, moved: list[fx.Node]
+) -> dict[fx.Node, fx.Node]:
+    forward, saved, like = graphs.forward, graphs.saved, example(scale)
     inputs = {node.meta["input"]: node for node in forward.find_nodes(op="placeholder")}
     with forward.inserting_before(forward.output_node()):
         one = forward.call_function(
@@ -243,27 +245,27 @@ def _run_in_forward(halves: Halves, scale: fx.Node, moved: list[fx.Node]) -> dic
     return copies
 
 
-def _row_wise(copies: list[fx.Node], with_rows: set[fx.Node], product: fx.Node) -> set[fx.Node]:
+def _row_wise(copies: list[fx.Node], with_rows: set[fx.Node], matmul: fx.Node) -> set[fx.Node]:
     """`with_rows`, the copies that are wide and take memory, and those that follow from either."""
-    rows, roots = as_traced(example(product).shape[0]), memory_roots(product.graph)
+    rows, roots = as_traced(example(matmul).shape[0]), memory_roots(matmul.graph)
     of_weights, found = weights_and_their_copies(roots.keys(), roots), set(with_rows)
     for node in copies:
         if node.op == "call_function" and isinstance(example(node), Tensor):
             count = math.prod(map(as_traced, example(node).shape[:-1]))
-            is_wide = _is_wider(node, product) and rows // 2 <= count <= rows
+            is_wide = _is_wider(node, matmul) and rows // 2 <= count <= rows
             is_source = is_wide and node not in of_weights and not aliased_input(node)
             if is_source or not found.isdisjoint(node.all_input_nodes):
                 found.add(node)
     return found
 
 
-def _save(halves: Halves, value: fx.Node) -> fx.Node:
+def _save(graphs: GraphPair, value: fx.Node) -> fx.Node:
     """Backward's placeholder for one more saved value."""
-    assert halves.backward is not None
-    index, output = len(halves.saved), halves.forward.output_node()
-    output.args = ((*halves.results, *halves.saved, value),)
-    with halves.backward.inserting_before():
-        placeholder = halves.backward.placeholder(f"unscaled_{index}")
+    assert graphs.backward is not None
+    index, output = len(graphs.saved), graphs.forward.output_node()
+    output.args = ((*graphs.results, *graphs.saved, value),)
+    with graphs.backward.inserting_before():
+        placeholder = graphs.backward.placeholder(f"unscaled_{index}")
     placeholder.meta.update(val=example(value), saved=index)
     return placeholder
 
@@ -294,7 +296,7 @@ def _deferred(
     for node in graph.nodes:
         has_vector = node.target is aten.addmm.default and example(node.args[0]).ndim == 1
         if (node.target is aten.mm.default or has_vector) and not node.kwargs:
-            node.target = operators.lazy_product
+            node.target = operators.lazy_matmul
     sizes = SizeNodes(steps[0].prev)
     layout = [list(map(sizes.of, part)) for part in (value.shape, value.stride())]
     target = _deferring(fx.GraphModule({}, graph).forward, value, operators)

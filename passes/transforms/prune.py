@@ -8,19 +8,19 @@ from torch import fx
 from shardpass.passes.compat import is_same_size, is_same_stride
 from shardpass.passes.ir.aliasing import remove_dead_nodes, written_by
 from shardpass.passes.ir.graphs import returned_by
-from shardpass.passes.ir.partition import Halves, if_used
+from shardpass.passes.ir.partition import GraphPair, if_used
 from shardpass.passes.ir.region import RegionContext
 
 aten = torch.ops.aten
 
 
-def prune_backward(halves: Halves, context: RegionContext) -> None:
+def prune_backward(graphs: GraphPair, context: RegionContext) -> None:
     """Drop the work for results that have no gradient (`absent`) and for `unwanted` inputs.
 
     An input that only absent results depend on gets `None`, as in eager autograd: with zeros an
     optimizer would still decay it. An absent tangent that is still read must be fed zeros.
     """
-    graph, absent, unwanted = halves.backward, context.absent, context.unwanted
+    graph, absent, unwanted = graphs.backward, context.absent, context.unwanted
     if graph is None:
         return
     zeros = {node for node in graph.nodes if node.meta.get("tangent") in absent}

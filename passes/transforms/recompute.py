@@ -21,7 +21,7 @@ from torch.utils.flop_counter import flop_registry
 from shardpass.passes.ir.aliasing import aliased_input, is_kernel, is_random, written_by
 from shardpass.passes.ir.experts import combine, dispatch
 from shardpass.passes.ir.modules import is_within, units_around
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.plan import CHEAP, Recompute
 from shardpass.passes.ir.positions import trade
 from shardpass.passes.ir.region import RegionContext
@@ -42,20 +42,20 @@ class UnitCall(NamedTuple):
     number: int
 
 
-def recompute(halves: Halves, context: RegionContext) -> None:
+def recompute(graphs: GraphPair, context: RegionContext) -> None:
     """A unit with `recompute=True` saves only its inputs, and with "cheap" also what is dear."""
-    if halves.backward is not None and context.recompute:
-        repeatable = Repeatable(halves, dict(context.recompute), context.resending)
-        repeat_in_backward(halves, repeatable, repeatable.call_of)
+    if graphs.backward is not None and context.recompute:
+        repeatable = Repeatable(graphs, dict(context.recompute), context.resending)
+        repeat_in_backward(graphs, repeatable, repeatable.call_of)
 
 
 class Repeatable(Lineage):
     """The nodes of a forward graph that backward is to run again, with the same result."""
 
     def __init__(
-        self, halves: Halves, options: Mapping[str, Recompute], resending: Collection[str] = ()
+        self, graphs: GraphPair, options: Mapping[str, Recompute], resending: Collection[str] = ()
     ) -> None:
-        forward = halves.forward
+        forward = graphs.forward
         super().__init__(forward)
         self._position = {node: index for index, node in enumerate(forward.nodes)}
         self._calls = _unit_calls(forward, options)
@@ -65,13 +65,13 @@ class Repeatable(Lineage):
             if node.target in (dispatch, combine, trade) and call.unit in resending
         }
         self._origins = self._private_allocations(forward)
-        self._origins -= {self.origin[v] for v in halves.results if isinstance(v, fx.Node)}
+        self._origins -= {self.origin[v] for v in graphs.results if isinstance(v, fx.Node)}
         self._drop_what_reads_changed_memory()
         cheap: dict[UnitCall, list[fx.Node]] = defaultdict(list)
         for node, call in self._calls.items():
             if options[call.unit] == CHEAP and self.origin[node] in self._origins:
                 cheap[call].append(node)
-        saved = {self.origin[value] for value in halves.saved}
+        saved = {self.origin[value] for value in graphs.saved}
         self._kept = {o for nodes in cheap.values() for o in self._worth_keeping(nodes, saved)}
         self._origins -= self._kept
         self._drop_what_reads_changed_memory()

@@ -25,7 +25,7 @@ from shardpass.passes.ir.aliasing import (
 )
 from shardpass.passes.ir.experts import is_grouped
 from shardpass.passes.ir.graphs import maker_of, reachable
-from shardpass.passes.ir.partition import Halves, weights_and_their_copies
+from shardpass.passes.ir.partition import GraphPair, weights_and_their_copies
 from shardpass.passes.ir.rng import HOST_BYTES, rng_state, swap_rng_state
 from shardpass.passes.ir.sizes import tensors_of, traced_bytes
 
@@ -85,18 +85,18 @@ def inputs_when_repeated(node: fx.Node) -> list[fx.Node]:
     return [source for source in node.all_input_nodes if source not in statistics]
 
 
-def repeat_in_backward(halves: Halves, lineage: Lineage, group_of: GroupOf) -> list[fx.Node]:
+def repeat_in_backward(graphs: GraphPair, lineage: Lineage, group_of: GroupOf) -> list[fx.Node]:
     """Forward then saves what those nodes read, and not their values. Returns the copies."""
-    return _Rewrite(halves, lineage, group_of).run()
+    return _Rewrite(graphs, lineage, group_of).run()
 
 
 class _Rewrite:
-    def __init__(self, halves: Halves, lineage: Lineage, group_of: GroupOf) -> None:
-        assert halves.backward is not None
-        self._forward, self._backward = halves.forward, halves.backward
+    def __init__(self, graphs: GraphPair, lineage: Lineage, group_of: GroupOf) -> None:
+        assert graphs.backward is not None
+        self._forward, self._backward = graphs.forward, graphs.backward
         self._lineage, self._group_of = lineage, group_of
-        self._results, saved = halves.results, halves.saved
-        inputs = halves.backward.find_nodes(op="placeholder")
+        self._results, saved = graphs.results, graphs.saved
+        inputs = graphs.backward.find_nodes(op="placeholder")
         #: Backward's placeholder for each forward value that is saved.
         self._saved = {saved[n.meta["saved"]]: n for n in inputs if "saved" in n.meta}
         self._weights = {n.meta["input"]: n for n in inputs if "weight" in n.meta}

@@ -20,16 +20,16 @@ from shardpass.passes.ir.aliasing import (
     remove_dead_nodes,
     written_by,
 )
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import example, is_contiguous
 
 aten = torch.ops.aten
 
 
-def simplify(halves: Halves, context: RegionContext) -> None:
+def simplify(graphs: GraphPair, context: RegionContext) -> None:
     """Each value that remains keeps its elements and its layout."""
-    for graph in filter(None, (halves.forward, halves.backward)):
+    for graph in filter(None, (graphs.forward, graphs.backward)):
         if any(torch.Tag.inplace_view in getattr(n.target, "tags", ()) for n in graph.nodes):
             continue  # it would reshape all tensors that have become one
         roots = memory_roots(graph)
@@ -41,7 +41,7 @@ def simplify(halves: Halves, context: RegionContext) -> None:
             if (same := _same_as(node, unchanged)) is None:
                 continue
             # Forward's results keep their identity, and so does what other code is given.
-            is_gradient = graph is halves.backward and same.op == "call_function"
+            is_gradient = graph is graphs.backward and same.op == "call_function"
             for user in list(node.users):
                 is_aten = schema_of(user.target) is not None and is_understood(user)
                 if is_aten or (user.op == "output" and is_gradient and len(same.users) == 1):

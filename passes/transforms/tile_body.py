@@ -52,7 +52,7 @@ class Body:
         # At once, so that a term is not held to the end of the tile.
         with self.graph.inserting_after(value):
             if value.target is aten.mm.default:
-                self._call("add_product", index, *value.args)
+                self._call("add_matmul", index, *value.args)
                 self.graph.erase_node(value)
             else:
                 self._call("add", index, value)

@@ -14,7 +14,7 @@ from torch import fx
 
 from shardpass.passes.ir.aliasing import memory_roots, written_by
 from shardpass.passes.ir.modules import is_within
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.region import RegionContext
 from shardpass.passes.ir.sizes import as_traced, example
@@ -35,8 +35,8 @@ def last_block(plan: Plan) -> list[str]:
     return []
 
 
-def skip_zero_rows(halves: Halves, context: RegionContext) -> None:
-    if not (graph := halves.backward) or not context.last_block:
+def skip_zero_rows(graphs: GraphPair, context: RegionContext) -> None:
+    if not (graph := graphs.backward) or not context.last_block:
         return
     roots, gradients, looks = memory_roots(graph), set[fx.Node](), dict[fx.Node, fx.Node]()
     changed = {roots[written] for node in graph.nodes for written in written_by(node)}
@@ -56,9 +56,9 @@ def skip_zero_rows(halves: Halves, context: RegionContext) -> None:
         node.target, node.args, node.meta["inner"] = target, (*node.args, looks[gradient]), []
 
 
-def _by_rows(product: fx.Node, gradients: Collection[fx.Node]) -> tuple[Any, fx.Node | None]:
+def _by_rows(matmul: fx.Node, gradients: Collection[fx.Node]) -> tuple[Any, fx.Node | None]:
     """What can take a matmul's place, and the gradient whose rows count. `None` if nothing can."""
-    left, right = product.all_input_nodes[0], product.all_input_nodes[-1]
+    left, right = matmul.all_input_nodes[0], matmul.all_input_nodes[-1]
     rows, inner, columns = map(as_traced, (*example(left).shape, example(right).shape[1]))
     target, candidates = mm_of_rows, [left]
     if left.target is aten.t.default:  # a weight's gradient, which is a sum over the rows

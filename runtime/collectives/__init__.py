@@ -1,1 +1,1 @@
-"""One gather or reduce of a unit, from shards to whole weights and back."""
+"""One gather or reduce of a unit, from shards to unsharded weights and back."""

@@ -42,7 +42,7 @@ def reduce_pieces(form: Form, overlaps: Overlaps, rank: int) -> list[Piece]:
 
 class ExpertGather:
     def __init__(self, link: Link, forms: Mapping[Shard, Form]) -> None:
-        self._link, self.wholes = link, dict[str, Tensor]()
+        self._link, self.unsharded = link, dict[str, Tensor]()
         needed = {shard: self._pieces(shard, form) for shard, form in forms.items()}
         self._arena = Arena(link.pool, [piece for each in needed.values() for piece in each])
         pieces = iter(self._arena.pieces)
@@ -67,15 +67,15 @@ class ExpertGather:
     def _add(self, shard: Shard, *memory: Tensor) -> None:
         local = shard.local.detach()
         if not memory:
-            self.wholes[shard.name] = local
+            self.unsharded[shard.name] = local
             return
-        whole, cast, apart = memory[0].view(shard.shape), memory[1], memory[2]
+        full, cast, apart = memory[0].view(shard.shape), memory[1], memory[2]
         if cast.numel():
             self._casts.append((cast.view(local.shape), local))
             local = cast.view(local.shape)
         as_owner, as_holder, rows = overlaps_of(shard, self._link.rank)
-        whole[rows:].zero_()
-        arrivals = targets = [whole[each.in_whole] for each in as_holder]
+        full[rows:].zero_()
+        arrivals = targets = [full[each.in_unsharded] for each in as_holder]
         if apart.numel() and targets:
             sizes = [each.numel for each in as_holder]
             parts = zip(apart[: sum(sizes)].split(sizes), targets, strict=True)
@@ -83,7 +83,7 @@ class ExpertGather:
             self._unpack += zip(targets, arrivals, strict=True)
         self._sends += [(each.peer, local[each.in_shard]) for each in as_owner]
         self._receives += [(each.peer, t) for each, t in zip(as_holder, arrivals, strict=True)]
-        self.wholes[shard.name] = whole
+        self.unsharded[shard.name] = full
 
     def wait(self, timeout: float) -> None:
         self._finish(timeout)
@@ -118,7 +118,7 @@ class ExpertReduce:
             grad = grads.get(shard.name, total.new_zeros(()).expand(form.shape))
             places = {each.peer: total[each.in_shard] for each in overlaps[shard].as_owner}
             for each in overlaps[shard].as_holder:
-                part = grad[each.in_whole]
+                part = grad[each.in_unsharded]
                 if each.peer == rank:
                     link.before_sum(places.pop(rank).copy_(part))
                 else:

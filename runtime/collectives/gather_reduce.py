@@ -45,10 +45,10 @@ class Gather:
         link.bytes_gathered += layout.received
         self._names, self._columns = list(map(_name, shards)), wire.columns
         #: By name. The values are there after `wait`.
-        self.wholes: dict[str, Any] = dict.fromkeys(self._names)
+        self.unsharded: dict[str, Any] = dict.fromkeys(self._names)
         self._experts = ExpertGather(link, experts) if experts else None
         if self._experts:
-            self.wholes |= self._experts.wholes
+            self.unsharded |= self._experts.unsharded
         self.has_arrived = False
 
     def wait(self, timeout: float) -> None:
@@ -61,7 +61,7 @@ class Gather:
             self._arena = Arena(self._link.pool, layout.late_pieces)
         views = self._arena.views(layout, lambda: layout.weight_views(self._arena.pieces))
         compat.copy_all(views.unpacked, self._columns)
-        self.wholes.update(zip(self._names, views.wholes, strict=True))
+        self.unsharded.update(zip(self._names, views.unsharded, strict=True))
         self._columns = []
         del self._finish  # which may refer to the tables
         if layout.late_pieces:
@@ -77,7 +77,7 @@ class Gather:
         self._arena.release()
         if self._experts:
             self._experts.release()
-        self.wholes, self._experts = {}, None
+        self.unsharded, self._experts = {}, None
 
 
 class Reduce:
@@ -213,7 +213,7 @@ def _stage_table(
 
 
 def _stage_column(grad: Tensor | None, column: Column, table: Tensor) -> None:
-    """Copy a whole gradient into its column, padded with zeros."""
+    """Copy an unsharded gradient into its column, padded with zeros."""
     if grad is None:
         column.of(table).zero_()
     elif not column.form.shape:

@@ -65,11 +65,11 @@ class Column(NamedTuple):
         shards = self.of(table).unflatten(1, self.padded_shape)
         return [shards[:full], shards[full].narrow(dim, 0, rest)] if rest else [shards[:full]]
 
-    def parts_of(self, whole: Tensor) -> list[Tensor]:
+    def parts_of(self, weight: Tensor) -> list[Tensor]:
         dim, full, rest = self._cuts
         size = self.padded_shape[dim]
-        cut = whole.narrow(dim, 0, full * size).unflatten(dim, (full, size)).movedim(dim, 0)
-        return [cut, whole.narrow(dim, full * size, rest)] if rest else [cut]
+        cut = weight.narrow(dim, 0, full * size).unflatten(dim, (full, size)).movedim(dim, 0)
+        return [cut, weight.narrow(dim, full * size, rest)] if rest else [cut]
 
     @property
     def _cuts(self) -> tuple[int, int, int]:
@@ -104,7 +104,7 @@ class WireViews(NamedTuple):
 
 class WeightViews(NamedTuple):
     #: By position.
-    wholes: list[Tensor]
+    unsharded: list[Tensor]
     #: What `WireViews.columns` are copied to.
     unpacked: list[Tensor]
 
@@ -159,18 +159,18 @@ class BufferLayout:
 
     def weight_views(self, pieces: Sequence[Tensor]) -> WeightViews:
         """`pieces` are the late ones, if there are any."""
-        wholes, unpacked = {}, []
+        unsharded, unpacked = {}, []
         spare = iter(pieces if self.late_pieces else pieces[len(self.tables) :])
         for at, table in enumerate(self.tables):
             for column in table.columns:
                 padded = pieces[at] if table.is_the_weight else next(spare)
-                whole = padded[: math.prod(column.form.shape)].view(column.form.shape)
-                wholes[column.position] = whole
+                full = padded[: math.prod(column.form.shape)].view(column.form.shape)
+                unsharded[column.position] = full
                 if column.form.dim:
-                    unpacked += column.parts_of(whole)
+                    unpacked += column.parts_of(full)
                 elif not table.is_the_weight:
                     unpacked.append(padded.view(self._ranks, column.width))
-        return WeightViews([wholes[at] for at in range(self._count)], unpacked)
+        return WeightViews([unsharded[at] for at in range(self._count)], unpacked)
 
 
 layout_of = lru_cache(maxsize=1024)(BufferLayout)

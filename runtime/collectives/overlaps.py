@@ -1,4 +1,4 @@
-"""Where one rank's shard meets what another computes with: a whole weight, or some experts."""
+"""Where one rank's shard meets what another computes with: an unsharded weight, or some experts."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from shardpass.runtime.shards import Shard, padded_shape
 
 class Overlap(NamedTuple):
     peer: int
-    #: The same elements, as an index into the owner's shard and into the holder's whole.
+    #: The same elements, as an index into the owner's shard and into the holder's weight.
     in_shard: slice
-    in_whole: tuple[slice, ...]
+    in_unsharded: tuple[slice, ...]
     numel: int
 
 
 class Overlaps(NamedTuple):
     """In the order of the peers, this rank included."""
 
-    #: Of this rank's shard with each rank's whole, and of its whole with each rank's shard.
+    #: Of this rank's shard with each rank's weight, and of its weight with each rank's shard.
     as_owner: list[Overlap]
     as_holder: list[Overlap]
-    #: The rows of this rank's whole that are not padding.
+    #: The rows of this rank's weight that are not padding.
     rows: int
 
 
@@ -46,9 +46,9 @@ def overlaps_in(shape: tuple[int, ...], dim: int, holders: tuple[int, ...], rank
             numel = len(held) * len(owned) * math.prod(shape[1:dim] + shape[dim + 1 :])
             return [Overlap(peer, slice(held.start, held.stop), across, numel)] if numel else []
         start, stop = max(held.start, owned.start), min(held.stop, owned.stop)
-        in_shard, in_whole = (slice(start - r.start, stop - r.start) for r in (owned, held))
+        in_shard, in_unsharded = (slice(start - r.start, stop - r.start) for r in (owned, held))
         numel = (stop - start) * math.prod(shape[1:])
-        return [Overlap(peer, in_shard, (in_whole,), numel)] if start < stop else []
+        return [Overlap(peer, in_shard, (in_unsharded,), numel)] if start < stop else []
 
     parts, peers = max(holders) + 1, range(len(holders))
     return Overlaps(

@@ -1,7 +1,7 @@
 """Weights whose tensor subclass packs them for the gather: FSDP2's extension protocol.
 
-`fsdp_pre_all_gather` gives the tensors that travel, and `fsdp_post_all_gather` makes the whole
-weight of them. Modules compute on that as a plain tensor, like on any other weight.
+`fsdp_pre_all_gather` gives the tensors that travel, and `fsdp_post_all_gather` makes the
+unsharded weight of them. Modules compute on that as a plain tensor, like on any other weight.
 """
 
 from __future__ import annotations
@@ -60,15 +60,15 @@ class _PackedShard:
 
     def unpack(self, tables: Sequence[Tensor]) -> Tensor:
         outputs = tuple(t.view(-1, *s[1:]) for t, s in zip(tables, self.shapes, strict=True))
-        whole, _ = self.local.fsdp_post_all_gather(outputs, self.metadata, self.shard.dtype)
+        full, _ = self.local.fsdp_post_all_gather(outputs, self.metadata, self.shard.dtype)
         if float8 := float8_format_of(self.local):
-            whole = float8.widen(whole)
-        if type(whole) is not Tensor:
+            full = float8.widen(full)
+        if type(full) is not Tensor:
             raise ShardpassError(
                 f"fsdp_post_all_gather of parameter {self.shard.name!r} returned a "
-                f"{type(whole).__name__}. Return a plain tensor, or pass the parameter in ignore=."
+                f"{type(full).__name__}. Return a plain tensor, or pass the parameter in ignore=."
             )
-        return self.shard.whole_in(whole.reshape(-1))
+        return self.shard.unsharded_in(full.reshape(-1))
 
 
 class PackedGather(Gather):
@@ -110,7 +110,7 @@ class PackedGather(Gather):
         link.bytes_gathered += sum(table[1:].nbytes for table in tables)
         self._unpacked = Arena(link.pool, [(shard.numel, shard.dtype) for shard in packed])
         for shard, piece in zip(packed, self._unpacked.pieces, strict=True):
-            self.wholes[shard.name] = shard.whole_in(piece)
+            self.unsharded[shard.name] = shard.unsharded_in(piece)
 
     @torch.no_grad()
     def wait(self, timeout: float) -> None:
@@ -123,8 +123,8 @@ class PackedGather(Gather):
         tables = iter(self._wire.pieces)
         try:
             for each in pending:
-                whole = each.unpack([next(tables) for _ in each.shapes])
-                self.wholes[each.shard.name].copy_(whole)
+                full = each.unpack([next(tables) for _ in each.shapes])
+                self.unsharded[each.shard.name].copy_(full)
         finally:
             self._link.streams.after_compute()  # it made the scales, and gets their memory back
             self._wire.release()

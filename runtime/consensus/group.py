@@ -66,7 +66,7 @@ class Group:
         self.writes: Any = 0
         #: Earlier terms of it on their way to the host: each event, with its target and source.
         self._fetching: list[tuple[Any, Tensor, Tensor]] = []
-        #: For reads by one rank, and while this rank is in one, what gives it a shard's whole.
+        #: For reads by one rank, and while this rank is in one, what fetches a weight.
         self.sockets: Sockets | None = None
         self.fetch: Callable[[Any], Tensor] | None = None
         self._channel, self._roll_call = channel, roll_call

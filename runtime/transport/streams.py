@@ -46,7 +46,7 @@ class Streams:
     def current(self) -> Any:
         return self._aside and self._current()
 
-    def mark(self, stream: Any = None) -> Any:
+    def record_event(self, stream: Any = None) -> Any:
         """An event for all that has been issued on a stream, by default the current one."""
         if self._aside is None:
             return None

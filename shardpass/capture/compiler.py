@@ -41,7 +41,7 @@ def _call(module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str,
     return getattr(module, name)(*args, **kwargs)
 
 
-class Graph(NamedTuple):
+class DynamoGraph(NamedTuple):
     """One of Dynamo's graphs that reads weights."""
 
     module: fx.GraphModule
@@ -60,7 +60,7 @@ class Compiler:
         root: nn.Module,
         plan: Plan,
         settings: Settings,
-        runner: Callable[[Graph], Callable[..., Any]],
+        runner: Callable[[DynamoGraph], Callable[..., Any]],
     ) -> None:
         """`runner` makes what Dynamo calls in place of a graph."""
         self._root, self._plan, self._settings, self._runner = root, plan, settings, runner
@@ -89,7 +89,7 @@ class Compiler:
         sizes = {} if settings.fullgraph else find_loops(self._root, self._plan, is_checked)
         return Loops(sizes, self._call_compiled, self.log)
 
-    def why_python_runs(self, after: Graph | None) -> str:
+    def why_python_runs(self, after: DynamoGraph | None) -> str:
         """After a graph, or with `None` before the first."""
         if after is None:
             return str(next(iter(self.log.breaks.values()), "code that Dynamo did not capture"))
@@ -178,7 +178,7 @@ class Compiler:
         except Exception as error:  # eager code can do whatever failed, or raises the real error
             obstacle = f"tracing it raised {type(error).__name__}: {error}"
         shapes = {at: v.shape for at, v in enumerate(inputs) if isinstance(v, StandIn)}
-        self._runners.append(self._runner(Graph(module, shapes, traced, obstacle, then)))
+        self._runners.append(self._runner(DynamoGraph(module, shapes, traced, obstacle, then)))
         runner: Any = weakref.ref(self._runners[-1])
         return lambda *inputs: runner()(*inputs)
 

@@ -375,7 +375,7 @@ def head(hidden: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin) ->
     return FromHead.apply(wrap, hidden.reshape(-1, hidden.shape[-1]), weight, bias)
 
 
-def lazy_product(*operands: Tensor) -> Tensor:
+def lazy_matmul(*operands: Tensor) -> Tensor:
     """In place of `mm` or `addmm`, in the graph that `defer` is given."""
     *bias, left, right = operands
     return head(left, right.t(), bias[0] if bias else None, Origin())

@@ -226,9 +226,9 @@ def _moves_less(found: Sequence[_Experts], inputs: Sequence[Any], world_size: in
         rows = [value_of(node) for node in (*experts.rows, experts.matmuls[-1])]
         for position, _, part in experts.weights.values():
             assert part is not None
-            whole = replace(part, parts=1).chunk(world_size) * (world_size - 1)
+            full = replace(part, parts=1).chunk(world_size) * (world_size - 1)
             times = trips + (trips > 1 and inputs[position].requires_grad)
-            spared += times * (whole - exchanged(part, world_size)) * inputs[position].itemsize
+            spared += times * (full - exchanged(part, world_size)) * inputs[position].itemsize
         nbytes = sum(each.numel() * each.itemsize for each in rows)
         tokens += trips * nbytes * (part.parts - 1) // part.parts  # type: ignore[union-attr]
     return tokens < spared

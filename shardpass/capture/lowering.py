@@ -75,7 +75,8 @@ class Lowering:
                 node.target: getattr(constants, node.target)
                 for node in graph.find_nodes(op="get_attr")
             }
-            self._outline(graph, attributes)
+            if self.may_compile:
+                self._outline(graph, attributes)
             key = f"{_code_of(graph)}{list(map(id, attributes.values()))}"
             if key not in self._regions:
                 module = compat.boxed_module(attributes, graph, "Region")
@@ -86,7 +87,7 @@ class Lowering:
     def _outline(self, graph: fx.Graph, attributes: dict[str, Any]) -> None:
         """Replace each group that `group_for_fusion` made with a call of a compiled module."""
         groups: dict[int, list[fx.Node]] = {}
-        for node in graph.nodes if self.may_compile else ():
+        for node in graph.nodes:
             if "group" in node.meta and node.op != "placeholder":
                 groups.setdefault(node.meta["group"], []).append(node)
         for nodes in groups.values():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardpass import compat
-from shardpass.passes.ir.tiles import Tiling, add_product, picked_tiles, sum_dtype
+from shardpass.passes.ir.tiles import Tiling, add_matmul, picked_tiles, sum_dtype
 
 from .state import Numerics
 
@@ -86,7 +86,7 @@ class Head(Rows):
         if of_hidden is not None:
             of_hidden.index_put_((at,), (grad @ weight).to(of_hidden.dtype), accumulate=True)
         if of_weight is not None:
-            add_product(of_weight, grad.t(), hidden[at])
+            add_matmul(of_weight, grad.t(), hidden[at])
         if of_bias is not None:
             of_bias.add_(grad.sum(0, dtype=of_bias.dtype))
 

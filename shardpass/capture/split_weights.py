@@ -31,9 +31,9 @@ def compile_on_parts(
         if stand_in_of(value) is not value:
             users = list(node.users)
             with graph.inserting_before(body):
-                whole = graph.call_function(_distributing(spec_of(value)), (node,))
+                full = graph.call_function(_distributing(spec_of(value)), (node,))
             for user in users:
-                user.replace_input_with(node, whole)
+                user.replace_input_with(node, full)
         elif isinstance(value, DeviceMesh):
             with graph.inserting_before(body):
                 node.replace_all_uses_with(graph.call_function(_constant(value)))

@@ -1,8 +1,8 @@
-"""What a module finds in place of a parameter while it runs: a whole weight without its data.
+"""What a module finds in place of a parameter while it runs: an unsharded weight without its data.
 
 In a captured graph a stand-in is an input that the passes replace with a gather. In eager code
 each operator fetches the data for as long as it runs. Views and casts are recorded, not made, so
-all that autograd can save is another stand-in: whole weights never live until backward, and a
+all that autograd can save is another stand-in: unsharded weights never live until backward, and a
 reused buffer never reaches the user.
 """
 
@@ -88,7 +88,9 @@ class ViewOp:
     def apply(self, tensor: Tensor) -> Tensor:
         if self.written is not None:
             return self.written
-        if self.op is aten.as_strided.default:  # a whole weight lies anywhere in a pooled buffer
+        if (
+            self.op is aten.as_strided.default
+        ):  # an unsharded weight lies anywhere in a pooled buffer
             size, stride, offset = self.args
             return tensor.as_strided(size, stride, tensor.storage_offset() + offset)
         result = self.op(tensor, *self.args, **self.kwargs)
@@ -137,10 +139,9 @@ class StandIn(Tensor):
             return decomposed
         if args and isinstance(args[0], StandIn) and (op.is_view or _is_cast(op, args[0], kwargs)):
             return _record(op, args[0], args[1:], kwargs)
-        for view in stand_ins if compat.graph_task_id() == -1 else ():
-            # One that was kept from an earlier call follows the parameter, as it does unsharded.
-            if view.steps and view.source and view.source.version != view.source.shard.version:
-                vars(view)["source"] = replace(view.source, version=view.source.shard.version)
+        if compat.graph_task_id() == -1:
+            for view in stand_ins:
+                _follow_parameter(view)
         with source.runner.scope():
             return _compute(op, args, kwargs, [s.source for s in stand_ins if s.source])
 
@@ -230,6 +231,12 @@ class StandIn(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         name = self.source.shard.name if self.source else "a weight"
         return f"StandIn({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _follow_parameter(view: StandIn) -> None:
+    """A view that was kept from an earlier call shows later writes, as it does unsharded."""
+    if view.steps and view.source and view.source.version != view.source.shard.version:
+        vars(view)["source"] = replace(view.source, version=view.source.shard.version)
 
 
 def _borrow(stand_in: StandIn) -> None:
@@ -345,18 +352,18 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
             f"{op} would change the shape of {args[0]} in place. Use the out-of-place form."
         )
     # All of a model's at once: the next read may free what this one has gathered.
-    wholes: dict[Source, Tensor] = {}
+    unsharded: dict[Source, Tensor] = {}
     for runner in dict.fromkeys(source.runner for source in sources):
         own_sources = [source for source in sources if source.runner is runner]
         by_name = runner.read(own_sources)
-        wholes.update((source, by_name[source.shard.name]) for source in own_sources)
+        unsharded.update((source, by_name[source.shard.name]) for source in own_sources)
     fetched: dict[int, StandIn] = {}
     written = [w for w in aliased_arguments(op, args, kwargs, True) if isinstance(w, StandIn)]
 
     def fetch(stand_in: StandIn) -> Tensor:
         source = stand_in.source
         assert source is not None
-        value = wholes[source]
+        value = unsharded[source]
         for step in stand_in.steps:
             value = step.apply(value)
             if step.op is aten._to_copy.default and any(stand_in is w for w in written):
@@ -370,10 +377,10 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], sources: list[Source]) 
     result = op(*plain_args, **plain_kwargs)
     for stand_in in written:
         if stand_in.source and all(step.written is None for step in stand_in.steps):
-            stand_in.source.runner.write({stand_in.source.shard.name: wholes[stand_in.source]})
+            stand_in.source.runner.write({stand_in.source.shard.name: unsharded[stand_in.source]})
             if stand_in.source in LOANS:
-                LOANS[stand_in.source].follow(wholes[stand_in.source])
-    buffers = {storage_id(whole) for whole in wholes.values()}
+                LOANS[stand_in.source].follow(unsharded[stand_in.source])
+    buffers = {storage_id(full) for full in unsharded.values()}
 
     def own(tensor: Tensor) -> Tensor:
         if id(tensor) in fetched:

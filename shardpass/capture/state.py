@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from shardpass.passes.ir.aliasing import memory_roots
-from shardpass.passes.ir.partition import Halves
+from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.sizes import tensors_of, traced_bytes
 
 from . import compat
@@ -26,12 +26,12 @@ _SMALL_STATE = 2**16
 
 
 def mark_what_may_change(
-    halves: Halves, inputs: Sequence[Any], differentiable: Collection[int]
+    graphs: GraphPair, inputs: Sequence[Any], differentiable: Collection[int]
 ) -> None:
     """Set `meta["may_change"]` on the tensors that other code can reach, and may write to."""
-    roots = memory_roots(halves.forward)
-    saved = {roots[node] for node in halves.saved}
-    nodes = zip(halves.forward.find_nodes(op="placeholder"), inputs, strict=True)
+    roots = memory_roots(graphs.forward)
+    saved = {roots[node] for node in graphs.saved}
+    nodes = zip(graphs.forward.find_nodes(op="placeholder"), inputs, strict=True)
     tensors = {node: value for node, value in nodes if isinstance(value, Tensor)}
     activations = [
         n for n, value in tensors.items() if value.requires_grad and "weight" not in n.meta
@@ -49,7 +49,7 @@ def mark_what_may_change(
             may_change = True
         if may_change:
             node.meta["may_change"] = True
-    results = {at: roots[n] for at, n in enumerate(halves.results) if isinstance(n, fx.Node)}
+    results = {at: roots[n] for at, n in enumerate(graphs.results) if isinstance(n, fx.Node)}
     relied_on = saved & {results[at] for at in differentiable}
     for root in filter(tensors_of, {*results.values()} - relied_on - {*tensors}):
         root.meta["may_change"] = True

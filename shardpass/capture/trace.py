@@ -30,7 +30,7 @@ from shardpass.runtime.shards import padded_shape
 from . import compat
 from .breaks import gist
 from .checkpointing import run_checkpointed, trace_checkpointed
-from .deferred import defer, lazy_product
+from .deferred import defer, lazy_matmul
 from .expert_tracing import Routing, check_custom_backwards
 from .kernels import describe_kernels
 from .labels import Labels, module_path
@@ -39,7 +39,7 @@ from .results import CannotCapture, OutputLayout, lay_out
 from .stand_in import StandIn
 from .state import mark_what_may_change, small_state
 
-OPERATORS = Operators(defer, lazy_product)
+OPERATORS = Operators(defer, lazy_matmul)
 
 
 @dataclass(frozen=True)
@@ -95,27 +95,27 @@ def trace(
             node.meta["weight"] = index
     written = _written_inputs(graph, inputs)
     differentiable = [node.meta["tangent"] for node in graph.nodes if "tangent" in node.meta]
-    halves = partition(graph)
-    if halves.backward:
-        inexact = {*inexact, *_custom_effects(halves.backward, frozenset(differentiable))}
+    graphs = partition(graph)
+    if graphs.backward:
+        inexact = {*inexact, *_custom_effects(graphs.backward, frozenset(differentiable))}
     # Scalar results are losses. Where there is one, the others are expected to get no gradient.
-    ndims = {position: halves.results[position].meta["val"].ndim for position in differentiable}
+    ndims = {position: graphs.results[position].meta["val"].ndim for position in differentiable}
     absent = frozenset(position for position, ndim in ndims.items() if ndim and 0 in ndims.values())
-    upstream = _upstream(halves.forward, differentiable)
-    captured = Captured(halves, root, OPERATORS, is_compiled, absent)
+    upstream = _upstream(graphs.forward, differentiable)
+    captured = Captured(graphs, root, OPERATORS, is_compiled, absent)
     if group[1] > 1:
         _share(captured, graph, *group)
-    halves = captured.halves
-    mark_what_may_change(halves, inputs, differentiable)
+    graphs = captured.graphs
+    mark_what_may_change(graphs, inputs, differentiable)
     return Trace(
         captured,
         layout,
         len(returned_by(graph)[0]),
-        tuple(size_inputs(halves.forward)),
+        tuple(size_inputs(graphs.forward)),
         upstream,
         tuple(sorted(written)),
-        frozenset(written | small_state(halves.forward)),
-        any(map(is_random, halves.forward.nodes)),
+        frozenset(written | small_state(graphs.forward)),
+        any(map(is_random, graphs.forward.nodes)),
         device,
         inexact,
         parts,
@@ -139,7 +139,7 @@ def _share(captured: Captured, joint: fx.Graph, rank: int, ranks: int) -> None:
         )
         return
     if shared:
-        captured.halves, captured.ranks = partition(shared), ranks
+        captured.graphs, captured.ranks = partition(shared), ranks
 
 
 def _trace_joint(

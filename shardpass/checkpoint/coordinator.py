@@ -163,7 +163,7 @@ def operation(
     """The span of a public call that every rank makes."""
     state = state_of(model, caller)
     state.reshard()
-    if state.slots.whole:
+    if state.slots.unsharded:
         raise ShardpassError(f"{caller} works on shards. Call it outside shardpass.gathered.")
     # Those of other models too, which may be writing to the same folder.
     wait([c.pending for each in _coordinators.values() for c in each.values() if c.pending])

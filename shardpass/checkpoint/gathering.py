@@ -1,4 +1,4 @@
-"""Whole tensors from shards of any placement, on the host."""
+"""Unsharded tensors from shards of any placement, on the host."""
 
 from __future__ import annotations
 
@@ -44,11 +44,11 @@ def fetched_state(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, Any
     """For a rank that has found itself alone. Nothing passes through its device."""
     refuse_meta(entries)
     with torch.no_grad():
-        wholes = {
+        unsharded = {
             key: fetched(value, "cpu") if isinstance(value, DTensor) else _on_the_host(value)
             for key, value in {id(value): value for value in entries.values()}.items()
         }
-    return _as_state(model, entries, wholes)
+    return _as_state(model, entries, unsharded)
 
 
 def gathered_state(
@@ -61,16 +61,16 @@ def gathered_state(
         sharded = {name: value for name, value in entries.items() if isinstance(value, DTensor)}
         # Whatever can fail comes before the rounds, after which the ranks count on each other.
         values = {id(value): value for value in entries.values()}
-        wholes = {k: _on_the_host(v) for k, v in values.items()} if coordinator.is_leader else {}
+        unsharded = {k: _on_the_host(v) for k, v in values.items()} if coordinator.is_leader else {}
         divide(coordinator, [part_of((name,), value) for name, value in sharded.items()])
-        for tensor, whole in Gatherer(model).wholes({v: local_part(v) for v in sharded.values()}):
+        for tensor, full in Gatherer(model).unsharded({v: local_part(v) for v in sharded.values()}):
             if coordinator.is_leader:
-                wholes[id(tensor)].copy_(whole)
-    return _as_state(model, entries, wholes) if coordinator.is_leader else None
+                unsharded[id(tensor)].copy_(full)
+    return _as_state(model, entries, unsharded) if coordinator.is_leader else None
 
 
-def _as_state(model: nn.Module, entries: Any, wholes: Mapping[int, Any]) -> dict[str, Any]:
-    state = {name: wholes[id(value)] for name, value in entries.items()}
+def _as_state(model: nn.Module, entries: Any, unsharded: Mapping[int, Any]) -> dict[str, Any]:
+    state = {name: unsharded[id(value)] for name, value in entries.items()}
     assemble_in(state, model)
     return {plain_name(name): value for name, value in state.items()}
 
@@ -94,8 +94,8 @@ class Gatherer:
             for shard in state.engine.shards.values()
         }
 
-    def wholes(self, parts: Mapping[Any, Tensor]) -> Iterator[tuple[DTensor, Tensor]]:
-        """For DTensors and local values to put in them. A whole is valid until the next."""
+    def unsharded(self, parts: Mapping[Any, Tensor]) -> Iterator[tuple[DTensor, Tensor]]:
+        """For DTensors and local values to put in them. A result is valid until the next."""
         units: dict[Any, list[DTensor]] = {}
         for tensor, part in parts.items():
             if id(tensor) in self._shards:
@@ -113,9 +113,9 @@ class Gatherer:
                 gather.wait(timeout)
             try:
                 for tensor, shard in zip(tensors, shards, strict=True):
-                    whole = gather.wholes[shard.name]
+                    full = gather.unsharded[shard.name]
                     spec = shard.split_spec
-                    yield tensor, dtensor_with(whole, spec).full_tensor() if spec else whole
+                    yield tensor, dtensor_with(full, spec).full_tensor() if spec else full
             finally:
                 gather.release()
 

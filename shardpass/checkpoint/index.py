@@ -79,8 +79,8 @@ def encode_locations(chunks: Iterable[tuple[str, Chunk, bool]]) -> bytes:
         )
         for key, chunk, is_tensor in chunks
     }
-    whole = pickletools.optimize(pickle.dumps(locations, _PROTOCOL))
-    return whole[len(_EMPTY_DICT) - 1 : -1]
+    full = pickletools.optimize(pickle.dumps(locations, _PROTOCOL))
+    return full[len(_EMPTY_DICT) - 1 : -1]
 
 
 def encode_index(items: Iterable[Item], save_id: str, locations: Iterable[bytes]) -> bytes:
@@ -149,13 +149,13 @@ def _reading(file: Path) -> Iterator[None]:
 def _item(key: str, path: KeyPath, entry: Any, shared: dict[Any, list[Box]]) -> Item:
     if not vars(entry):
         return Item(path, None, (), [Box.whole(())])
-    whole = Box.whole(entry.size)
-    if (likeness := (id(entry.chunks), whole)) not in shared:
+    full = Box.whole(entry.size)
+    if (likeness := (id(entry.chunks), full)) not in shared:
         boxes = [Box.of(box.offsets, box.sizes) for box in entry.chunks]
-        if sum(box.overlap(whole).numel for box in set(boxes)) != whole.numel:
+        if sum(box.overlap(full).numel for box in set(boxes)) != full.numel:
             raise ValueError(f"the chunks of {key!r} do not add up to its shape")
         shared[likeness] = [box for box in boxes if box.numel]
-    return Item(path, entry.properties.state[0], whole.sizes, shared[likeness])
+    return Item(path, entry.properties.state[0], full.sizes, shared[likeness])
 
 
 class _Record:

@@ -27,8 +27,8 @@ def materialize(model: Model, init: Init | None = None, seed: int = 0) -> Model:
 
     Every rank calls this. Children first, each module runs its `reset_parameters`, the
     `_init_weights(module)` of the model around it if that has one, and then `init(module)`.
-    These see whole tensors, so the values depend on `seed` alone, not on the ranks. Tensors that
-    already have values keep them, and so does the global random state.
+    These see unsharded tensors, so the values depend on `seed` alone, not on the ranks. Tensors
+    that already have values keep them, and so does the global random state.
 
     Raises:
         ShardpassError: on every rank, with the model still on meta, if a tensor got no value.

@@ -59,7 +59,7 @@ def put_together(
 
 
 def read_like(stored: Any, param: Tensor | None) -> Any:
-    """Split as the parameter is, or whole if there is none."""
+    """Split as the parameter is, or unsharded if there is none."""
     if isinstance(stored, StoredTensor) and isinstance(param, DTensor) and not param.is_meta:
         return read_sharded(stored, param)
     return read_all(stored)

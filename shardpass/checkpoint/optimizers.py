@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from shardpass.compat import compute_local_shape_and_global_offset, dtensor_like, tree_map_only
 from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import local_box, local_part
-from shardpass.torch_patches.shard_tensor import mark
-from shardpass.torch_patches.whole_steps import quantizes_state
+from shardpass.torch_patches.shard_tensor import as_shard_tensor
+from shardpass.torch_patches.unsharded_steps import quantizes_state
 
 from .names import listed, plain_name
 from .objects import has_dtensor
@@ -170,7 +170,7 @@ def _uncast(loaded: Any, saved: Any, cast_to: torch.dtype, saved_param_dtype: st
 
 
 def _on_the_host(state: DTensor) -> DTensor:
-    return mark(dtensor_like(local_part(state).cpu(), state))
+    return as_shard_tensor(dtensor_like(local_part(state).cpu(), state))
 
 
 def regrouped(model: nn.Module, optimizer: Optimizers, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -268,11 +268,11 @@ def read_sharded(stored: StoredTensor, param: DTensor) -> DTensor:
 
     mesh, placements = param.device_mesh, [p if fits(p) else Replicate() for p in param.placements]
     sizes, _ = compute_local_shape_and_global_offset(stored.shape, mesh, placements)
-    whole = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+    full = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
     layout = DTensor.from_local(
-        whole.new_empty(sizes), mesh, placements, shape=whole.shape, stride=whole.stride()
+        full.new_empty(sizes), mesh, placements, shape=full.shape, stride=full.stride()
     )
     # Not through `from_local`, which would move an offloaded part to the mesh's device.
     local = torch.empty(sizes, dtype=stored.dtype, device=local_part(param).device)
     stored.read_into(local, local_box(layout))
-    return mark(dtensor_like(local, layout))
+    return as_shard_tensor(dtensor_like(local, layout))

@@ -1,4 +1,4 @@
-"""Lets ordinary initialisation code run on a sharded model, a few whole tensors at a time.
+"""Lets ordinary initialisation code run on a sharded model, a few unsharded tensors at a time.
 
 Every tensor of the model is replaced by a placeholder, which becomes whole on the host when code
 touches it. Afterwards the rank keeps its own part. All ranks run the same code on the same whole
@@ -27,8 +27,8 @@ from .coordinator import Coordinator
 from .gathering import Gatherer
 from .meta import Allocator, Place
 
-# Code that loops over all weights gets earlier ones put away once this much is whole.
-_WHOLE_BYTES = 64 * 2**20
+# Code that loops over all weights gets earlier ones put away once this much is unsharded.
+_UNSHARDED_BYTES = 64 * 2**20
 # Marks memory that nothing has written, in the dtypes that have no NaN.
 _UNSET_BYTE = 0xA5
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
@@ -45,7 +45,7 @@ class Placeholder(nn.Parameter):
         if func == _SET_DATA and isinstance(args[0], cls):
             func = Tensor.copy_
         args, kwargs = tree_map_only(
-            cls, lambda held: held.materializer.whole(held.original), (args, kwargs or {})
+            cls, lambda held: held.materializer.unsharded(held.original), (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
@@ -69,7 +69,7 @@ class Materializer:
         self._places: dict[nn.Module, list[Place]] = {}
         for place in places:
             self._places.setdefault(place.module, []).append(place)
-        self._wholes: dict[Tensor, Tensor] = {}
+        self._unsharded: dict[Tensor, Tensor] = {}
         self._users_when_idle = compat.storage_users(torch.empty(1, device="cpu"))
 
     @contextmanager
@@ -86,22 +86,22 @@ class Materializer:
                 for place in places:
                     place.holder[place.key] = place.tensor
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        if tensor not in self._wholes:
-            if sum(whole.nbytes for whole in self._wholes.values()) > _WHOLE_BYTES:
-                for other in list(self._wholes):
-                    if compat.storage_users(self._wholes[other]) == self._users_when_idle:
+    def unsharded(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._unsharded:
+            if sum(full.nbytes for full in self._unsharded.values()) > _UNSHARDED_BYTES:
+                for other in list(self._unsharded):
+                    if compat.storage_users(self._unsharded[other]) == self._users_when_idle:
                         self._put_away(other)
-            self._wholes[tensor] = self._make_whole(tensor)
+            self._unsharded[tensor] = self._unshard(tensor)
         # An alias, so that the count of users tells whether the caller still has it.
-        return self._wholes[tensor].detach()
+        return self._unsharded[tensor].detach()
 
     def finish(self, module: nn.Module) -> None:
         """Keep what a module's initialisation wrote or assigned."""
         for inner in module.modules():
             for place in self._places.get(inner, ()):
                 self._adopt_assignment(place)
-        for tensor in list(self._wholes):
+        for tensor in list(self._unsharded):
             self._put_away(tensor)
 
     def _adopt_assignment(self, place: Place) -> None:
@@ -119,27 +119,27 @@ class Materializer:
                 f"Initialisation replaced {place.name!r} by something of another shape. Give it "
                 "its final shape before shard_compile."
             )
-        self.whole(place.tensor).copy_(value)
+        self.unsharded(place.tensor).copy_(value)
 
-    def _make_whole(self, tensor: Tensor) -> Tensor:
+    def _unshard(self, tensor: Tensor) -> Tensor:
         local = self.parts.get(tensor, local_part(tensor))
         if local.is_meta:
             return _unset_like(tensor)
         if isinstance(tensor, DTensor):
-            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            full = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             self._coordinator.require_same(self._names[tensor], "the tensor to gather")
-            for _, gathered in self._gatherer.wholes({tensor: local}):
-                whole.copy_(gathered)
-            return whole
+            for _, gathered in self._gatherer.unsharded({tensor: local}):
+                full.copy_(gathered)
+            return full
         return local.to("cpu", copy=True)
 
     def _put_away(self, tensor: Tensor) -> None:
-        whole = self._wholes.pop(tensor)
+        full = self._unsharded.pop(tensor)
         if tensor in self._wanted:
             if tensor not in self.parts:
                 self.parts[tensor] = self._allocate(tensor)
-            self.parts[tensor].copy_(local_box(tensor).view(whole))
-            if _is_unset(whole):
+            self.parts[tensor].copy_(local_box(tensor).view(full))
+            if _is_unset(full):
                 self.finished.discard(tensor)
             else:
                 self.finished.add(tensor)
@@ -159,21 +159,21 @@ def _unset_like(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     # Not from the heap, which would keep the holes between the parts that stay.
     memory = mmap.mmap(-1, tensor.numel() * tensor.itemsize, access=mmap.ACCESS_COPY)
-    whole = torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).detach()
-    if _has_nan(whole.dtype):
-        return whole.fill_(torch.nan)
-    whole.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
-    return whole
+    full = torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).detach()
+    if _has_nan(full.dtype):
+        return full.fill_(torch.nan)
+    full.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
+    return full
 
 
-def _is_unset(whole: Tensor) -> bool:
-    if not whole.numel():
+def _is_unset(full: Tensor) -> bool:
+    if not full.numel():
         return False
-    if whole.is_floating_point() and whole.itemsize > 1:
-        return bool(whole.amax().isnan())  # needs no mask of the tensor's size
-    if _has_nan(whole.dtype):
-        return bool(whole.isnan().any())
-    marked = (whole.reshape(-1, 1).view(torch.uint8) == _UNSET_BYTE).all(dim=1)
+    if full.is_floating_point() and full.itemsize > 1:
+        return bool(full.amax().isnan())  # needs no mask of the tensor's size
+    if _has_nan(full.dtype):
+        return bool(full.isnan().any())
+    marked = (full.reshape(-1, 1).view(torch.uint8) == _UNSET_BYTE).all(dim=1)
     # Among narrow integers the mark is also a likely value.
-    is_narrow = whole.itemsize < 4 and whole.dtype != torch.bool
+    is_narrow = full.itemsize < 4 and full.dtype != torch.bool
     return bool(marked.all() if is_narrow else marked.any())

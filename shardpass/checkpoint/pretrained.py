@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from shardpass.capture.shadowing import shadowed
 from shardpass.execution.model import state_of
-from shardpass.execution.whole import gathered
+from shardpass.execution.unsharded import gathered
 from shardpass.torch_patches.lone_reads import is_alone_with
 
 from . import compat
@@ -40,7 +40,7 @@ def on_first_rank(
     kept: Mapping[str, Any] | None = None,
     writes_alone: bool = True,
 ) -> None:
-    """The first rank writes, while `state_dict()` is whole there. All learn whether that worked.
+    """The first rank writes, while `state_dict()` is unsharded there. All learn if that worked.
 
     A rank that calls this alone writes by itself. `kept` is the part of the state that is needed.
     """
@@ -65,8 +65,8 @@ def on_first_rank(
 
 @contextmanager
 def _with_state(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
-    whole = model, "state_dict", lambda *args, **kwargs: OrderedDict(weights)
-    with _with_prompts(model), shadowed([whole]):
+    full = model, "state_dict", lambda *args, **kwargs: OrderedDict(weights)
+    with _with_prompts(model), shadowed([full]):
         yield
 
 

@@ -1,8 +1,8 @@
 """Safetensors files, read and written a piece at a time.
 
 The library parses and validates headers. The bytes are moved here, since its `get_slice` either
-maps the file, which fails beyond the host's memory, or reads a whole tensor for any part of it,
-and its writer needs all tensors at once.
+maps the file, which fails beyond the host's memory, or reads an unsharded tensor for any part of
+it, and its writer needs all tensors at once.
 """
 
 from __future__ import annotations
@@ -96,8 +96,8 @@ class _FileTensor(StoredTensor):
     def read_into(self, out: Tensor, box: Box) -> None:
         if not box.numel:
             return
-        whole = Box.whole(self.shape)
-        rows = Box(box.offsets[:1] + whole.offsets[1:], box.sizes[:1] + whole.sizes[1:])
+        full = Box.whole(self.shape)
+        rows = Box(box.offsets[:1] + full.offsets[1:], box.sizes[:1] + full.sizes[1:])
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         with self._file.open("rb") as stream:
             stream.seek(self.start + sum(rows.offsets[:1]) * row_bytes)

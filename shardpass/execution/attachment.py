@@ -28,7 +28,7 @@ from shardpass.runtime.shards import Shard, versions
 from shardpass.sharding.tensor_parallel import as_module_sees, distribute
 from shardpass.torch_patches.anomaly import allow_nan_checks
 from shardpass.torch_patches.owners import Tracing
-from shardpass.torch_patches.whole_values import watch_gradient
+from shardpass.torch_patches.unsharded_values import watch_gradient
 
 from .runner import Runner
 
@@ -134,11 +134,11 @@ class _Collect(torch.autograd.Function):
         runner: Runner = ctx.runner
         given = ((s, grad) for s, grad in zip(ctx.shards, grads, strict=True) if grad is not None)
         # Autograd gives nothing to a parameter that was frozen after forward.
-        if wholes := {s: plain_gradient(grad) for s, grad in given if s.param.requires_grad}:
+        if unsharded := {s: plain_gradient(grad) for s, grad in given if s.param.requires_grad}:
             call = runner.join_backward()
             if torch.is_grad_enabled():
-                call.differentiable += wholes.items()
-            runner.collect(ctx.unit, {s.name: grad.detach() for s, grad in wholes.items()})
+                call.differentiable += unsharded.items()
+            runner.collect(ctx.unit, {s.name: grad.detach() for s, grad in unsharded.items()})
         return (None,) * 5
 
 
@@ -225,13 +225,15 @@ def _refuse_more(name: str, grads: tuple[Tensor | None]) -> None:
 
 
 def _differentiable(
-    runner: Runner, parts: dict[Shard, Tensor], wholes: Sequence[tuple[Shard, Tensor]]
+    runner: Runner, parts: dict[Shard, Tensor], unsharded: Sequence[tuple[Shard, Tensor]]
 ) -> dict[Shard, Tensor]:
     """Under `create_graph`, gradient shards that remember the unsharded ones they came from."""
-    wholes = [(shard, whole) for shard, whole in wholes if shard in parts]
+    unsharded = [(shard, full) for shard, full in unsharded if shard in parts]
     # Any parameter will do as an edge: a rank with no gradient of its own must still take part.
     edge = next(iter(parts)).param
-    linked = _Averaged.apply(runner, parts, [s for s, _ in wholes], edge, *(w for _, w in wholes))
+    linked = _Averaged.apply(
+        runner, parts, [s for s, _ in unsharded], edge, *(w for _, w in unsharded)
+    )
     return {s: distribute(p, compat.spec_of(s.param)) for s, p in zip(parts, linked, strict=True)}
 
 
@@ -250,7 +252,7 @@ class _Averaged(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
         runner: Runner = ctx.runner
         runner.join_backward()
-        group, wholes = runner.session.group, {}
+        group, unsharded = runner.session.group, {}
         request = runner.session.agree(Request(SETTLE, model=f"{runner.engine.model} tangents"))
         for shard, tangent in zip(ctx.shards, tangents, strict=True):
             local = tangent.contiguous().to(shard.local)
@@ -259,6 +261,6 @@ class _Averaged(torch.autograd.Function):
                 gather = Gather(group.link, shard.unit, [part])
                 gather.wait(timeout)
             # Not divided by the world size: the reduce that follows does that.
-            wholes[shard] = gather.wholes[shard.name].clone()
+            unsharded[shard] = gather.unsharded[shard.name].clone()
             gather.release()
-        return None, None, None, None, *(wholes[shard] for shard in ctx.sources)
+        return None, None, None, None, *(unsharded[shard] for shard in ctx.sources)

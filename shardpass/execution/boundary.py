@@ -62,7 +62,7 @@ class GraphRun:
 
     def begin(self, inputs: Sequence[Any]) -> bool:
         """Returns whether the graph may run. One that sends tokens needs all ranks."""
-        if self.trace.captured.halves.backward is not None:
+        if self.trace.captured.graphs.backward is not None:
             self._snapshot = Snapshot(self._module, self.trace, inputs)
             self._numerics = self._snapshot.numerics
             self._collectors = {
@@ -93,10 +93,10 @@ class GraphRun:
 
     def results(self, inputs: Sequence[Any]) -> list[Any]:
         """Run forward, as a node of autograd if it has a backward."""
-        if self.trace.captured.halves.backward is None:
+        if self.trace.captured.graphs.backward is None:
             with torch.no_grad():
                 return self.forward(inputs)
-        results = list(_Graph.apply(self, *inputs))
+        results = list(_GraphNode.apply(self, *inputs))
         if any(self.trace.upstream.values()):
             self._interior = InteriorResults(self.trace.upstream)
             self._interior.expose(results, self._replay)
@@ -104,7 +104,7 @@ class GraphRun:
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
         bound = bind(self._piece, self._plan)
-        values = {node: inputs[node.meta["input"]] for node in bound.half.inputs}
+        values = {node: inputs[node.meta["input"]] for node in bound.cut.inputs}
         outputs, call = self._run(self._piece, bound, values), self._runner.call
         if call.tracker:
             call.tracker.note(outputs[: self.trace.result_count])
@@ -126,7 +126,7 @@ class GraphRun:
         run_region = partial(self._runner.run_region, piece)
         if piece.is_backward and bound.program.repeats:
             run_region = partial(_as_in_forward, self._numerics, run_region)
-        frame = Frame(piece, bound.half, values, run_region)
+        frame = Frame(piece, bound.cut, values, run_region)
         with compat.without_autocast():
             self._runner.call.run(len(bound.regions), frame)
         return frame.outputs()
@@ -198,7 +198,7 @@ class GraphRun:
             shared=frozenset([shard.name for shard in shards if shard.unit in shared]),
         )
         bound = bind(piece, self._plan)
-        read = [self._sources[at] for region in bound.half.regions for at in region.reads]
+        read = [self._sources[at] for region in bound.cut.regions for at in region.reads]
         if [source.version for source in read] != versions(source.shard for source in read):
             for source in read:
                 source.check_unchanged()
@@ -206,7 +206,7 @@ class GraphRun:
             self._live_snapshot()  # raises: this is a second backward
         moved = self._runner.engine.activations.take(self.host_copy) if self.host_copy else []
         values = _backward_arguments(
-            ctx, bound.half.inputs, tangents, dict(zip(self.moved, moved, strict=True))
+            ctx, bound.cut.inputs, tangents, dict(zip(self.moved, moved, strict=True))
         )
         del moved
         self._runner.call.begin(piece, (), self._plan)
@@ -273,7 +273,7 @@ def _backward_arguments(
     }
 
 
-class _Graph(torch.autograd.Function):
+class _GraphNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: GraphRun, *inputs: Any) -> tuple[Any, ...]:
         trace, values = run.trace, run.forward(inputs)

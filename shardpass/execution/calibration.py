@@ -37,8 +37,8 @@ def hardware_of(group: Group, plan: Plan, may_measure: bool) -> Hardware:
         if narrow not in known:
             known[narrow] = _measure(group, narrow)
         return known[narrow]
-    for name, machine in MACHINES.items() if device.type == "cuda" else ():
-        if name in torch.cuda.get_device_name(device):
+    for name, machine in MACHINES.items():
+        if device.type == "cuda" and name in torch.cuda.get_device_name(device):
             return machine.hardware(plan.world_size, plan.replicas)
     return Hardware()
 
@@ -70,11 +70,11 @@ def _measure(group: Group, narrow: torch.dtype) -> Hardware:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def product(dtype: torch.dtype) -> float:
+    def matmul(dtype: torch.dtype) -> float:
         matrix = torch.ones(side, side, dtype=dtype, device=device)
         return seconds(torch.mm, matrix, matrix)
 
-    ours = [product(torch.float32), product(narrow)]
+    ours = [matmul(torch.float32), matmul(narrow)]
     memory = torch.zeros(nbytes, dtype=torch.uint8, device=device)
     half, other = memory.chunk(2)
     ours.append(seconds(half.copy_, other))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardpass.errors import log
 from shardpass.passes.ir.plan import Plan
-from shardpass.passes.ir.recording import Collect, GraphCall, Piece, Recording
+from shardpass.passes.ir.recording import GraphCall, Piece, Recording, SummedGradients
 from shardpass.passes.ops.compute import unreduced_gradients
 from shardpass.passes.planning.planner import Planner
 from shardpass.passes.step import Step, computes_of
@@ -90,9 +90,9 @@ class Call:
         if self.is_planned and self.step:
             return plan or self.step.plan
         if plan is None and self.recording and self.tracker:
-            plan = self.planner.lean_for(self.recording.conditions, self.tracker.nbytes)
-        self._fall_back(piece, plan or self.planner.lean)
-        return plan or self.planner.lean
+            plan = self.planner.fallback_for(self.recording.conditions, self.tracker.nbytes)
+        self._fall_back(piece, plan or self.planner.fallback)
+        return plan or self.planner.fallback
 
     def run(self, stops: int, payload: Any = None) -> Any:
         """Run the next compute nodes of the piece that has begun, and all nodes before them."""
@@ -129,7 +129,7 @@ class Call:
             executor.finish()
         self.abandon()
         for gradients in unreduced_gradients(executor) if executor else []:
-            self._fall_back(Collect("", tuple(gradients)), self.planner.lean)
+            self._fall_back(SummedGradients("", tuple(gradients)), self.planner.fallback)
             self.run(1, gradients)
             self.leave()
 
@@ -165,7 +165,7 @@ class Call:
                 else:
                     log.info("A %s left its plan, since another rank has none.", self.phase.value)
         if not self.is_planned:
-            self._switch_to(self.planner.lean)
+            self._switch_to(self.planner.fallback)
 
     def _switch_to(self, plan: Plan) -> None:
         """Buffers that another plan needed would count against this one's budget."""
@@ -191,8 +191,10 @@ class Call:
             self._finish_trailing()
             self.trailing = self.executor
         # One spare, so that eager code that alternates between two units does not thrash.
-        has_spare = self.planner.budget is None and not isinstance(piece, (GraphCall, Collect))
-        needed = () if isinstance(piece, Collect) else piece.weights
+        has_spare = self.planner.budget is None and not isinstance(
+            piece, (GraphCall, SummedGradients)
+        )
+        needed = () if isinstance(piece, SummedGradients) else piece.weights
         self.engine.weights.make_room(needed, spare=int(has_spare))
         phase = "backward" if self.phase is Phase.BACKWARD else "forward"
         may_keep = bool(self.recording and self.recording.is_training)

@@ -19,7 +19,7 @@ from shardpass.passes.ir.modules import is_within
 from shardpass.passes.ir.plan import Unit
 
 from .model import ShardedModel
-from .whole import with_whole
+from .unsharded import with_unsharded
 
 #: In the `__dict__` of a module that `fully_shard` has made a unit: its options for a policy.
 UNIT_OPTIONS = "_shardpass_unit"
@@ -77,7 +77,7 @@ class Controls:
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        """While off, backward adds up whole gradients, as far as a budget has room for them."""
+        """While off, backward adds up unsharded gradients, as far as a budget has room for them."""
         self.model.engine.is_sync_off = not requires_gradient_sync
         if not requires_gradient_sync:
             self.model.hold_between_microbatches(gradients=True)
@@ -138,12 +138,12 @@ class Controls:
         self.model.replan(replace(plan, units=tuple(map(changed, plan.units))))
 
     def unshard(self, async_op: bool = False) -> _Done | None:
-        """This unit's parameters are whole and plain, until `reshard` or the model's next call."""
+        """This unit's parameters are unsharded and plain, until `reshard` or the next call."""
         model, unit = self.model, self.model.plan.by_name.get(self.name)
         if unit and self.name not in model.unsharded:
             shards = [model.engine.shards[name] for name in unit.params]
             stack = ExitStack()
-            stack.enter_context(with_whole(model, lambda: shards, writeback=False))
+            stack.enter_context(with_unsharded(model, lambda: shards, writeback=False))
             model.unsharded[self.name] = stack
         return _Done() if async_op else None
 

@@ -1,4 +1,4 @@
-"""Whole weights that serve all the calls of one `generate`, where the budget has room for them."""
+"""Unsharded weights that serve all the calls of one `generate`, if the budget has room."""
 
 from __future__ import annotations
 
@@ -23,25 +23,25 @@ class DecodingWeights:
         self._runner = runner
         copies = runner.copies(GATHER, runner.engine.shards.values())
         with torch.inference_mode(False):
-            self.wholes = {shard: _as_parameter(shard, copy) for shard, copy in copies.items()}
-        self._marks = {shard: _mark_of(whole) for shard, whole in self.wholes.items()}
+            self.unsharded = {shard: _as_parameter(shard, copy) for shard, copy in copies.items()}
+        self._marks = {shard: _mark_of(full) for shard, full in self.unsharded.items()}
 
     @torch.no_grad()
     def write_back(self) -> None:
         """Carry over whatever the model did to its weights."""
-        changed = list(filter(self._has_changed, self.wholes))
-        self._runner.write({shard.name: self.wholes[shard].detach() for shard in changed})
+        changed = list(filter(self._has_changed, self.unsharded))
+        self._runner.write({shard.name: self.unsharded[shard].detach() for shard in changed})
         increment_version([shard.param for shard in changed])
-        for shard, whole in self.wholes.items():
-            if shard.param.requires_grad != whole.requires_grad:
-                shard.param.requires_grad_(whole.requires_grad)
+        for shard, full in self.unsharded.items():
+            if shard.param.requires_grad != full.requires_grad:
+                shard.param.requires_grad_(full.requires_grad)
 
     def _has_changed(self, shard: Shard) -> bool:
-        whole, link = self.wholes[shard], self._runner.session.group.link
-        if _mark_of(whole) != self._marks[shard]:
+        full, link = self.unsharded[shard], self._runner.session.group.link
+        if _mark_of(full) != self._marks[shard]:
             return True
         # A write through `.data` leaves no other trace.
-        rows = own_slice(whole, shard.dim, link.rank, link.size)
+        rows = own_slice(full, shard.dim, link.rank, link.size)
         return not torch.equal(rows, shard.local.to(rows))
 
 
@@ -54,16 +54,16 @@ def has_room_for_decoding(runner: Runner) -> bool:
     return needed <= planner.half_the_room(runner.conditions())
 
 
-def _as_parameter(shard: Shard, whole: Tensor) -> Tensor:
-    copy = nn.Parameter(whole, shard.param.requires_grad)
+def _as_parameter(shard: Shard, full: Tensor) -> Tensor:
+    copy = nn.Parameter(full, shard.param.requires_grad)
     vars(copy).update(vars(shard.param))
     if copy.requires_grad:
         copy.register_hook(partial(_refuse_gradient, shard.name))
     return copy
 
 
-def _mark_of(whole: Tensor) -> tuple[int, int]:
-    return whole.data_ptr(), version_of(whole)
+def _mark_of(full: Tensor) -> tuple[int, int]:
+    return full.data_ptr(), version_of(full)
 
 
 def _refuse_gradient(name: str, grad: Tensor) -> None:

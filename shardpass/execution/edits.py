@@ -14,8 +14,8 @@ from shardpass.capture.stand_in import StandIn
 from shardpass.errors import ShardpassError
 from shardpass.sharding.slots import STATE
 from shardpass.sharding.tensor_parallel import stand_in_of
-from shardpass.torch_patches.shard_tensor import ShardTensor, mark
-from shardpass.torch_patches.whole_values import rows_of
+from shardpass.torch_patches.shard_tensor import ShardTensor, as_shard_tensor
+from shardpass.torch_patches.unsharded_values import rows_of
 
 _MOVE = "Module.to.<locals>.convert"
 
@@ -24,23 +24,23 @@ def allow_edits(root: nn.Module) -> None:
     for module in root.modules():
         is_sharded = any(isinstance(param, DTensor) for param in module.parameters(recurse=False))
         if is_sharded and STATE in vars(module) and compat.CONVERT not in vars(module):
-            module.register_load_state_dict_pre_hook(_split_whole_values)
+            module.register_load_state_dict_pre_hook(_split_unsharded_values)
             vars(module)[compat.CONVERT] = Conversion(module)
 
 
-def _split_whole_values(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets `load_state_dict` take whole, plain tensors. `state` is its own copy of the user's."""
+def _split_unsharded_values(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets `load_state_dict` take unsharded tensors. `state` is its own copy of the user's."""
     # With `assign=True`, a new copy of a model must know its slots before their parameters change.
     _ = vars(module)[STATE].slots
     for name, param in compat.parameter_table(module).items():
-        whole: Any = state.get(prefix + name)
-        is_plain = isinstance(whole, Tensor) and not isinstance(whole, DTensor)
-        if isinstance(param, ShardTensor) and is_plain and whole.shape == param.shape:
-            state[prefix + name] = mark(rows_of(whole, param))
-        elif isinstance(param, ShardTensor) and isinstance(whole, DTensor):
-            _check_is_ours(prefix + name, whole, param)
-            if type(whole) is DTensor:  # with `assign=True` it becomes the parameter
-                state[prefix + name] = mark(whole.detach())
+        full: Any = state.get(prefix + name)
+        is_plain = isinstance(full, Tensor) and not isinstance(full, DTensor)
+        if isinstance(param, ShardTensor) and is_plain and full.shape == param.shape:
+            state[prefix + name] = as_shard_tensor(rows_of(full, param))
+        elif isinstance(param, ShardTensor) and isinstance(full, DTensor):
+            _check_is_ours(prefix + name, full, param)
+            if type(full) is DTensor:  # with `assign=True` it becomes the parameter
+                state[prefix + name] = as_shard_tensor(full.detach())
 
 
 def _check_is_ours(name: str, value: DTensor, param: DTensor) -> None:
@@ -91,8 +91,9 @@ class Conversion:
                 compat.register_hooks_again(param)
 
     def _convert_the_rest(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        for child in self.module.children() if recurse else ():
-            getattr(child, compat.CONVERT)(convert)
+        if recurse:
+            for child in self.module.children():
+                getattr(child, compat.CONVERT)(convert)
         for name, buffer in list(self.module.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(self.module, name, convert(buffer))
         return self.module

@@ -8,8 +8,8 @@ from shardpass.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import Recording
 
-_NO_PRODUCT = (
-    "no captured graph has a grouped product (torch.nn.functional.grouped_mm) over its stacked "
+_NO_MATMUL = (
+    "no captured graph has a grouped matmul (torch.nn.functional.grouped_mm) over its stacked "
     'weights as they are. In transformers, set experts_implementation="grouped_mm"'
 )
 
@@ -21,7 +21,7 @@ def gathered_experts(compiler: Compiler, plan: Plan, call: Recording) -> dict[st
     read = {name for piece in call.pieces for name in piece.weights}
     stacked = [w for unit in plan.units for w in unit.stacked if w.name in read]
     largest = max(stacked, key=lambda weight: weight.numel, default=None)
-    return {largest.name.rpartition(".")[0]: _NO_PRODUCT} if largest else {}
+    return {largest.name.rpartition(".")[0]: _NO_MATMUL} if largest else {}
 
 
 def require_tokens_travel(compiler: Compiler, plan: Plan, call: Recording) -> None:

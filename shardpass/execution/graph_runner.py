@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardpass.capture.compat import checkpoint_region
-from shardpass.capture.compiler import Compiler, Graph, not_one_graph
+from shardpass.capture.compiler import Compiler, DynamoGraph, not_one_graph
 from shardpass.capture.stand_in import Source, StandIn
 from shardpass.passes.ir.recording import GraphCall, Site
 from shardpass.passes.transforms.lookups import note_outgrown
@@ -19,7 +19,7 @@ from .runner import Runner
 class GraphRunner:
     """It serves any block whose guards pass, and runs the graph eagerly if the trace cannot."""
 
-    def __init__(self, graph: Graph, compiler: Compiler) -> None:
+    def __init__(self, graph: DynamoGraph, compiler: Compiler) -> None:
         self._graph, self._compiler = graph, compiler
         self._sites: dict[tuple[str, ...], Site] = {}
 

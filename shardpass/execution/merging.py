@@ -47,7 +47,7 @@ def taking_over(
 
 def has_grown(model: ShardedModel) -> bool:
     """Whether it has trainable parameters that it did not have when it was sharded."""
-    if model.slots.whole or model.slots.installed:  # its own are plain at the moment
+    if model.slots.unsharded or model.slots.installed:  # its own are plain at the moment
         return False
     ignored = set(map(id, model.ignored))
     plain = (param for param in model.root.parameters() if not isinstance(param, DTensor))

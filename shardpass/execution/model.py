@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardpass import compat
 from shardpass.capture.compat import checkpoint_region
-from shardpass.capture.compiler import Compiler, Graph
+from shardpass.capture.compiler import Compiler, DynamoGraph
 from shardpass.capture.loans import lending
 from shardpass.capture.payoff import DECODING, RARE, Payoff
 from shardpass.capture.rewrites import CAPTURE
@@ -71,7 +71,7 @@ class ShardedModel:
         self.compiler = self.new_compiler()
         self.payoff = Payoff(plan, settings)
         self.entries: list[Entry] = []
-        #: The units that FSDP2's `unshard` has made whole, each with what ends that.
+        #: The units that FSDP2's `unshard` has gathered, each with what ends that.
         self.unsharded: dict[str, ExitStack] = {}
         self._attacher = Attacher(self.runner)
         self._copies, self._has_trained = 0, False
@@ -110,7 +110,7 @@ class ShardedModel:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For accumulation. Each backward reduces, unless a budget has room for whole gradients.
+        """For accumulation. Each backward reduces, unless a budget has room to add up first.
 
         The average across replicas always waits for the next backward outside.
         """
@@ -121,7 +121,7 @@ class ShardedModel:
             self.engine.no_sync_depth -= 1
 
     def hold_between_microbatches(self, gradients: bool = False, weights: bool = False) -> None:
-        """Let microbatches share whole gradients or weights. A budget decides for itself."""
+        """Let microbatches share unsharded gradients or weights. A budget decides for itself."""
         if self.settings.memory_budget is None:
             plan = self.plan
             if (gradients and not plan.accumulates) or (weights and not plan.carried):
@@ -175,7 +175,7 @@ class ShardedModel:
         return is_forward and not self.session.depth and bool(self.runner.conditions().trainable)
 
     @contextmanager
-    def whole_weights(self) -> Iterator[None]:
+    def unsharded_weights(self) -> Iterator[None]:
         """A scope in which eager code sees unsharded weights from the start."""
         with self.runner.scope():
             self.runner.join()
@@ -184,14 +184,14 @@ class ShardedModel:
             yield
 
     def unshard(self, shard: Shard) -> Tensor:
-        with self.whole_weights():
+        with self.unsharded_weights():
             assert self.slots.installed is not None
             return self._hand_out(self.slots.installed[shard])
 
     def new_compiler(self) -> Compiler:
         return Compiler(self.root, self.plan, self.settings, self._runner_for)
 
-    def _runner_for(self, graph: Graph) -> GraphRunner:
+    def _runner_for(self, graph: DynamoGraph) -> GraphRunner:
         return GraphRunner(graph, self.compiler)
 
     def _call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -268,7 +268,7 @@ class ShardedModel:
             self.slots.rescan()
             with compat.outside_transforms():
                 call.decoding = DecodingWeights(self.runner)
-            self.slots.install(call.decoding.wholes)
+            self.slots.install(call.decoding.unsharded)
         return call.decoding is not None
 
     def _end_decoding(self, call: Call) -> None:
@@ -297,7 +297,7 @@ class ShardedModel:
         return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:
-        if self.slots.installed or self.slots.whole:
+        if self.slots.installed or self.slots.unsharded:
             raise ShardpassError(
                 "A sharded model cannot be copied during its own call or inside gathered(). "
                 "Copy it outside, or copy its state_dict() inside."
@@ -331,9 +331,10 @@ def sharded_models_in(module: nn.Module) -> list[ShardedModel]:
 
 def state_of(module: Any, caller: str) -> ShardedModel:
     """The sharded model that a module is, is part of, or wraps."""
-    for inner in module.modules() if isinstance(module, nn.Module) else ():
-        if STATE in vars(inner):
-            return vars(inner)[STATE]
+    if isinstance(module, nn.Module):
+        for inner in module.modules():
+            if STATE in vars(inner):
+                return vars(inner)[STATE]
     raise ShardpassError(
         f"{caller} takes a model that has been through shard_compile, and this "
         f"{type(module).__name__} has not."

@@ -78,7 +78,7 @@ class Ballot:
 
 
 def _seed(seed: int, device: torch.device) -> None:
-    """What runs whole has to draw the same numbers on each rank of the group."""
+    """What runs unsplit has to draw the same numbers on each rank of the group."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)

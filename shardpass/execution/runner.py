@@ -23,12 +23,12 @@ from shardpass.passes.compat import has_values
 from shardpass.passes.estimates.hardware import Hardware
 from shardpass.passes.ir.plan import Plan
 from shardpass.passes.ir.recording import (
-    Collect,
     Conditions,
     EagerRead,
     GraphCall,
     Others,
     Recording,
+    SummedGradients,
 )
 from shardpass.passes.ir.region import Region
 from shardpass.passes.planning.planner import Planner
@@ -44,7 +44,7 @@ from shardpass.runtime.weights import Role
 from shardpass.sharding.slots import Slots
 from shardpass.sharding.tensor_parallel import own_part, refuse_double_backward
 from shardpass.torch_patches.owners import Tracing
-from shardpass.torch_patches.whole_values import is_watched
+from shardpass.torch_patches.unsharded_values import is_watched
 
 from .call import Call, Phase
 from .forwards import Forward, Forwards
@@ -123,7 +123,7 @@ class Runner:
             "others": others,
             "unforeseen": self.neighbours.unforeseen,
             "has_gradients": has_sums or any(grad_of(s.param) is not None for s in shards),
-            "has_whole_gradients": bool(sums.unsharded),
+            "has_unsharded_gradients": bool(sums.unsharded),
             "device_type": self.engine.group.link.pool.device.type,
         }
         return Conditions(**found | self.assumed)
@@ -288,15 +288,15 @@ class Runner:
             reasons.setdefault(name, reason)
         return reasons
 
-    def write(self, wholes: dict[str, Tensor]) -> None:
+    def write(self, unsharded: dict[str, Tensor]) -> None:
         """Carry changes to unsharded weights over to the shards."""
-        for unit, names in self.engine.by_unit(wholes).items():
+        for unit, names in self.engine.by_unit(unsharded).items():
             request = self.session.agree(self.engine.request(WRITE, unit, names))
-            self.engine.write(request, {name: wholes[name] for name in names})
+            self.engine.write(request, {name: unsharded[name] for name in names})
 
     def collect(self, unit: str, gradients: dict[str, Tensor]) -> None:
         """Reduce the gradients that autograd has summed for a unit."""
-        self.call.begin(Collect(unit, tuple(gradients)))
+        self.call.begin(SummedGradients(unit, tuple(gradients)))
         self.call.run(1, gradients)
         self.call.end_piece()
 
@@ -308,7 +308,7 @@ class Runner:
             gather = engine.gather(self.session.agree(engine.request(kind, unit, names, cast_to)))
             engine.weights.wait(gather)
             with torch.inference_mode(False):
-                copies.update({engine.shards[n]: gather.wholes[n].clone() for n in names})
+                copies.update({engine.shards[n]: gather.unsharded[n].clone() for n in names})
             engine.weights.release(gather)
         return copies
 

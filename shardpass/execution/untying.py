@@ -14,7 +14,7 @@ from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.parameters import carry_over
 from shardpass.torch_patches.optimizers import live_optimizers
-from shardpass.torch_patches.shard_tensor import mark
+from shardpass.torch_patches.shard_tensor import as_shard_tensor
 
 from .model import ShardedModel
 
@@ -27,7 +27,7 @@ def untie(model: ShardedModel, module: nn.Module, key: str, undo: ExitStack) -> 
     carry_over(old.param, param)
     undo.callback(_rebuild, model, model.plan, shards)
     undo.callback(table.__setitem__, key, old.param)
-    table[key] = mark(param)
+    table[key] = as_shard_tensor(param)
     # A weight goes by the first name that the model gives it, which may have been this one.
     names = {id(each): name for name, each in model.root.named_parameters()}
     both = []

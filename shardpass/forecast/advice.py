@@ -99,7 +99,7 @@ def _apply(remedy: Remedy, job: Job, report: Report, limit: int) -> tuple[Job, R
 
 
 def _split(memory: Memory) -> int:
-    """What more ranks would share. Of gradients, the whole ones are not."""
+    """What more ranks would share. Of gradients, the unsharded ones are not."""
     return memory.shards + memory.optimizer + min(memory.gradients, memory.shards)
 
 

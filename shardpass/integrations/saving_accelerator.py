@@ -30,10 +30,10 @@ from shardpass.checkpoint.stored import read_all
 from shardpass.compat import tree_leaves, tree_map_only
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import sharded_models_in
-from shardpass.execution.whole import gathered
+from shardpass.execution.unsharded import gathered
 from shardpass.torch_patches.lone_reads import fetched, is_alone_with
 from shardpass.torch_patches.shard_tensor import ShardTensor
-from shardpass.torch_patches.whole_values import whole_of
+from shardpass.torch_patches.unsharded_values import unsharded_of
 
 from . import splitting, states
 
@@ -67,10 +67,10 @@ class SavingAccelerator(Accelerator):
         return OrderedDict(full_state_dict(model)) or state
 
     def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
-        def whole(tensor: DTensor) -> Tensor | None:
+        def full(tensor: DTensor) -> Tensor | None:
             if is_alone:
                 return fetched(tensor.detach(), "cpu")
-            value = whole_of(tensor).detach()
+            value = unsharded_of(tensor).detach()
             return value.cpu() if writes else None
 
         if has_dtensor(obj):
@@ -80,7 +80,7 @@ class SavingAccelerator(Accelerator):
                 self._meet(by_all("accelerator.save"))
             elif not writes:
                 return
-            obj = tree_map_only(DTensor, whole, obj)
+            obj = tree_map_only(DTensor, full, obj)
         super().save(obj, *args, **kwargs)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Whole tensors, as frameworks and their older checkpoints have them, into shards."""
+"""Unsharded tensors, as frameworks and their older checkpoints have them, into shards."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ from shardpass.checkpoint.stored import plain_values
 from shardpass.compat import tree_map_only
 from shardpass.errors import ShardpassError
 from shardpass.sharding.boxes import local_part
-from shardpass.torch_patches.shard_tensor import mark
-from shardpass.torch_patches.whole_values import rows_of
+from shardpass.torch_patches.shard_tensor import as_shard_tensor
+from shardpass.torch_patches.unsharded_values import rows_of
 
 
 def split_like(value: Tensor, param: Tensor) -> Tensor:
     """`value` laid out as `param` is, if it has that shape."""
     if value.shape != param.shape or _layout(value) == _layout(param):
         return value
-    whole = value.full_tensor() if isinstance(value, DTensor) else value
+    full = value.full_tensor() if isinstance(value, DTensor) else value
     if not isinstance(param, DTensor):
-        return whole
-    return mark(rows_of(plain_values(whole.detach()), param))
+        return full
+    return as_shard_tensor(rows_of(plain_values(full.detach()), param))
 
 
 def _layout(tensor: Tensor) -> Any:
@@ -36,7 +36,7 @@ def _layout(tensor: Tensor) -> Any:
 
 
 @contextmanager
-def accepting_whole_tensors(model: nn.Module) -> Iterator[None]:
+def accepting_unsharded_tensors(model: nn.Module) -> Iterator[None]:
     """Lets `load_state_dict`, of the model or any part, take what an unsharded model would."""
 
     def split(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

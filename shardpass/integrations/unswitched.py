@@ -14,7 +14,7 @@ from shardpass.api import AFTER_SHARDING
 from shardpass.errors import ShardpassError
 from shardpass.execution.controls import NOT_FOR_DDP
 from shardpass.execution.model import sharded_models_in
-from shardpass.execution.whole import gathered
+from shardpass.execution.unsharded import gathered
 from shardpass.libraries.bitsandbytes import has_four_bit_shard
 from shardpass.torch_patches.shard_tensor import ShardTensor
 

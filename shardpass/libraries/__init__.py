@@ -11,11 +11,11 @@ from torch import nn
 from shardpass.capture.blockwise import AROUND_BLOCKS
 from shardpass.capture.compiler import AROUND_CALLS
 from shardpass.execution.entries import DECODING_METHODS
-from shardpass.execution.whole import PARAMETER_CLASSES
+from shardpass.execution.unsharded import PARAMETER_CLASSES
 from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.collectives.packed import FLOAT8_FORMATS
 from shardpass.sharding.parameters import ATTACHED_TENSORS
-from shardpass.torch_patches.whole_steps import QUANTIZING, STEPS, step_unsharded
+from shardpass.torch_patches.unsharded_steps import QUANTIZING, STEPS, step_unsharded
 
 from . import (
     bitsandbytes,

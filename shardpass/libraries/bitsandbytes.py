@@ -13,8 +13,8 @@ from shardpass.errors import ShardpassError
 from shardpass.passes.ir.plan import Plan
 from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
-from shardpass.torch_patches.whole_steps import step_unsharded
-from shardpass.torch_patches.whole_values import whole_of
+from shardpass.torch_patches.unsharded_steps import step_unsharded
+from shardpass.torch_patches.unsharded_values import unsharded_of
 
 
 def check(model: nn.Module, plan: Plan) -> None:
@@ -59,11 +59,11 @@ def four_bit_scales(name: str, param: Any) -> dict[str, Tensor]:
     return {f"{name}.{key}": value for key, value in fields.items() if isinstance(value, Tensor)}
 
 
-def four_bit_parameter(whole: Tensor, shard: Any) -> nn.Parameter | None:
+def four_bit_parameter(full: Tensor, shard: Any) -> nn.Parameter | None:
     """PEFT knows a 4-bit weight by its class."""
     if not is_four_bit(shard):
         return None
-    param = sys.modules["bitsandbytes"].nn.Params4bit(whole)
+    param = sys.modules["bitsandbytes"].nn.Params4bit(full)
     vars(param).update(vars(shard))
     return param
 
@@ -85,7 +85,7 @@ def _load_eight_bit_copy(module: Any, state: dict[str, Any], prefix: str, *_: An
     """An 8-bit layer computes with an unsharded copy, which its first call moves to `state`."""
     weight, values = module.weight, state.get(f"{prefix}weight")
     if values is not None and not module.state.has_fp16_weights:
-        values = whole_of(values) if isinstance(values, DTensor) else values
+        values = unsharded_of(values) if isinstance(values, DTensor) else values
         weight.SCB = module.state.SCB if weight.SCB is None else weight.SCB
         weight.CB = values.detach().to(weight.SCB.device, copy=True)
 

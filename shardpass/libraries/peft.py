@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from shardpass.errors import ShardpassError
 from shardpass.execution.entries import Entry
-from shardpass.execution.whole import gathered
+from shardpass.execution.unsharded import gathered
 from shardpass.passes.ir.plan import Plan
 from shardpass.sharding.quantized import Assembly
 
@@ -54,10 +54,10 @@ def _requantize(layer: Any, method: Callable[..., None], *args: Any, **kwargs: A
     if not isinstance(shard, DTensor):
         return method(*args, **kwargs)
     with gathered(layer, writeback=True):
-        whole = base.weight
+        full = base.weight
         method(*args, **kwargs)
-        merged, base.weight = base.weight, whole
-        whole.data.copy_(merged.data)
+        merged, base.weight = base.weight, full
+        full.data.copy_(merged.data)
     set_scales(base, merged.quant_state)
 
 

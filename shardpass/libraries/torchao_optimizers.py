@@ -29,10 +29,10 @@ from shardpass.runtime.session import Session
 from shardpass.runtime.shards import Shard
 from shardpass.sharding.boxes import local_box, local_part
 from shardpass.torch_patches.deferred_steps import after_backward
-from shardpass.torch_patches.shard_tensor import mark
+from shardpass.torch_patches.shard_tensor import as_shard_tensor
 from shardpass.torch_patches.twins import twin_of
-from shardpass.torch_patches.whole_steps import stock_step_of
-from shardpass.torch_patches.whole_values import whole_of
+from shardpass.torch_patches.unsharded_steps import stock_step_of
+from shardpass.torch_patches.unsharded_values import unsharded_of
 
 #: For each moment, whether it may be negative.
 _IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
@@ -88,7 +88,7 @@ def _step_shard(optimizer: Any, stock_step: Any, group: dict[str, Any], shard: S
         stock_step(twin)
     increment_version(param)
     for key, moment in moments.items():
-        state[key] = mark(
+        state[key] = as_shard_tensor(
             compat.dtensor_with(packed(moment, _IS_SIGNED[key]), compat.spec_of(param))
         )
     return is_quantized and not has_own_blocks
@@ -99,7 +99,7 @@ def _round_moments(optimizer: Any, param: Tensor) -> None:
     """Every rank calls this."""
     for key, moment in optimizer.state[param].items():
         if key in _IS_SIGNED:
-            values = whole_of(moment)
+            values = unsharded_of(moment)
             quantized = _quantized_zeros(optimizer, values.shape, values.device, _IS_SIGNED[key])
             values.copy_(quantized.copy_(values))
             local_part(moment).copy_(local_box(moment).view(values))

@@ -83,7 +83,7 @@ class _Comparison:
         self._models = sharded_models_in(root)
         for model in self._models:
             model.reshard()
-            if model.slots.whole or model.runner.calls:
+            if model.slots.unsharded or model.runner.calls:
                 raise ShardpassError("check runs between steps, outside gathered() and any call.")
         self._run = partial(Trials(root, self._models, forward).run, inputs)
         units = {id(s.param): s.unit for m in self._models for s in m.engine.shards.values()}

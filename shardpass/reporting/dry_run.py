@@ -56,7 +56,7 @@ class _DryCall(Call):
             return self._weights(piece.weights)
         if not isinstance(payload, Frame):
             return True  # a vote
-        for region, compute in bind(piece, self.planner.lean).regions:
+        for region, compute in bind(piece, self.planner.fallback).regions:
             exchange = partial(run_exchange, self._exchange) if region.exchange else None
             payload.run_next(self._weights(compute.reads), exchange)
 
@@ -126,7 +126,7 @@ class _DryRunner(Runner):
         lowered = self.lowering.lower(region, call.site.captured.constants)
         return self._shapes.run(lowered, arguments, call.is_backward)
 
-    def write(self, wholes: dict[str, Tensor]) -> None:
+    def write(self, unsharded: dict[str, Tensor]) -> None:
         """There are no values to carry over."""
 
     def uninstall(self) -> None:

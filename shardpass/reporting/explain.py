@@ -98,7 +98,7 @@ def _experts(call: Recording, gathered: Mapping[str, str]) -> dict[str, str]:
 
 def _model_flops(call: Recording) -> int:
     graphs = Counter((p.site.captured, p.sizes) for p in call.pieces if isinstance(p, GraphCall))
-    return sum(count * model_flops(each.halves, sizes) for (each, sizes), count in graphs.items())
+    return sum(count * model_flops(each.graphs, sizes) for (each, sizes), count in graphs.items())
 
 
 def _waits_by_unit(plan: Plan, waits: Mapping[str, float]) -> dict[str, float]:

@@ -74,7 +74,7 @@ def _by_cause(
     alive: Iterable[fx.Node], stop: Stop, numbers: tuple[tuple[int, int], ...], plan: Plan
 ) -> Counter[tuple[str, str]]:
     assert stop.call and stop.program
-    saved, sizes = stop.program.halves.saved, sizes_of(stop.program, numbers)
+    saved, sizes = stop.program.graphs.saved, sizes_of(stop.program, numbers)
     found, seen = Counter[tuple[str, str]](), set[int]()
     for node in alive:
         value = saved[node.meta["saved"]] if "saved" in node.meta else node

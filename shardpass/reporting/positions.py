@@ -25,9 +25,9 @@ def sharing_in(step: Step, recording: Recording, ranks: int) -> Iterator[str]:
         yield "  eager code runs whole on each rank"
     nbytes, places = Counter[str](), dict[str, dict[str, None]]()
     for call in calls:
-        halves = bind(call, step.plan).program.halves
-        sizes = Sizes(halves.forward, dict(call.sizes))
-        for graph in filter(None, (halves.forward, halves.backward)):
+        graphs = bind(call, step.plan).program.graphs
+        sizes = Sizes(graphs.forward, dict(call.sizes))
+        for graph in filter(None, (graphs.forward, graphs.backward)):
             for node in graph.find_nodes(op="call_function", target=trade):
                 if cause := node.meta["cause"]:
                     nbytes[cause] += sum(map(sizes.allocated, tensors_of(node)))

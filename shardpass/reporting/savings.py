@@ -50,12 +50,12 @@ def _reason(step: Step) -> str:
 
 
 def _changes(program: Program, call: GraphCall) -> Iterator[str]:
-    forward, backward = program.halves.forward, program.halves.backward
+    forward, backward = program.graphs.forward, program.graphs.backward
     undoing = list(backward.nodes) if backward else []
     nodes = [each for node in undoing for each in (node, *node.meta.get("inner", ()))]
     if repeated := [n for n in nodes if n.meta.get("is_repeated") and not aliased_input(n)]:
         roots = memory_roots(forward)
-        kept = {roots[node]: None for node in program.halves.saved if tensors_of(node)}
+        kept = {roots[node]: None for node in program.graphs.saved if tensors_of(node)}
         size = format_bytes(footprint_of(program, call.sizes).saved)
         made = [_maker(node) for node in kept if node.op == "call_function"]
         yield f"keeps its inputs{f' and {size} from {_counted(made)}' if made else ''}"

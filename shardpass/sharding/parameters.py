@@ -36,20 +36,20 @@ KEPT: dict[int, tuple[Weight, Shard]] = {}
 Slot = tuple[Any, Any]  # a dict or a list, and the key under which it holds a parameter
 
 
-def shard_of(whole: Tensor, dim: int, mesh: DeviceMesh, pinned: PinnedArena | None) -> DTensor:
+def shard_of(full: Tensor, dim: int, mesh: DeviceMesh, pinned: PinnedArena | None) -> DTensor:
     """This rank's shard of a plain tensor, or of one that tensor parallelism has split."""
     over = shard_dim(mesh)
-    part = own_slice(own_part(whole).detach(), dim, mesh.get_local_rank(over), mesh.size(over))
+    part = own_slice(own_part(full).detach(), dim, mesh.get_local_rank(over), mesh.size(over))
     local = part.to(part.device, copy=True, memory_format=torch.contiguous_format)
     if pinned and not local.is_meta:
         local = pinned.copy_of(local)
-    placements: list[Placement] = [*[Replicate()] * over, Split(dim) if whole.ndim else Replicate()]
-    if isinstance(whole, DTensor):
-        placements[-1] = placement_over(whole, dim) if whole.ndim else Replicate()
-        placements += whole.placements
-        mesh = compat.joined_mesh(mesh, whole.device_mesh)
+    placements: list[Placement] = [*[Replicate()] * over, Split(dim) if full.ndim else Replicate()]
+    if isinstance(full, DTensor):
+        placements[-1] = placement_over(full, dim) if full.ndim else Replicate()
+        placements += full.placements
+        mesh = compat.joined_mesh(mesh, full.device_mesh)
     # Laid out on the meta device, since `from_local` would move an offloaded shard to the mesh's.
-    like = torch.empty(whole.shape, dtype=local.dtype, device="meta")
+    like = torch.empty(full.shape, dtype=local.dtype, device="meta")
     hollow = like.new_empty(local.shape)
     layout = DTensor.from_local(hollow, mesh, placements, shape=like.shape, stride=like.stride())
     return compat.dtensor_like(local, layout)
@@ -113,14 +113,14 @@ def shard_parameters(
         if name in placed:
             holders = tuple(of_rank[rank][name] for rank in group.shard_ranks)
             firsts = [of_rank[rank][name] for rank in group.ranks].index
-            whole = torch.cat(
+            full = torch.cat(
                 [from_first_rank(part, unit.name, firsts(n)) for n in range(weight.parts)]
             )
         else:
-            whole = from_first_rank(part, unit.name)
-            whole = whole if spec is None else compat.dtensor_with(whole, spec)
+            full = from_first_rank(part, unit.name)
+            full = full if spec is None else compat.dtensor_with(full, spec)
         home = pinned if unit.options.offload and device.type != "cpu" else None
-        new = nn.Parameter(shard_of(whole, weight.dim, mesh, home), old.requires_grad)
+        new = nn.Parameter(shard_of(full, weight.dim, mesh, home), old.requires_grad)
         carry_over(old, new)
         shards[old] = Shard(
             name,
@@ -174,7 +174,7 @@ def shared_buffers(model: nn.Module, ignored: Collection[int]) -> dict[str, Tens
 
 def carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
     """Keep what users attached to a parameter."""
-    # A tensor subclass keeps its own state, the whole weight included, in the same place.
+    # A tensor subclass keeps its own state, the unsharded weight included, in the same place.
     own = vars(unread.hollow_if_unread(old).detach())
     vars(new).update({key: value for key, value in vars(old).items() if key not in own})
     for hook in compat.tensor_hooks(old).values():

@@ -68,7 +68,7 @@ def taken_apart(model: nn.Module, ignored: Collection[int]) -> Iterator[None]:
 
 
 def assemble_in(state: dict[str, Any], model: nn.Module) -> None:
-    """Give a whole `state_dict()` the keys and classes that it had before sharding."""
+    """Give an unsharded `state_dict()` the keys and classes that it had before sharding."""
     for path, assembly in model.named_modules():
         if isinstance(assembly, Assembly):
             own = path.removesuffix(".0")

@@ -26,8 +26,8 @@ class Slots:
         self._root, self._shards, self._ignored = root, list(shards), ignored
         self._slots: list[tuple[Any, Any, Shard]] = []
         self.modules: list[nn.Module] = []
-        #: Whole parameters that `gathered` has put in; they stay through `fill`.
-        self.whole: dict[Shard, nn.Parameter] = {}
+        #: Unsharded parameters that `gathered` has put in; they stay through `fill`.
+        self.unsharded: dict[Shard, nn.Parameter] = {}
         #: What stands in for the parameters during a call.
         self.installed: dict[Shard, Tensor] | None = None
         #: What the last scan saw, unless it saw something that may change without a trace here.
@@ -39,9 +39,9 @@ class Slots:
         tables = self._contents() if self._scanned else []
         if tables and len(tables) == len(self._scanned) and all(map(is_, tables, self._scanned)):
             return
-        is_plain = not self.whole
+        is_plain = not self.unsharded
         known = {id(shard.param): shard for shard in self._shards}
-        known |= {id(whole): shard for shard, whole in self.whole.items()}
+        known |= {id(full): shard for shard, full in self.unsharded.items()}
         before = {(id(holder), key): shard for holder, key, shard in self._slots}
         ignored = {id(tensor) for tensor in self._ignored}
         slots = []
@@ -74,8 +74,8 @@ class Slots:
     def fill(self, values: Mapping[Shard, Tensor] | None) -> None:
         """Put `values` in place of the parameters, or with `None` the parameters themselves."""
         for holder, key, shard in self._slots:
-            if shard in self.whole:
-                holder[key] = self.whole[shard]
+            if shard in self.unsharded:
+                holder[key] = self.unsharded[shard]
             else:
                 holder[key] = shard.param if values is None else values[shard]
 
@@ -111,9 +111,9 @@ class Slots:
                 )
 
     def is_gathered(self, module: nn.Module) -> bool:
-        if len(self.whole) in (0, len(self._shards)):
-            return bool(self.whole)
-        return all(shard in self.whole for shard in self.shards_in(module))
+        if len(self.unsharded) in (0, len(self._shards)):
+            return bool(self.unsharded)
+        return all(shard in self.unsharded for shard in self.shards_in(module))
 
     def shards_in(self, module: nn.Module) -> list[Shard]:
         tables = {id(compat.parameter_table(inner)) for inner in module.modules()}

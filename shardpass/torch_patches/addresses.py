@@ -16,7 +16,7 @@ from shardpass.runtime.compat import local_of, storage_id, without_subclasses
 from . import digests
 from .compat import takes_as_data
 from .gathered_views import base_of, unsharded
-from .whole_values import is_replicated
+from .unsharded_values import is_replicated
 
 _ON_THE_WAY = (
     *(__package__, "shardpass.capture.stand_in"),

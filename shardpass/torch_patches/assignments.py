@@ -17,7 +17,7 @@ from . import digests
 from .functions import traits_of
 from .gathered_views import remember, replace_contents, unsharded
 from .local_rows import is_laid_out_as
-from .whole_values import check_shape, is_partial, rows_of
+from .unsharded_values import check_shape, is_partial, rows_of
 
 
 def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
@@ -26,10 +26,10 @@ def _laid_out_as(tensor: DTensor, value: Tensor) -> DTensor:
     if isinstance(value, DTensor) and is_laid_out_as(value, tensor):
         return value
     with torch.no_grad():
-        whole = unsharded(value)
+        full = unsharded(value)
     if is_partial(tensor):
-        return DTensor.from_local(whole.detach(), tensor.device_mesh)
-    return rows_of(whole, tensor)
+        return DTensor.from_local(full.detach(), tensor.device_mesh)
+    return rows_of(full, tensor)
 
 
 def set_data(func: Any, tensor: DTensor, value: Tensor) -> None:

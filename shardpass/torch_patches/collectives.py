@@ -18,7 +18,7 @@ from .compat import is_coalescing
 from .functions import Kwargs, Traits, tensors_in
 from .gathered_views import has_no_rows
 from .unsharded_calls import call_unsharded
-from .whole_values import is_replicated
+from .unsharded_values import is_replicated
 
 _PICKS_ONE = (dist.ReduceOp.AVG, dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 

@@ -26,7 +26,7 @@ from .compat import view_base
 from .functions import Kwargs, tensors_in
 from .owners import session_on
 from .rank_scalar import RankScalar
-from .whole_values import across_ranks, is_replicated, meshes_of
+from .unsharded_values import across_ranks, is_replicated, meshes_of
 
 #: 0 if nothing went in that may differ. It stays a tensor where reading it would stall a device.
 Digest = Any

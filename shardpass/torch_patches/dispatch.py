@@ -25,7 +25,7 @@ from shardpass.runtime.staleness import TO_WEIGHTS, announce
 from shardpass.sharding.tensor_parallel import own_part
 
 from . import addresses, digests
-from . import whole_values as values
+from . import unsharded_values as values
 from .assignments import reshape, set_data, set_grad
 from .collectives import run_collective
 from .compat import has_no_rule, with_python_dispatch
@@ -42,7 +42,7 @@ from .local_rows import with_rows, write_rows
 from .lone_reads import LIKE_OTHER
 from .owners import session_on
 from .unsharded_calls import call_unsharded
-from .whole_values import is_partial, is_replicated
+from .unsharded_values import is_partial, is_replicated
 
 
 def dispatch(func: Any, traits: Traits, args: Any, kwargs: Kwargs) -> Any:
@@ -199,7 +199,7 @@ def full_tensor(tensor: DTensor) -> Tensor:
     if not is_recorded([tensor]):
         return unsharded(tensor)
     _watch_gradients([base_of(tensor)])
-    return unsharded(tensor, values.WholeForRank.apply)
+    return unsharded(tensor, values.UnshardedForRank.apply)
 
 
 def check_rows_match(tensor: DTensor) -> None:
@@ -247,7 +247,7 @@ def _has_list(index: Any) -> bool:
 
 
 def _reduce_each(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    """One small tensor with an empty shard must not make all others whole.
+    """One small tensor with an empty shard must not cause a gather of all others.
 
     DTensor is asked once for each layout how its result is laid out. The rest runs on local parts.
     """

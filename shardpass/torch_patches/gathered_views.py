@@ -15,7 +15,7 @@ from shardpass.runtime.compat import local_of
 
 from .compat import view_base
 from .functions import Kwargs, call_as_base_class, call_with, tensors_in, traits_of
-from .whole_values import is_partial, whole_of
+from .unsharded_values import is_partial, unsharded_of
 
 
 class _Origin(NamedTuple):
@@ -41,7 +41,7 @@ def base_of(tensor: DTensor) -> DTensor:
     return base_of(_origins[id(tensor)].base) if is_gathered_view(tensor) else tensor
 
 
-def unsharded(tensor: Any, gather: Callable[[DTensor], Tensor] = whole_of) -> Any:
+def unsharded(tensor: Any, gather: Callable[[DTensor], Tensor] = unsharded_of) -> Any:
     """The present value of a DTensor, as a plain tensor. Anything else stays as it is."""
     if is_gathered_view(tensor):
         base, take = _origins[id(tensor)]

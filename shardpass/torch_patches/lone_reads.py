@@ -40,7 +40,7 @@ from .functions import Kwargs, Traits, tensors_in
 from .gathered_views import base_of, is_gathered_view, unsharded
 from .owners import as_a_step, session_on
 from .unsharded_calls import call_unsharded
-from .whole_values import is_replicated, meshes_of, whole_of
+from .unsharded_values import is_replicated, meshes_of, unsharded_of
 
 _NO_READS = ("detach", "data.__get__", "__dlpack__")
 _ASSIGNMENTS = ("data.__set__", "grad.__set__")
@@ -73,7 +73,7 @@ class _Value(NamedTuple):
 
 
 class _Recipe(NamedTuple):
-    #: Takes a function that gives a value's whole, and returns the results.
+    #: Takes a function that unshards a value, and returns the results.
     run: Callable[[Callable[[_Value], Tensor]], Any]
     place: int
     #: The state of the shards for which it holds.
@@ -147,7 +147,7 @@ def _ask(session: Session, name: str, read: str) -> bool:
 def gather_or_fetch(
     read: str, tensor: DTensor, gather: Callable[[], Any], device: Any = None
 ) -> Any:
-    """The result of `gather`, which has to meet the other ranks, or else the fetched whole."""
+    """The result of `gather`, which has to meet the other ranks, or else the fetched tensor."""
     session = _claim(read, [tensor])
     try:
         if not (session and session.is_alone):
@@ -161,7 +161,7 @@ def gather_or_fetch(
 
 
 def fetched(tensor: Tensor, device: Any = None) -> Tensor:
-    """The whole tensor, for a rank that has found itself alone."""
+    """The unsharded tensor, for a rank that has found itself alone."""
     with compat.without_subclasses():
         return unsharded(tensor, partial(_fetch, device=device))
 
@@ -175,14 +175,14 @@ def like(tensor: Tensor, copy: Tensor) -> Tensor:
 
 def _fetch(tensor: DTensor, device: Any = None) -> Tensor:
     if is_replicated(tensor):
-        return whole_of(tensor).to(device)
+        return unsharded_of(tensor).to(device)
     session = session_on(tensor.device_mesh)
     assert session is not None
     with torch.no_grad(), compat.without_autocast():
-        whole = _whole(session.server, _value_of(tensor)).to(device or tensor.device)
+        full = _whole(session.server, _value_of(tensor)).to(device or tensor.device)
     if torch.is_grad_enabled() and tensor.requires_grad:
-        whole = _WithoutGradient.apply(whole.requires_grad_())
-    return whole
+        full = _WithoutGradient.apply(full.requires_grad_())
+    return full
 
 
 def _whole(server: ShardServer, value: _Value) -> Tensor:
@@ -213,8 +213,8 @@ def _joined(parts: list[Tensor], spec: Any) -> Tensor:
 
 class _WithoutGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor) -> Tensor:
-        return whole.clone()
+    def forward(ctx: Any, full: Tensor) -> Tensor:
+        return full.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:
@@ -364,8 +364,8 @@ def _is_new_view(server: ShardServer, view: _Value, operands: list[_Value]) -> b
     return not (is_base or _is_current(server, view.recipe))
 
 
-def _run_again(func: Any, args: Any, kwargs: Kwargs, whole: Callable[[_Value], Tensor]) -> Any:
-    args, kwargs = _replaced(_Value, whole, (args, kwargs))
+def _run_again(func: Any, args: Any, kwargs: Kwargs, full: Callable[[_Value], Tensor]) -> Any:
+    args, kwargs = _replaced(_Value, full, (args, kwargs))
     return func(*args, **kwargs)
 
 

@@ -27,9 +27,9 @@ from .compat import is_last_step_hook
 from .digests import note_step
 from .local_steps import ELEMENTWISE, with_twin
 from .owners import OWNERS, begin_step, end_step
-from .shard_tensor import ShardTensor, mark
-from .whole_steps import known_base, with_whole_steps
-from .whole_values import rows_of
+from .shard_tensor import ShardTensor, as_shard_tensor
+from .unsharded_steps import known_base, with_unsharded_steps
+from .unsharded_values import rows_of
 
 #: Plain parameters that no optimizer may step, each with the message that says why.
 UNTRAINABLE = WeakIdKeyDictionary()
@@ -91,7 +91,7 @@ def _prepare_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: boo
     # Dynamo would compile each twin anew, and a later hook could change what it has copied.
     may_have_a_twin = not is_compiled and is_last_step_hook(_before_step, optimizer)
     if known_base(type(optimizer)):
-        arguments = with_whole_steps(optimizer, args, kwargs)
+        arguments = with_unsharded_steps(optimizer, args, kwargs)
     elif type(optimizer) in ELEMENTWISE and may_have_a_twin:
         arguments = with_twin(optimizer, args, kwargs)  # which runs the closure
     for session in sessions:
@@ -117,7 +117,7 @@ def _split_unsharded_state(optimizer: Optimizer) -> None:
             for key, value in state.items():
                 is_whole = type(value) is Tensor and value.ndim and value.shape == param.shape
                 if is_whole and isinstance(param, ShardTensor):
-                    state[key] = mark(rows_of(value, param))
+                    state[key] = as_shard_tensor(rows_of(value, param))
 
 
 def _refuse_dropped_gradients(params: list[Tensor]) -> None:

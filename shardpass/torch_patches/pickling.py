@@ -16,7 +16,7 @@ from . import digests
 from .gathered_views import base_of, unsharded
 from .lone_reads import gather_or_fetch
 from .owners import session_on
-from .whole_values import is_replicated
+from .unsharded_values import is_replicated
 
 
 def plain_copy(tensor: DTensor) -> Tensor:

@@ -56,7 +56,7 @@ def _get_grad(tensor: Tensor) -> Tensor | None:
     if ACCUMULATING:
         _complete_gradient(tensor)
     with without_subclasses():
-        return mark(_read_grad(tensor))
+        return as_shard_tensor(_read_grad(tensor))
 
 
 def _assign_grad(tensor: Tensor, value: Tensor | None) -> None:
@@ -97,13 +97,15 @@ class ShardTensor(DTensor):
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         if torch.compiler.is_compiling():
-            return mark(DTensor.redistribute(self, *args, **kwargs))
+            return as_shard_tensor(DTensor.redistribute(self, *args, **kwargs))
         result = gather_or_fetch(
             "a redistribute", self, partial(self._redistribute, *args, **kwargs)
         )
         if isinstance(result, DTensor):
             return result
-        return mark(DTensor.from_local(result, self.device_mesh).redistribute(*args, **kwargs))
+        return as_shard_tensor(
+            DTensor.from_local(result, self.device_mesh).redistribute(*args, **kwargs)
+        )
 
     def _redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         source: Any = self
@@ -113,7 +115,7 @@ class ShardTensor(DTensor):
             check_rows_match(source)
         result = DTensor.redistribute(source, *args, **kwargs)
         digests.pass_on(digests.carried_by(self), result, [self])
-        return mark(result)
+        return as_shard_tensor(result)
 
     def __copy__(self) -> Tensor:
         """`copy.copy` would pickle the tensor, which gathers it."""
@@ -123,15 +125,15 @@ class ShardTensor(DTensor):
 
     # Autograd works below `__torch_function__`, so compiled code must expect stock gradients.
     def __coerce_tangent_metadata__(self) -> DTensor:
-        return DTensor.__coerce_tangent_metadata__(_unmarked(self))
+        return DTensor.__coerce_tangent_metadata__(_as_stock(self))
 
     def __coerce_same_metadata_as_tangent__(self, spec: Any, expected_type: Any = None) -> Any:
-        return DTensor.__coerce_same_metadata_as_tangent__(_unmarked(self), spec)
+        return DTensor.__coerce_same_metadata_as_tangent__(_as_stock(self), spec)
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:
         Tracing.has_seen_a_shard = True
-        return mark(DTensor.__tensor_unflatten__(*args))
+        return as_shard_tensor(DTensor.__tensor_unflatten__(*args))
 
 
 # The stager of `dcp.async_save` copies the slots that this names, and would leave out the rows.
@@ -142,14 +144,14 @@ refuse_as_data(ShardTensor)
 never_compile(ShardTensor.__torch_function__)
 
 
-def mark(tensor: Any) -> Any:
+def as_shard_tensor(tensor: Any) -> Any:
     """In place, which keeps the tensor's identity and its place in autograd."""
     if type(tensor) is DTensor:
         tensor.__class__ = ShardTensor
     return tensor
 
 
-def _unmarked(tensor: DTensor) -> Any:
+def _as_stock(tensor: DTensor) -> Any:
     with without_subclasses():
         return tensor.detach()
 
@@ -169,7 +171,7 @@ def _call(func: Any, args: Any, kwargs: Kwargs) -> Any:
     given = set(map(id, tensors_in(*args, *kwargs.values())))
     for tensor in tensors_in(result):
         if id(tensor) not in given:
-            mark(tensor)
+            as_shard_tensor(tensor)
     return result
 
 
@@ -182,7 +184,11 @@ def _deepcopy(func: Any, tensor: Any, memo: dict[int, Any]) -> Any:
         return tensor.detach().clone()
     with without_subclasses(), torch.no_grad():
         copy = lone_reads.run(Tensor.clone, traits_of(Tensor.clone), (tensor,), {}, together)
-    return mark(copy) if isinstance(copy, DTensor) else like(tensor, copy.as_subclass(Tensor))
+    return (
+        as_shard_tensor(copy)
+        if isinstance(copy, DTensor)
+        else like(tensor, copy.as_subclass(Tensor))
+    )
 
 
 def _call_as_stock(func: Any, name: str, args: Any, kwargs: Kwargs) -> Any:
@@ -192,6 +198,8 @@ def _call_as_stock(func: Any, name: str, args: Any, kwargs: Kwargs) -> Any:
         return like(args[0], plain_copy(args[0])).__reduce_ex__(*args[1:])
     result = call_as_base_class(ShardTensor, DTensor, func, args, kwargs)
     if name != "grad":
-        return mark(result)
+        return as_shard_tensor(result)
     pairs = zip(args[1], result, strict=True)
-    return tuple(mark(grad) if isinstance(of, ShardTensor) else grad for of, grad in pairs)
+    return tuple(
+        as_shard_tensor(grad) if isinstance(of, ShardTensor) else grad for of, grad in pairs
+    )

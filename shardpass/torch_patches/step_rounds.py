@@ -29,9 +29,9 @@ from shardpass.runtime.transport.backends import Message
 from shardpass.sharding.boxes import local_box, local_part
 
 from .compat import same_layout
-from .shard_tensor import mark
+from .shard_tensor import as_shard_tensor
 from .twins import groups_with, twin_of
-from .whole_values import whole_of
+from .unsharded_values import unsharded_of
 
 _ROWS, _COPY, _VALUE = "rows", "copy", "value"
 # Optimizers keep this on the host, wherever the parameter is.
@@ -43,7 +43,7 @@ class _Task:
     shard: Shard
     #: The rank that steps it.
     rank: int
-    #: On that rank: the whole parameter, with its gradient, and its state.
+    #: On that rank: the unsharded parameter, with its gradient, and its state.
     param: Any = None
     state: dict[str, Any] = field(default_factory=dict)
 
@@ -103,18 +103,18 @@ def _collect(group: Group, tasks: list[_Task], grads: Mapping[int, Tensor], stat
 
     def fetch(task: _Task, value: Any, is_counter: bool = False) -> Any:
         if isinstance(value, DTensor) and not (value.ndim and _follows(value, task.shard)):
-            value = whole_of(value)
+            value = unsharded_of(value)
         if not isinstance(value, DTensor):
             is_moved = isinstance(value, Tensor) and task.rank == link.rank and not is_counter
             return value.to(device) if is_moved else value
         sends.append((task.rank, local_part(value).to(device).contiguous()))
         if task.rank != link.rank:
             return None
-        whole = torch.empty(task.shard.shape, dtype=value.dtype, device=device)
+        full = torch.empty(task.shard.shape, dtype=value.dtype, device=device)
         for peer in range(link.size):
-            views.append(view := own_slice(whole, task.shard.dim, peer, link.size))
+            views.append(view := own_slice(full, task.shard.dim, peer, link.size))
             receives.append((peer, view.contiguous()))
-        return whole
+        return full
 
     fetched = []
     for task in tasks:
@@ -142,7 +142,7 @@ def _joined(shard: Shard, part: Tensor) -> Tensor:
     """The ranks of a tensor-parallel mesh have the same task, and each does all of it."""
     if shard.split_spec is None or not part.ndim:
         return part
-    return whole_of(compat.dtensor_with(part, shard.split_spec)).contiguous()
+    return unsharded_of(compat.dtensor_with(part, shard.split_spec)).contiguous()
 
 
 def _describe(task: _Task) -> dict[str, Any]:
@@ -192,7 +192,7 @@ def _hand_back(group: Group, tasks: list[_Task], reports: list[Any], states: Any
             if kind != _VALUE:
                 value = value.to("cpu" if key == _COUNTER else shard.local.device)
             if kind == _ROWS:
-                value = mark(compat.dtensor_with(value, compat.spec_of(shard.param)))
+                value = as_shard_tensor(compat.dtensor_with(value, compat.spec_of(shard.param)))
             states[shard.param][key] = value
 
 

@@ -15,7 +15,7 @@ from shardpass.runtime.compat import local_of, version_of
 from shardpass.sharding.common_start import meshes_of_copies
 
 from . import digests
-from . import whole_values as values
+from . import unsharded_values as values
 from .functions import Kwargs, Traits, call_with, is_recorded, tensors_in
 from .gathered_views import base_of, has_no_rows, remember, unsharded
 from .rank_scalar import as_rank_scalar
@@ -42,19 +42,19 @@ def call_unsharded(
         digests.meet(mesh, f".{traits.name}()", bases.values())
     # A draw that autograd records, as in dropout, is this rank's own.
     is_own |= traits.is_random and traits.name[-5:] != "_like" and is_recorded(shared)
-    gather = fetch or (values.WholeForRank.apply if is_own else values.whole_of)
+    gather = fetch or (values.UnshardedForRank.apply if is_own else values.unsharded_of)
     sources = bases
     if is_own and is_recorded(shared) and not fetch:
         # Autograd has a thread for the host too, and collectives from two threads have no order.
         sources = {key: values.on_mesh(base) for key, base in bases.items()}
-    wholes = {key: gather(source) for key, source in sources.items()}
+    gathered = {key: gather(source) for key, source in sources.items()}
     if traits.is_collective:
-        wholes = {key: whole.contiguous() for key, whole in wholes.items()}
+        gathered = {key: full.contiguous() for key, full in gathered.items()}
     state_of = digests.checksum if traits.is_opaque else version_of
-    before = {key: state_of(whole) for key, whole in wholes.items()}
-    seen = {id(tensor): unsharded(tensor, lambda base: wholes[id(base)]) for tensor in shared}
+    before = {key: state_of(full) for key, full in gathered.items()}
+    seen = {id(tensor): unsharded(tensor, lambda base: gathered[id(base)]) for tensor in shared}
     result = call_with(lambda each: seen.get(id(each), each), func, args, kwargs)
-    after = {key: state_of(whole) for key, whole in wholes.items()}
+    after = {key: state_of(full) for key, full in gathered.items()}
 
     def agreed(value: Tensor) -> Tensor:
         """Ranks may be seeded differently, and replicas must stay equal."""
@@ -76,7 +76,7 @@ def call_unsharded(
         digest = digests.digest_of(traits.name, args, kwargs)
         _check_alike(traits, [(bases[key], digest) for key in changed])
     for key in changed:
-        values.write_back(bases[key], agreed(wholes[key]))
+        values.write_back(bases[key], agreed(gathered[key]))
     given = {id(tensor): tensor for tensor in tensors_in(*args, *kwargs.values())}
     given |= {id(seen[id(tensor)]): tensor for tensor in shared}
     indices = {id(tensor): index for index, tensor in enumerate(tensors_in(result))}

@@ -95,7 +95,7 @@ def test_init_sees_whole_tensors_also_of_children():
             module[2].weight = nn.Parameter(torch.full((4,), 3.0))
 
     model = on_meta(stock_layers)
-    with mock.patch.object(placeholders, "_WHOLE_BYTES", 0):
+    with mock.patch.object(placeholders, "_UNSHARDED_BYTES", 0):
         shardpass.materialize(model, init, seed=5)
 
     with torch.device("cpu"):  # whose generator `materialize` draws from, on any device

@@ -88,7 +88,7 @@ def test_buckets_train_alike_and_are_reported():
 @on_ranks(2)
 def test_a_bucket_with_a_weight_that_other_code_reads_too():
     def penalized(model, step):
-        with ours._shardpass.whole_weights() if model is ours else nullcontext():
+        with ours._shardpass.unsharded_weights() if model is ours else nullcontext():
             return loss(model, step) + model.blocks[1].up.weight.square().sum()
 
     ours, reference = sharded_pair(depth=2)

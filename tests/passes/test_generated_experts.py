@@ -148,7 +148,7 @@ def traces_of(model, batches, is_dynamic):
         call(*each)
     if not all(traced for traced, _ in calls):
         return []
-    exchanges = [filter(is_exchange, t.captured.halves.forward.nodes) for t, _ in calls]
+    exchanges = [filter(is_exchange, t.captured.graphs.forward.nodes) for t, _ in calls]
     # Ranks whose experts differ in what they compute vote against sending.
     return calls if len({next(each).meta["work"] for each in exchanges}) == 1 else []
 
@@ -189,9 +189,9 @@ def run_rank(rank, call, barrier, posted):
         value = inputs[meta["input"]]
         return parts(value)[rank] if meta["input"] in traced.parts else value
 
-    halves = traced.captured.halves
-    loss, *saved = run_graph(traced, halves.forward, value_of, Interpreter)
-    gradients = dict(enumerate(run_graph(traced, halves.backward, value_of, Interpreter)))
+    graphs = traced.captured.graphs
+    loss, *saved = run_graph(traced, graphs.forward, value_of, Interpreter)
+    gradients = dict(enumerate(run_graph(traced, graphs.backward, value_of, Interpreter)))
     for at in (at for at in traced.parts if gradients[at] is not None):
         pieces = [
             gradients[at] if r == rank else torch.zeros_like(gradients[at]) for r in range(RANKS)

@@ -182,7 +182,7 @@ def swap_data_and_back(model):
     model.weight.data = kept
 
 
-def copy_whole_values(model):
+def copy_unsharded_values(model):
     model.weight.data.copy_(torch.arange(3.0 * WIDTH).view(3, WIDTH) / 20)
     with torch.no_grad():
         model.bias.copy_(torch.arange(3.0))
@@ -198,7 +198,7 @@ def assign_to_indices(model):
 
 
 @pytest.mark.parametrize(
-    "edit", [assign_data, swap_data_and_back, copy_whole_values, assign_to_indices]
+    "edit", [assign_data, swap_data_and_back, copy_unsharded_values, assign_to_indices]
 )
 @on_ranks(2)
 def test_edits_of_shards(edit):

@@ -35,7 +35,7 @@ from shardpass.sharding.capacity import AUTO_RESERVE
 _SLOTS = {"adamw": 2, "adam": 2, "amsgrad": 3, "sgd": 0, "momentum": 1, "rmsprop": 1, "adagrad": 1}
 #: For each flag: the field of `Hardware`, the flag's unit in the field's, and its meaning.
 _RATES = {
-    "tflops": ("flops_per_second", 1e12, "of matrix products, in the dtype that the model uses"),
+    "tflops": ("flops_per_second", 1e12, "of matmuls, in the dtype that the model uses"),
     "memory_bandwidth": ("memory_bytes_per_second", 1e9, "in GB/s"),
     "link_bandwidth": ("link_bytes_per_second", 1e9, "GB/s that a rank receives in a gather"),
     "link_latency": ("link_latency", 1e-6, "microseconds that the smallest gather takes"),

@@ -20,7 +20,7 @@ from shardpass.errors import ShardpassError
 from shardpass.execution.entries import CALLS
 from shardpass.execution.model import sharded_models_in
 from shardpass.integrations import states
-from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
+from shardpass.integrations.splitting import accepting_unsharded_tensors, load_optimizer
 from shardpass.torch_patches.clip import clip_grad_norm_
 
 from . import compat
@@ -102,7 +102,7 @@ class ForFabric(Ranks, ParallelStrategy):
     def load_module_state_dict(
         self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
     ) -> None:
-        with accepting_whole_tensors(module):
+        with accepting_unsharded_tensors(module):
             _unwrapped(module).load_state_dict(state_dict, strict=strict)
 
     def save_checkpoint(

@@ -53,22 +53,22 @@ class Spans:
         """Steps bypass `__call__`, and may read a weight before they call any module."""
         with self._within(models) as stack:
             for model in models:
-                if not model.slots.whole:
-                    stack.enter_context(model.whole_weights())
+                if not model.slots.unsharded:
+                    stack.enter_context(model.unsharded_weights())
             yield
 
     @contextmanager
     def evaluation(self, models: list[ShardedModel]) -> Iterator[None]:
         with self._within(models) as stack:
             for model in models:
-                if not model.slots.whole:
+                if not model.slots.unsharded:
                     stack.enter_context(model.phase("evaluation"))
             yield
 
     @torch.compiler.disable
     def settle(self) -> None:
         """Before a collective of Lightning's, in which this rank could serve nobody."""
-        for session in dict.fromkeys(m.session for m in self._open if not m.slots.whole):
+        for session in dict.fromkeys(m.session for m in self._open if not m.slots.unsharded):
             session.agree(Request(SETTLE, model="~collective"))
 
     @contextmanager

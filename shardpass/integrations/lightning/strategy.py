@@ -64,7 +64,7 @@ class ShardpassStrategy(ForTrainer, ForFabric):  # type: ignore[misc]
 
 
 def read_checkpoint(path: Any) -> dict[str, Any]:
-    """All of a sharded checkpoint as whole tensors on the host, in any single process.
+    """All of a sharded checkpoint as unsharded tensors on the host, in any single process.
 
     Written with `torch.save`, it is a file for `load_from_checkpoint` or any other strategy.
     """

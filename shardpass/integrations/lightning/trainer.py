@@ -19,7 +19,7 @@ from shardpass.checkpoint.optimizers import with_dtypes
 from shardpass.errors import ShardpassError
 from shardpass.execution.model import ShardedModel, sharded_models_in
 from shardpass.integrations import states
-from shardpass.integrations.splitting import accepting_whole_tensors, load_optimizer
+from shardpass.integrations.splitting import accepting_unsharded_tensors, load_optimizer
 from shardpass.torch_patches.clip import clip_grad_norm_
 
 from .hyperparameters import sealed, with_stand_ins
@@ -118,7 +118,7 @@ class ForTrainer(Ranks, ParallelStrategy):
         return with_stand_ins(states.load_state(path, module))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with accepting_whole_tensors(self._module):
+        with accepting_unsharded_tensors(self._module):
             self._module.load_state_dict(checkpoint["state_dict"], strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardpass.errors import ShardpassError
 
-# They project whole gradients, or step on them during backward.
+# They project unsharded gradients, or step on them during backward.
 _UNSHARDABLE_OPTIMIZERS = re.compile("galore|apollo|lomo")
 
 
@@ -46,6 +46,6 @@ def check_arguments(args: Any) -> None:
     optimizer = getattr(args.optim, "value", args.optim)
     if _UNSHARDABLE_OPTIMIZERS.search(optimizer):
         raise ShardpassError(
-            f"optim={optimizer!r} needs whole, plain parameters. Use one that takes DTensors, "
+            f"optim={optimizer!r} needs unsharded, plain parameters. Use one that takes DTensors, "
             'such as "adamw_torch_fused".'
         )

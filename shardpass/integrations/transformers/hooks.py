@@ -121,5 +121,5 @@ def _load_weights(model: nn.Module, folder: str, stock: Callable[[], None]) -> N
     if any(Path(folder, n).is_file() for n in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
         load(folder, model, strict=not getattr(model, "_keys_to_ignore_on_save", None))
     else:  # adapters, which are small enough for each rank to read whole
-        with splitting.accepting_whole_tensors(model):
+        with splitting.accepting_unsharded_tensors(model):
             stock()

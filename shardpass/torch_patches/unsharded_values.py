@@ -1,4 +1,4 @@
-"""Between a DTensor and the whole, plain tensor that it stands for, in both directions."""
+"""Between a DTensor and the unsharded, plain tensor that it stands for, in both directions."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def on_mesh(tensor: DTensor) -> DTensor:
     return _ToMesh.apply(tensor) if is_offloaded(tensor) else tensor
 
 
-def whole_of(tensor: DTensor) -> Tensor:
+def unsharded_of(tensor: DTensor) -> Tensor:
     """Differentiable, for a use that is the same on all ranks."""
     if is_replicated(tensor):
         return DTensor.to_local(tensor) if tensor.requires_grad else local_part(tensor)
@@ -81,16 +81,16 @@ def whole_of(tensor: DTensor) -> Tensor:
     return DTensor.redistribute(on_mesh(tensor), placements=everywhere).to_local().to(tensor.device)
 
 
-def rows_of(whole: Tensor, like: DTensor) -> DTensor:
+def rows_of(full: Tensor, like: DTensor) -> DTensor:
     """A copy of this rank's part of a plain tensor, laid out as `like` is."""
     device = like.device_mesh.device_type if like.is_meta else local_of(like).device
-    part = local_box(like).view(whole.detach())
+    part = local_box(like).view(full.detach())
     part = part.to(device, copy=True, memory_format=torch.contiguous_format)
     return compat.dtensor_with(part, compat.spec_of(like))
 
 
-def from_first_rank(whole: Tensor, mesh: DeviceMesh) -> Tensor:
-    return local_of(distribute_tensor(whole.detach().contiguous(), mesh)).to(whole.device)
+def from_first_rank(full: Tensor, mesh: DeviceMesh) -> Tensor:
+    return local_of(distribute_tensor(full.detach().contiguous(), mesh)).to(full.device)
 
 
 def across_ranks(term: Tensor, mesh: DeviceMesh, reduce_op: str) -> Tensor:
@@ -98,12 +98,12 @@ def across_ranks(term: Tensor, mesh: DeviceMesh, reduce_op: str) -> Tensor:
 
 
 @torch.no_grad()
-def write_back(tensor: DTensor, whole: Tensor) -> None:
-    check_shape(tensor, whole)
+def write_back(tensor: DTensor, full: Tensor) -> None:
+    check_shape(tensor, full)
     if is_partial(tensor):
-        compat.take_contents(tensor, DTensor.from_local(whole, tensor.device_mesh))
+        compat.take_contents(tensor, DTensor.from_local(full, tensor.device_mesh))
     else:
-        local_of(tensor).copy_(local_box(tensor).view(whole))
+        local_of(tensor).copy_(local_box(tensor).view(full))
     increment_version(tensor)
 
 
@@ -153,13 +153,13 @@ class _ToMesh(torch.autograd.Function):
         return grad.to(ctx.device)
 
 
-class WholeForRank(torch.autograd.Function):
-    """`whole_of` for a use that may differ by rank, so that its gradient is an average."""
+class UnshardedForRank(torch.autograd.Function):
+    """`unsharded_of` for a use that may differ by rank, so that its gradient is an average."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> Tensor:
         ctx.mesh = tensor.device_mesh
-        return whole_of(tensor).detach()
+        return unsharded_of(tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -175,4 +175,4 @@ class _Average(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[Tensor, None]:
-        return WholeForRank.apply(grad), None
+        return UnshardedForRank.apply(grad), None

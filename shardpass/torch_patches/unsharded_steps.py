@@ -73,11 +73,11 @@ def _with_inner_step(kind: type) -> type:
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         return stock_step_of(self)(*_arguments(self, (self, *args), kwargs))
 
-    inner = type("WholeSteps", (known_base(kind),), {"step": step})
+    inner = type("UnshardedSteps", (known_base(kind),), {"step": step})
     return type(kind.__name__, (kind, inner), {})
 
 
-def with_whole_steps(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+def with_unsharded_steps(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     """The arguments that the step is to have instead."""
     kind: Any = type(optimizer)
     if known_base(kind) is kind:
