@@ -1,4 +1,4 @@
-"""A whole weight never outlives its gather, and a stale one is never used."""
+"""An unsharded weight never outlives its gather, and a stale one is never used."""
 
 import gc
 import weakref

@@ -43,7 +43,7 @@ from shardpass import ir
 
 WIDTH = 8
 SHARED = {**SIZES, "vocab_size": VOCABULARY, "num_experts_per_tok": 2, "use_cache": False}
-SHARED["intermediate_size"] = 24  # PyTorch's grouped product wants rows of 16 bytes
+SHARED["intermediate_size"] = 24  # PyTorch's grouped matmul wants rows of 16 bytes
 HEADS = {"num_key_value_heads": 1, "head_dim": 8}
 CONFIGS = {
     "qwen3": hf.Qwen3MoeConfig(**SHARED, **HEADS, num_experts=4, moe_intermediate_size=12),

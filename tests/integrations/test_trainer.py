@@ -225,7 +225,7 @@ def test_what_cannot_work_is_refused(tmp_path):
     refusals = {
         "On CPUs, set use_cpu=True": {"use_cpu": False},
         "save_on_each_node": {"save_on_each_node": True},
-        "needs whole, plain parameters": {"optim": "galore_adamw"},
+        "needs unsharded, plain parameters": {"optim": "galore_adamw"},
         "prefetch=-1": {"given": {"prefetch": -1}},
     }
     for message, settings in refusals.items():

@@ -1,4 +1,4 @@
-"""Optimizers that need whole tensors, against the same optimizer on the unsharded model."""
+"""Optimizers that need unsharded tensors, against the same optimizer on the unsharded model."""
 
 import copy
 from types import SimpleNamespace
