@@ -96,7 +96,7 @@ def test_the_transport_sees_the_collectives_of_the_dump_in_order(depth, has_brea
 @on_ranks(2)
 def test_the_dump_of_a_deep_llama_is_short_and_shows_its_prefetching():
     model = llama(num_hidden_layers=32, use_cache=False)
-    shardpass.shard_compile(model, prefetch=2)
+    shardpass.shard_compile(model, policy=type(model.model.layers[0]), prefetch=2)
     model(**text(0)).loss.backward()
     report = shardpass.explain(model)
     dump = str(report)
