@@ -13,7 +13,7 @@ The trace returns `(results, gradients)`, with one gradient or `None` for each i
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +36,8 @@ class GraphPair:
     forward: fx.Graph
     backward: fx.Graph | None
 
-    @property
-    def graphs(self) -> list[fx.Graph]:
-        return [self.forward, self.backward] if self.backward else [self.forward]
+    def __iter__(self) -> Iterator[fx.Graph]:
+        return filter(None, (self.forward, self.backward))
 
     @property
     def results(self) -> tuple[Any, ...]:

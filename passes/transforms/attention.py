@@ -58,9 +58,9 @@ def remake_attention_scores(graphs: GraphPair, context: RegionContext) -> None:
 
 
 def tile_attention(graphs: GraphPair, context: RegionContext) -> None:
-    if not (context.tiles_attention and any(map(_squares, graphs.graphs))):
+    if not (context.tiles_attention and any(map(_squares, graphs))):
         return
-    for graph in graphs.graphs:
+    for graph in graphs:
         _give_each_reader_its_mask(graph)
     trial = graphs.copy()
     with suppress(NotSeparable):

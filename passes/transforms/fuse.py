@@ -32,7 +32,7 @@ _FEWEST_OPERATORS = 2
 
 def group_for_fusion(graphs: GraphPair, context: RegionContext) -> None:
     """Give the nodes of each group its number. What the model compiles needs no backend."""
-    for graph in graphs.graphs:
+    for graph in graphs:
         if context.is_compiled or any("is_compiled" in node.meta for node in graph.nodes):
             for number, nodes in enumerate(find_groups(graph, only_marked=not context.is_compiled)):
                 for node in nodes:

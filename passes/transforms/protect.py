@@ -14,7 +14,7 @@ from .editing import clone_before
 
 def copy_escaping_weights(graphs: GraphPair, context: RegionContext) -> None:
     """A graph's caller, and any operator that is not understood, gets a copy of a weight."""
-    for graph in graphs.graphs:
+    for graph in graphs:
         roots = memory_roots(graph)
         for node in [n for n in graph.nodes if n.op == "output" or not is_understood(n)]:
             for value in [n for n in node.all_input_nodes if "weight" in roots[n].meta]:

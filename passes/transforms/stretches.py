@@ -34,7 +34,7 @@ _FEWEST_ROWS = 32
 def tile_stretches(graphs: GraphPair, context: RegionContext) -> None:
     if not context.in_tiles:
         return
-    for graph in graphs.graphs:
+    for graph in graphs:
         seen: set[fx.Node] = set()
         for node in list(graph.nodes):
             is_wanted = any(is_within(node.meta.get("module", ""), u) for u in context.in_tiles)
