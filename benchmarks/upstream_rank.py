@@ -41,7 +41,7 @@ def note_norm(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     grads = [param.grad for param in params if param.grad is not None]
     unsharded = [grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in grads]
-    LOG["norms"].append(torch.cat([whole.flatten() for whole in unsharded]).norm().item())
+    LOG["norms"].append(torch.cat([grad.flatten() for grad in unsharded]).norm().item())
     LOG["is_sharded"] = all(type(param).__name__ == "ShardTensor" for param in params)
 
 

@@ -112,14 +112,6 @@ def set_grad(param: torch.Tensor, grad: torch.Tensor | None) -> None:
         _stock_grad.__set__(param, grad)
 
 
-def grad_or_set(param: torch.Tensor, grad: torch.Tensor) -> Any:
-    """Its gradient. If it has none, it gets this one."""
-    with without_subclasses():
-        if (earlier := _stock_grad.__get__(param)) is None:
-            _stock_grad.__set__(param, grad)
-    return earlier
-
-
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     """The live table that `register_hook` fills, or an empty one."""
     return {} if tensor._backward_hooks is None else tensor._backward_hooks

@@ -261,7 +261,8 @@ class GradientAccumulator:
                 hook(shard.param)
 
     def _add_to_grad(self, shard: Shard, grad: Tensor) -> None:
-        if (earlier := compat.grad_or_set(shard.param, grad)) is None:
+        if (earlier := compat.grad_of(shard.param)) is None:
+            compat.set_grad(shard.param, grad)
             self._created.append(shard)
         else:
             compat.local_of(earlier).add_(compat.local_of(grad))

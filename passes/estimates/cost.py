@@ -42,7 +42,7 @@ def region_seconds(
 def model_flops(graphs: GraphPair, numbers: tuple[tuple[int, int], ...]) -> int:
     """The arithmetic of a trace before any pass, as utilization counts it."""
     sizes = Sizes(graphs.forward, dict(numbers))
-    nodes = (node for graph in (graphs.forward, graphs.backward) if graph for node in graph.nodes)
+    nodes = (node for graph in graphs for node in graph.nodes)
     return sum(_flops(node, _inputs(node), sizes) for node in nodes if node.op == "call_function")
 
 

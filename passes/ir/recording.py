@@ -259,6 +259,11 @@ class Recording:
     has_stopped: bool = False
 
     @property
+    def weights(self) -> list[str]:
+        """In the order of their reads."""
+        return [name for piece in self.pieces for name in piece.weights]
+
+    @property
     def is_one_graph(self) -> bool:
         only = self.pieces[0] if len(self.pieces) == 1 else None
         return isinstance(only, GraphCall) and not only.then

@@ -37,7 +37,7 @@ class Frame:
         self, call: GraphCall, cut: CutGraph, values: dict[fx.Node, Any], run: RegionRunner
     ) -> None:
         """This empties `values`, so that each dies when it can."""
-        self._call, self._half, self._values, self._run = call, cut, values, run
+        self._call, self._cut, self._values, self._run = call, cut, values, run
         self._regions = iter(cut.regions)
         self._shared: dict[int, Tensor] = {}
 
@@ -63,7 +63,7 @@ class Frame:
 
     def outputs(self) -> list[Any]:
         """With the gradients that autograd is to sum before their reduce."""
-        outputs: list[Any] = list(fx.map_arg(self._half.outputs, self._values.__getitem__))
+        outputs: list[Any] = list(fx.map_arg(self._cut.outputs, self._values.__getitem__))
         self._values.clear()
         for at, gradient in self._shared.items():
             outputs[at] = gradient

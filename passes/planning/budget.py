@@ -77,7 +77,7 @@ class Search:
         """`build` makes the step graphs under a candidate plan."""
         self._recording, self._plan, self._hardware = recording, plan, hardware
         self._build, self._budget = build, budget
-        in_forward = [name for piece in recording.pieces for name in piece.weights]
+        in_forward = recording.weights
         self._to_keep = _in_line_to_keep(build(plan), in_forward)
         self._savings: list[Saving] = []
         self._neighbours = small_neighbours(plan, list(plan.group(in_forward)), hardware)

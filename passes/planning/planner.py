@@ -249,7 +249,7 @@ class Planner:
         if self.budget is None or self.has_seen_backward or not step.backward:
             return False
         # A call of a part of the model is likely to be followed by calls of the rest.
-        read = step.plan.group(_weights_of(call))
+        read = step.plan.group(call.weights)
         parts = len({unit.travels_as for unit in step.plan.units if unit.weights}) // len(read)
         forwards = (conditions.forwards + 1) * max(parts, 1)
         more = replace(call, conditions=replace(conditions, forwards=forwards))
@@ -315,7 +315,7 @@ class Planner:
         if self.budget is None:
             plan = self.plan
             if self.may_bucket:
-                plan = default_buckets(plan, list(plan.group(_weights_of(call))), self.hardware)
+                plan = default_buckets(plan, list(plan.group(call.weights)), self.hardware)
             if plan.carried:  # the user's wish, which holds for the buckets too
                 plan = replace(plan, carried=frozenset(plan.by_name))
             return build(plan, self._schedule)
@@ -346,10 +346,6 @@ class Planner:
             if required(step.peak(call)) <= self.budget:
                 break
         return step
-
-
-def _weights_of(call: Recording) -> list[str]:
-    return [name for piece in call.pieces for name in piece.weights]
 
 
 def _is_same(ours: Piece, theirs: Piece) -> bool:

@@ -58,7 +58,6 @@ def insert_accumulates(graph: fx.Graph, context: Context) -> None:
     So this also waits for the last reader of those in the piece that made the gradients.
     The next reduce starts first: it frees its gradients, and runs beside the hooks.
     """
-    position = {node: index for index, node in enumerate(graph.nodes)}
     last_readers = {
         (name, ops.stop_of(node).piece): node
         for node in ops.compute_nodes(graph)
@@ -69,6 +68,6 @@ def insert_accumulates(graph: fx.Graph, context: Context) -> None:
         unit, names = ops.unit_of(reduce), ops.weights_of(reduce)
         piece = ops.stop_of(reduce.all_input_nodes[-1]).piece
         readers = filter(None, (last_readers.get((name, piece)) for name in names))
-        place = max([*last.users, *readers], key=position.__getitem__)
+        place = max([*last.users, *readers])
         with graph.inserting_after(place.next if place.next.target is last.target else place):
             ops.insert(graph, ops.accumulate_grad, unit, unit, names)

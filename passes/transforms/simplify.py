@@ -18,7 +18,7 @@ from shardpass.passes.ir.aliasing import (
     is_understood,
     memory_roots,
     remove_dead_nodes,
-    written_by,
+    writers_of,
 )
 from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.region import RegionContext
@@ -29,11 +29,11 @@ aten = torch.ops.aten
 
 def simplify(graphs: GraphPair, context: RegionContext) -> None:
     """Each value that remains keeps its elements and its layout."""
-    for graph in filter(None, (graphs.forward, graphs.backward)):
+    for graph in graphs:
         if any(torch.Tag.inplace_view in getattr(n.target, "tags", ()) for n in graph.nodes):
             continue  # it would reshape all tensors that have become one
         roots = memory_roots(graph)
-        changed = {roots[written] for node in graph.nodes for written in written_by(node)}
+        changed = writers_of(graph.nodes, roots)
         unchanged = {node for node in graph.nodes if roots[node] not in changed}
         for node in list(graph.nodes):
             _join_views(node)

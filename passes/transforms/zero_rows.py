@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardpass.passes.ir.aliasing import memory_roots, written_by
+from shardpass.passes.ir.aliasing import memory_roots, writers_of
+from shardpass.passes.ir.graphs import reachable
 from shardpass.passes.ir.modules import is_within
 from shardpass.passes.ir.partition import GraphPair
 from shardpass.passes.ir.plan import Plan
@@ -38,11 +39,10 @@ def last_block(plan: Plan) -> list[str]:
 def skip_zero_rows(graphs: GraphPair, context: RegionContext) -> None:
     if not (graph := graphs.backward) or not context.last_block:
         return
-    roots, gradients, looks = memory_roots(graph), set[fx.Node](), dict[fx.Node, fx.Node]()
-    changed = {roots[written] for node in graph.nodes for written in written_by(node)}
+    roots, looks = memory_roots(graph), dict[fx.Node, fx.Node]()
+    changed = writers_of(graph.nodes, roots)
+    gradients = reachable((n for n in graph.nodes if "tangent" in n.meta), lambda n: n.users)
     for node in list(graph.nodes):
-        if "tangent" in node.meta or not gradients.isdisjoint(node.all_input_nodes):
-            gradients.add(node)
         is_wanted = any(is_within(node.meta.get("module", ""), m) for m in context.last_block)
         if not (is_wanted and node.target is aten.mm.default and not node.kwargs):
             continue

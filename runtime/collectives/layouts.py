@@ -111,7 +111,7 @@ class WeightViews(NamedTuple):
 
 class BufferLayout:
     def __init__(self, forms: Sequence[Form], ranks: int) -> None:
-        self.forms, self._ranks, self._count = forms, ranks, len(forms)
+        self.forms, self._ranks = forms, ranks
         large, small = [], defaultdict(list)
         for position, form in enumerate(forms):
             chunk = math.prod(padded_shape(form.shape, form.dim, ranks)) * form.wire.itemsize
@@ -155,7 +155,7 @@ class BufferLayout:
                 own[column.position] = column.own_part_of(rows[rank])
                 if not table.is_the_weight:
                     columns += column.parts_in(rows) if column.form.dim else [column.of(rows)]
-        return WireViews(tables, [own[at] for at in range(self._count)], columns)
+        return WireViews(tables, [own[at] for at in range(len(self.forms))], columns)
 
     def weight_views(self, pieces: Sequence[Tensor]) -> WeightViews:
         """`pieces` are the late ones, if there are any."""
@@ -170,7 +170,7 @@ class BufferLayout:
                     unpacked += column.parts_of(full)
                 elif not table.is_the_weight:
                     unpacked.append(padded.view(self._ranks, column.width))
-        return WeightViews([unsharded[at] for at in range(self._count)], unpacked)
+        return WeightViews([unsharded[at] for at in range(len(self.forms))], unpacked)
 
 
 layout_of = lru_cache(maxsize=1024)(BufferLayout)

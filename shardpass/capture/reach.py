@@ -37,7 +37,7 @@ class Reach:
         self._of_node: dict[Any, Results] = defaultdict(frozenset)
         #: For each result of an autograd node: whose gradients have arrived for it.
         self._arrived: dict[Any, dict[int, Results]] = defaultdict(dict)
-        self._as_stock: set[tuple[Results, Results]] = set()
+        self._unmarked: set[tuple[Results, Results]] = set()
         if len(targets) == 1:
             return
         for position, target in targets.items():
@@ -59,7 +59,7 @@ class Reach:
 
     def inexact(self) -> set[tuple[Results, Results]]:
         """Pairs for which zeros will not do, if the first are unused and the second not all."""
-        return self._as_stock | {
+        return self._unmarked | {
             (results, self._of_node[node])
             for node, slots in self._arrived.items()
             for results in slots.values()
@@ -82,7 +82,7 @@ class Reach:
         if results == self._all:
             return gradient
         if hasattr(gradient, "__tensor_flatten__") or gradient.layout != torch.strided:
-            self._as_stock.add((results, self._all))
+            self._unmarked.add((results, self._all))
             return gradient
         shape, strides = gradient.shape, gradient.stride()
         torch.empty_strided(shape, strides, dtype=gradient.dtype, device=gradient.device)

@@ -88,9 +88,8 @@ class ViewOp:
     def apply(self, tensor: Tensor) -> Tensor:
         if self.written is not None:
             return self.written
-        if (
-            self.op is aten.as_strided.default
-        ):  # an unsharded weight lies anywhere in a pooled buffer
+        if self.op is aten.as_strided.default:
+            # An unsharded weight lies anywhere in a pooled buffer.
             size, stride, offset = self.args
             return tensor.as_strided(size, stride, tensor.storage_offset() + offset)
         result = self.op(tensor, *self.args, **self.kwargs)

@@ -79,8 +79,8 @@ def encode_locations(chunks: Iterable[tuple[str, Chunk, bool]]) -> bytes:
         )
         for key, chunk, is_tensor in chunks
     }
-    full = pickletools.optimize(pickle.dumps(locations, _PROTOCOL))
-    return full[len(_EMPTY_DICT) - 1 : -1]
+    pickled = pickletools.optimize(pickle.dumps(locations, _PROTOCOL))
+    return pickled[len(_EMPTY_DICT) - 1 : -1]
 
 
 def encode_index(items: Iterable[Item], save_id: str, locations: Iterable[bytes]) -> bytes:

@@ -65,8 +65,8 @@ def on_first_rank(
 
 @contextmanager
 def _with_state(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
-    full = model, "state_dict", lambda *args, **kwargs: OrderedDict(weights)
-    with _with_prompts(model), shadowed([full]):
+    gathered = model, "state_dict", lambda *args, **kwargs: OrderedDict(weights)
+    with _with_prompts(model), shadowed([gathered]):
         yield
 
 

@@ -1,7 +1,7 @@
 """Safetensors files, read and written a piece at a time.
 
 The library parses and validates headers. The bytes are moved here, since its `get_slice` either
-maps the file, which fails beyond the host's memory, or reads an unsharded tensor for any part of
+maps the file, which fails beyond the host's memory, or reads an entire tensor for any part of
 it, and its writer needs all tensors at once.
 """
 

@@ -27,7 +27,7 @@ def sharing_in(step: Step, recording: Recording, ranks: int) -> Iterator[str]:
     for call in calls:
         graphs = bind(call, step.plan).program.graphs
         sizes = Sizes(graphs.forward, dict(call.sizes))
-        for graph in filter(None, (graphs.forward, graphs.backward)):
+        for graph in graphs:
             for node in graph.find_nodes(op="call_function", target=trade):
                 if cause := node.meta["cause"]:
                     nbytes[cause] += sum(map(sizes.allocated, tensors_of(node)))

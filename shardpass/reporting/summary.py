@@ -161,8 +161,8 @@ def _step(report: Findings) -> str:
 
 
 def _waits(report: Findings) -> str:
-    unsharded = (unit for unit in report.units if unit.part_of is None)
-    units = sorted(unsharded, key=lambda unit: -(unit.measured_wait or 0.0))
+    unsplit = (unit for unit in report.units if unit.part_of is None)
+    units = sorted(unsplit, key=lambda unit: -(unit.measured_wait or 0.0))
     rows = [
         (unit_label(u.name), format_seconds(u.measured_wait or 0.0), format_seconds(u.planned_wait))
         for u in units

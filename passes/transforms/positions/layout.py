@@ -61,21 +61,21 @@ def values_of(node: fx.Node) -> list[tuple[int, fx.Node]]:
 
 
 class Layout:
-    def __init__(self, joint: fx.Graph, graphs: Sequence[Sequence[fx.Node]], rules: Rules) -> None:
+    def __init__(self, joint: fx.Graph, phases: Sequence[Sequence[fx.Node]], rules: Rules) -> None:
         self._rules, self.call = rules, cache(Application.of)
         self.roots = memory_roots(joint)
         self.written = writers_of(joint.nodes, self.roots)
         #: The memory that each rank has all of, with the strides that it has in the unsplit call.
         self.pinned = {self.roots[each] for n in joint.nodes for each in self._needs_as_it_is(n)}
         self._of_weights = _of_weights(joint)
-        self._toward_weights = self._sums_of_gradients(joint, graphs[1])
+        self._toward_weights = self._sums_of_gradients(joint, phases[1])
         self._rows = _merged_rows(joint)
         self.steps: dict[fx.Node, Step] = {}
         self._shares: dict[fx.Node, Share] = {}
         pinned = None
         while pinned != len(self.pinned):
             pinned, self.steps, self._shares = len(self.pinned), {}, {}
-            for nodes in graphs:
+            for nodes in phases:
                 operators = [node for node in nodes if schema_of(node.target) and not is_size(node)]
                 for node in operators:
                     self._push(node)

@@ -47,9 +47,9 @@ def share_positions(
     first = next((at for at, node in enumerate(nodes) if "tangent" in node.meta), len(nodes))
     builder = Builder([node for node in nodes if "input" in node.meta], rank, ranks)
     rules = Rules(builder)
-    graphs = nodes[:first], nodes[first:]
-    layout = Layout(joint, graphs, rules)
-    return _Rewrite(joint, layout, builder, rules).run(*graphs) if layout.steps else None
+    phases = nodes[:first], nodes[first:]
+    layout = Layout(joint, phases, rules)
+    return _Rewrite(joint, layout, builder, rules).run(*phases) if layout.steps else None
 
 
 def _prepared(joint: fx.Graph) -> fx.Graph:
